@@ -9,6 +9,8 @@ FinishReason = Literal["stop", "length"]
 QuestionKind = Literal["fact", "steps", "list", "comparison", "aggregate", "summary", "documents", "greeting", "chat"]
 TextBlock = tuple[int, int, Literal["list", "table", "rows", "code"]]
 """A character range of a passage that is not prose. A `table` starts with its header, and `rows` have none."""
+ExtentKind = Literal["section", "list", "table"]
+"""What several passages in a row can be part of."""
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
 FailedPart = Literal["generator", "retrieval", "index"]
 Quantization = Literal["int8", "int4"]

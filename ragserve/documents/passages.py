@@ -10,12 +10,13 @@ from typing import cast
 
 from ragserve.documents.blocks import Block, Heading, Kind, Paragraph, Row, Warn
 from ragserve.documents.cleaning import clean_line, clean_text
+from ragserve.documents.extents import continues_list
 from ragserve.documents.limits import UnreadableError
 from ragserve.documents.readers import Describe, read_blocks
 from ragserve.documents.source import ReadOptions
 from ragserve.documents.splitter import Splitter
 from ragserve.documents.tables import find_table, split_table
-from ragserve.records import TextBlock
+from ragserve.records import ExtentKind, TextBlock
 
 _PIPED_LINES = re.compile(r"(?:^(?=\||[^\n]* \| )[^\n]+(?:\n|\Z)){2,}", re.MULTILINE)
 _VISIBLE = re.compile(r"\S")
@@ -23,12 +24,16 @@ _VISIBLE = re.compile(r"\S")
 
 @dataclass(frozen=True)
 class Passage:
-    """`title` is the document's title and the headings above the text. `page` is also a slide, sheet or record."""
+    """`title` is the document's title and the headings above the text. `page` is also a slide, sheet or record.
+
+    `continues` names what it is part of together with the passage before it.
+    """
 
     text: str
     title: str
     page: int | None
     blocks: tuple[TextBlock, ...] = ()
+    continues: tuple[ExtentKind, ...] = ()
 
 
 def guess_blocks(text: str) -> tuple[TextBlock, ...]:
@@ -67,6 +72,14 @@ def passages_of(title: str, text: str, splitter: Splitter) -> Iterator[Passage]:
 
 
 def _assemble(name: str, blocks: Iterable[Block], splitter: Splitter) -> Iterator[Passage]:
+    before = None
+    for passage in _cut(name, blocks, splitter):
+        is_in_list = before and passage.continues == ("section",) and continues_list(before, passage)
+        yield replace(passage, continues=("section", "list")) if is_in_list else passage
+        before = passage
+
+
+def _cut(name: str, blocks: Iterable[Block], splitter: Splitter) -> Iterator[Passage]:
     outline = _Outline(name, splitter)
     for (kind, page), run in groupby(blocks, lambda block: (type(block), block.page)):
         if kind is Heading:
@@ -83,8 +96,12 @@ def _assemble(name: str, blocks: Iterable[Block], splitter: Splitter) -> Iterato
             title = outline.title(table.caption)
             if table.caption not in title:
                 yield from outline.passages(title, splitter.split(title, [table.caption]), page)
-            for passage in outline.passages(title, split_table(title, table, splitter), page):
-                yield replace(passage, blocks=((0, len(passage.text), "table" if any(table.header) else "rows"),))
+            for part, passage in enumerate(outline.passages(title, split_table(title, table, splitter), page)):
+                yield replace(
+                    passage,
+                    blocks=((0, len(passage.text), "table" if any(table.header) else "rows"),),
+                    continues=("section", "table") if part else passage.continues,
+                )
     yield from outline.close(0)
 
 
@@ -126,10 +143,12 @@ class _Outline:
         self._name = clean_line(name)
         self._open = [Heading(self._name, 0)]
         self._unseen: set[Heading] = set()
+        self._has_text = False  # Since the last heading.
 
     def enter(self, heading: Heading) -> Iterator[Passage]:
         yield from self.close(heading.level)
         self._open.append(Heading(clean_line(heading.text), heading.level, heading.page))
+        self._has_text = False
         if self._open[-1].text != self._name:
             self._unseen.add(self._open[-1])
 
@@ -148,4 +167,5 @@ class _Outline:
     def passages(self, title: str, texts: Iterable[str], page: int | None) -> Iterator[Passage]:
         for text in texts:
             self._unseen = {heading for heading in self._unseen if heading.text not in title}
-            yield Passage(text, title, page)
+            yield Passage(text, title, page, continues=("section",) if self._has_text else ())
+            self._has_text = True

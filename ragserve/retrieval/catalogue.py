@@ -11,7 +11,7 @@ from sqlite3 import Connection
 from typing import Any
 
 from ragserve.errors import UsageError
-from ragserve.records import DocumentInfo, Source
+from ragserve.records import DocumentInfo, ExtentKind, Source
 from ragserve.retrieval.database import as_json
 from ragserve.retrieval.fence import Fence
 from ragserve.retrieval.keywords import quoted
@@ -125,6 +125,15 @@ class Catalogue:
         query = f"""SELECT position, page, title, length(text) * {step} FROM {_OCCURRENCES}
                     WHERE {wanted} AND position % {step} = 0 ORDER BY position"""
         return [Outlined(*row) for row in db.execute(query, given)]
+
+    def extents(self, db: Connection, document: str, position: int) -> dict[ExtentKind, range]:
+        """The positions of the section, list and table that a passage is in, where those have other passages too."""
+        inside, parameters = self._fence.documents()
+        query = f"""SELECT kind, first, last FROM documents CROSS JOIN extents ON document = id
+                    WHERE uid = ? AND {inside} AND ? BETWEEN first AND last"""
+        return {
+            kind: range(first, last + 1) for kind, first, last in db.execute(query, (document, *parameters, position))
+        }
 
     def with_line(self, db: Connection, document: str, text: str, limit: int) -> list[Source]:
         """The passages of a document in which a line starts with `text`."""

@@ -2,15 +2,18 @@
 
 import hashlib
 import os
+from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from pathlib import PurePath
 from sqlite3 import Connection
 
-from ragserve.documents.passages import guess_blocks
+from ragserve.documents.extents import continued
+from ragserve.documents.passages import Passage, guess_blocks
+from ragserve.records import ExtentKind
 from ragserve.retrieval.sources import as_text
 from ragserve.retrieval.terms import indexed_words
 
-FORMAT = 2
+FORMAT = 3
 APPLICATION_ID = int.from_bytes(b"RAGS")
 
 _TOKENIZER = "tokenize = 'porter unicode61 remove_diacritics 0'"  # The words arrive folded.
@@ -65,11 +68,29 @@ _SINCE_FORMAT_2 = (
     f"CREATE VIRTUAL TABLE {{schema}}.keywords USING fts5(title, text, content = '', {_TOKENIZER})",
     f"CREATE VIRTUAL TABLE {{schema}}.names USING fts5(name, {_TOKENIZER})",
 )
+_SINCE_FORMAT_3 = (
+    """CREATE TABLE {schema}.extents (
+        document INTEGER, kind TEXT, first INTEGER, last INTEGER NOT NULL, PRIMARY KEY (document, kind, first)
+    ) WITHOUT ROWID""",
+)
+
+
+class Extents:
+    """Records the tables, lists and sections of a document that span several passages, which it is told in order."""
+
+    def __init__(self, db: Connection, document: int) -> None:
+        self._db, self._document = db, document
+        self._firsts: dict[ExtentKind, int] = {}
+
+    def note(self, position: int, continues: Iterable[ExtentKind]) -> None:
+        self._firsts = {kind: self._firsts.get(kind, position - 1) for kind in continues}
+        rows = [(self._document, kind, first, position) for kind, first in self._firsts.items()]
+        self._db.executemany("INSERT OR REPLACE INTO extents VALUES (?, ?, ?, ?)", rows)
 
 
 def create(db: Connection) -> None:
     db.executescript(f"PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL; BEGIN; {_SINCE_FORMAT_1}")
-    for statement in _SINCE_FORMAT_2:
+    for statement in _SINCE_FORMAT_2 + _SINCE_FORMAT_3:
         db.execute(statement.format(schema="main"))
     db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
     db.execute(f"PRAGMA user_version = {FORMAT}")
@@ -86,13 +107,21 @@ def new_uid(source: str) -> str:
 
 
 def upgrade(db: Connection, *, in_place: bool) -> None:
-    """Derives format 2 from format 1, inside the caller's transaction, and so wholly or not at all.
+    """Derives today's format from an older one, inside the caller's transaction, and so wholly or not at all.
 
     Where the file cannot be written, the new tables are temporary ones, which hide their namesakes on this connection.
     """
     schema = "main" if in_place else "temp"
-    db.execute("CREATE TEMP TABLE old_documents AS SELECT * FROM main.documents")
+    if format_of(db) < 2:
+        _add_format_2(db, schema)
+    _add_format_3(db, schema)
     if in_place:
+        db.execute(f"PRAGMA user_version = {FORMAT}")
+
+
+def _add_format_2(db: Connection, schema: str) -> None:
+    db.execute("CREATE TEMP TABLE old_documents AS SELECT * FROM main.documents")
+    if schema == "main":
         db.execute("DROP TABLE documents")
         db.execute("DROP TABLE keywords")
     for statement in _SINCE_FORMAT_2:
@@ -117,8 +146,24 @@ def upgrade(db: Connection, *, in_place: bool) -> None:
     )
     for passage, text in db.execute("SELECT id, text FROM passages WHERE instr(text, '|')"):
         db.executemany("INSERT INTO blocks VALUES (?, ?, ?, ?)", [(passage, *block) for block in guess_blocks(text)])
-    if in_place:
-        db.execute(f"PRAGMA user_version = {FORMAT}")
+
+
+def _add_format_3(db: Connection, schema: str) -> None:
+    """Passages in a row under one title were one section, and their edges show the tables and lists."""
+    for statement in _SINCE_FORMAT_3:
+        db.execute(statement.format(schema=schema))
+    for (document,) in db.execute("SELECT id FROM documents WHERE source IS NOT NULL"):
+        extents, before = Extents(db, document), None
+        for position, passage in enumerate(_stored_passages(db, document)):
+            extents.note(position, continued(before, passage) if before and before.title == passage.title else ())
+            before = passage
+
+
+def _stored_passages(db: Connection, document: int) -> Iterator[Passage]:
+    query = "SELECT id, text, title, page FROM occurrences JOIN passages ON id = passage WHERE document = ?"
+    for passage, text, title, page in db.execute(f"{query} ORDER BY position", (document,)):
+        blocks = db.execute("SELECT start, stop, kind FROM blocks WHERE passage = ? ORDER BY start", (passage,))
+        yield Passage(text, title, page, tuple(blocks))
 
 
 def shared_folders(first: PurePath, last: PurePath) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from sqlite3 import Connection
 
 from ragserve.documents import clean_text
-from ragserve.records import DocumentInfo, Query, Source
+from ragserve.records import DocumentInfo, ExtentKind, Query, Source
 from ragserve.retrieval.binding import NamedEmbedder
 from ragserve.retrieval.catalogue import Entry, Outlined
 from ragserve.retrieval.originals import Original
@@ -93,6 +93,9 @@ class IndexView:
 
     def outline(self, document: str, limit: int, page: int | None = None, within: range = _ANYWHERE) -> list[Outlined]:
         return self._catalogue.outline(self._db, document, limit, page, within)
+
+    def extents(self, document: str, position: int) -> dict[ExtentKind, range]:
+        return self._catalogue.extents(self._db, document, position)
 
     def with_line(self, document: str, opening: str, limit: int) -> list[Source]:
         return self._catalogue.with_line(self._db, document, opening, limit)

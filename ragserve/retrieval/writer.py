@@ -22,7 +22,7 @@ from ragserve.records import Progress
 from ragserve.retrieval.clustering import UNASSIGNED, Clustering
 from ragserve.retrieval.database import Vectors, commit, count_passages, get_meta, new_version, pack, set_meta
 from ragserve.retrieval.partitions import Layout, PartitionFiles
-from ragserve.retrieval.schema import new_uid
+from ragserve.retrieval.schema import Extents, new_uid
 from ragserve.retrieval.terms import indexed_words
 from ragserve.retrieval.turns import Turn
 from ragserve.slices import pause
@@ -99,7 +99,9 @@ class Writer:
         """
         draft = self._db.execute("INSERT INTO documents DEFAULT VALUES").lastrowid
         assert draft is not None
+        extents = Extents(self._db, draft)
         for position, passage in enumerate(passages):
+            extents.note(position, passage.continues)
             row = (draft, position, self._store(passage), passage.page)
             self._db.execute("INSERT INTO occurrences VALUES (?, ?, ?, ?)", row)
             if len(self._unembedded) >= EMBED_BATCH or sum(map(len, self._unembedded.values())) >= self.batch_chars:
@@ -270,6 +272,7 @@ class Writer:
 
     def _delete(self, document: int) -> None:
         self._db.execute("DELETE FROM occurrences WHERE document = ?", (document,))
+        self._db.execute("DELETE FROM extents WHERE document = ?", (document,))
         self._db.execute("DELETE FROM names WHERE rowid = ?", (document,))
         self._db.execute("DELETE FROM documents WHERE id = ?", (document,))
 

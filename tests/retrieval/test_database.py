@@ -34,9 +34,9 @@ def test_a_file_cannot_be_the_index_folder(tmp_path):
 
 
 def test_a_newer_format_is_refused_by_readers_and_writers(library):
-    execute(library.folder, "PRAGMA user_version = 3")
+    execute(library.folder, "PRAGMA user_version = 4")
     for use in (lambda: KnowledgeBase.open(library.folder, create=True), library.ingest, lambda: library.search("x")):
-        with pytest.raises(KnowledgeBaseError, match=r"format 3, newer .* upgrade ragserve"):
+        with pytest.raises(KnowledgeBaseError, match=r"format 4, newer .* upgrade ragserve"):
             use()
 
 
@@ -54,7 +54,7 @@ def test_a_sqlite_without_fts5_is_not_blamed_on_the_disk(tmp_path):
         raise sqlite3.OperationalError("no such module: fts5")
 
 
-def test_format_2_stores_what_the_manual_says(library):
+def test_format_3_stores_what_the_manual_says(library):
     """A change that fails this test needs a new format number, and code that still reads this one."""
     library.write("a.txt", "ﬁnal 数据库")
     library.ingest()
@@ -70,6 +70,7 @@ def test_format_2_stores_what_the_manual_says(library):
         "removed": "source",
         "roots": "source settings",
         "blocks": "passage start stop kind",
+        "extents": "document kind first last",
         "names": "name",
         "passages": "id digest title text",
         "vectors": "passage vector",

@@ -1,4 +1,4 @@
-"""Format 1 is written here by its own schema, so these tests do not follow later changes to the product's."""
+"""Older formats are written here by their own schemas, so these tests do not follow later changes to the product's."""
 
 import shutil
 import sqlite3
@@ -11,8 +11,11 @@ import pytest
 from benchmarks.index_faults import ROOT
 from ragserve.records import Query, no_progress
 from ragserve.retrieval import KnowledgeBase, database
+from ragserve.scope import EVERYTHING
 
-TO_FORMAT_1 = """
+TO_FORMAT_2 = "DROP TABLE extents; PRAGMA user_version = 2;"
+TO_FORMAT_1 = f"""
+{TO_FORMAT_2}
 CREATE TABLE old (id INTEGER PRIMARY KEY, source TEXT UNIQUE, digest BLOB, size_bytes INTEGER, passages INTEGER,
                   warnings TEXT);
 INSERT INTO old SELECT id, source, digest, size_bytes, passages, warnings FROM documents;
@@ -24,7 +27,8 @@ CREATE VIRTUAL TABLE keywords USING fts5(words, content = '', tokenize = 'porter
 INSERT INTO keywords (rowid, words) SELECT id, title || char(10) || text FROM passages;
 PRAGMA user_version = 1;
 """
-QUERIES = [Query(text, mode="keyword") for text in ("fee for Harbour Cafe", "strasse", "bolts")] + [Query("the fee")]
+QUERIES = [Query(text, mode="keyword") for text in ("fee for Harbour Cafe", "strasse", "bolts", "raise")]
+QUERIES.append(Query("the fee"))
 
 
 def execute(folder, script):
@@ -34,41 +38,52 @@ def execute(folder, script):
 
 def found(index):
     """All that a source says, but for its file's date, which format 1 did not record."""
-    return [[vars(source) | {"date": None} for source in sources] for sources in index.search(QUERIES)]
+    results = [[vars(source) | {"date": None} for source in sources] for sources in index.search(QUERIES)]
+    with index.view(EVERYTHING) as view:
+        return [*results, [view.extents(source["document"], source["position"]) for source in results[2] + results[3]]]
+
+
+@pytest.fixture(params=[1, 2])
+def old_format(request):
+    return request.param
 
 
 @pytest.fixture
-def expected(library):
-    """Leaves an index of format 1 with no documents behind it, and gives what format 2 found in the same."""
+def expected(library, old_format):
+    """Leaves an index of an older format with no documents behind it, and gives what today's found in the same."""
     library.write("Harbour Cafe/terms.txt", "The fee is 10 pounds.")
     library.write("Hill Farm/terms.txt", "The fee is 20 pounds. Die Straße ist zu.")
-    library.write("stock.csv", "Part,Count\nbolts,4\nnuts,9")
+    library.write("stock.csv", "Part,Count\nbolts,4\n" + "".join(f"nut {n},9\n" for n in range(150)))
+    library.write(
+        "hoist.txt", "To raise the hoist:\n\n" + "".join(f"{n}. Turn wheel {n} once.\n" for n in range(1, 99))
+    )
     library.ingest()
     results = found(library.index)
     assert results[0][0]["name"] == "Harbour Cafe/terms.txt" and results[1] and results[2][0]["blocks"]
+    assert [set(extents) for extents in results[-1]] == [{"section", "table"}, {"section", "list"}]
     library.index.close()
     shutil.rmtree(library.docs)
-    execute(library.folder, TO_FORMAT_1)
+    execute(library.folder, TO_FORMAT_1 if old_format == 1 else TO_FORMAT_2)
     return results
 
 
-def test_opening_upgrades_format_1_without_its_files_or_an_embedder(library, expected):
+def test_opening_upgrades_an_index_without_its_files_or_an_embedder(library, expected):
     with closing(KnowledgeBase.open(library.folder)) as index:
-        assert (index.info().format, index.info().problems) == (2, ())
+        assert (index.info().format, index.info().problems) == (3, ())
     assert found(library.open()) == expected
 
 
-def test_an_index_that_cannot_be_written_is_searched_as_format_2_and_left_as_it_is(library, expected):
+def test_an_index_that_cannot_be_written_is_searched_all_the_same_and_left_as_it_is(library, expected, old_format):
     before = (library.folder / database.DATABASE_FILE).read_bytes()
     with database._writer_lock(library.folder, no_progress, 0):
         KnowledgeBase.open(library.folder).close()
         index = library.open()
         assert found(index) == expected
-        assert (index.info().format, index.info().problems) == (1, ())
+        assert (index.info().format, index.info().problems) == (old_format, ())
     assert (library.folder / database.DATABASE_FILE).read_bytes() == before
 
 
-def test_so_is_one_on_a_read_only_disk(library, expected, monkeypatch):
+def test_so_is_one_on_a_read_only_disk(library, expected, old_format, monkeypatch):
     plain_open = database._open
 
     def read_only(folder, options):
@@ -76,14 +91,14 @@ def test_so_is_one_on_a_read_only_disk(library, expected, monkeypatch):
 
     monkeypatch.setattr(database, "_open", read_only)
     KnowledgeBase.open(library.folder).close()
-    assert (found(library.open()), library.open().info().format) == (expected, 1)
+    assert (found(library.open()), library.open().info().format) == (expected, old_format)
 
 
-def test_a_reader_of_format_1_follows_a_writer_that_upgrades_it(library, expected):
+def test_a_reader_of_an_older_format_follows_a_writer_that_upgrades_it(library, expected):
     reader = library.open()
     assert found(reader) == expected
     library.write("Hill Farm/terms.txt", "The rent is 30 pounds.")
-    assert (library.ingest().removed, library.index.info().problems) == (2, ())
+    assert (library.ingest().removed, library.index.info().problems) == (3, ())
     [source] = reader.search([Query("rent or fee", mode="keyword")])[0]
     assert (source.text, source.document) == ("The rent is 30 pounds.", expected[1][0]["document"])
 
@@ -114,7 +129,7 @@ for point in itertools.count():
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it forks")
-def test_an_upgrade_that_is_killed_anywhere_loses_nothing(library, expected):
+def test_an_upgrade_that_is_killed_anywhere_loses_nothing(library, expected, old_format):
     subprocess.run([sys.executable, "-c", KILLED_UPGRADES, library.folder], cwd=ROOT, check=True)
     formats = []
     for copy in library.folder.parent.glob("index-*"):
@@ -122,5 +137,5 @@ def test_an_upgrade_that_is_killed_anywhere_loses_nothing(library, expected):
         formats.append(index.info().format)
         assert found(index) == expected
         database.upgrade(copy, no_progress)
-        assert found(index) == expected and (index.info().format, index.info().problems) == (2, ())
-    assert formats.count(1) > 10 and 2 in formats
+        assert found(index) == expected and (index.info().format, index.info().problems) == (3, ())
+    assert formats.count(old_format) > 10 and 3 in formats
