@@ -31,10 +31,15 @@ def unsliced() -> AbstractContextManager[None]:
     return sliced(lambda: None)
 
 
-def batches_by_length(lengths: Sequence[int], budget_tokens: int) -> Iterator[list[int]]:
-    """Groups rows of like length, the longest first, so that each group fits the budget when padded to its first."""
-    rows = sorted(range(len(lengths)), key=lambda row: -lengths[row])
-    while rows:
-        count = max(1, budget_tokens // max(1, lengths[rows[0]]))
-        yield rows[:count]
-        rows = rows[count:]
+def batches(lengths: Sequence[int], budget_tokens: int, padded: bool) -> Iterator[list[int]]:
+    """Groups rows, the longest first, so that each group fits the budget: end to end, or `padded` to its first."""
+    batch: list[int] = []
+    room = budget_tokens
+    for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
+        if batch and lengths[batch[0] if padded else row] > room:
+            yield batch
+            batch, room = [], budget_tokens
+        batch.append(row)
+        room -= lengths[batch[0] if padded else row]
+    if batch:
+        yield batch

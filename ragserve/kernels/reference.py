@@ -118,7 +118,7 @@ def attend(queries: Tensor, cache: Tensor, batch: Batch, scores: Scores) -> Tens
         sharing = own.shape[2]
         query_at = torch.arange(span.position, end, device=cache.device)[:, None].expand(-1, sharing).reshape(-1, 1)
         key_at = first_page * page_tokens + torch.arange(keys.shape[1], device=cache.device)
-        seen = (key_at <= query_at) & (key_at > query_at - (scores.window or end))
+        seen = (key_at <= (query_at + scores.ahead).clamp(max=end - 1)) & (key_at > query_at - (scores.window or end))
         sinks = None if scores.sinks is None else scores.sinks.view(kv_heads, sharing).repeat(1, span.tokens)
         attended = _attention(own.transpose(0, 1).flatten(1, 2), keys.contiguous(), values, seen, scores, sinks)
         outputs.append(attended.unflatten(1, (span.tokens, sharing)).transpose(0, 1).flatten(1))

@@ -53,6 +53,7 @@ class Rotation:
 class Scores:
     """How a layer's attention scores are made. A token sees the last `window` tokens, itself among them.
 
+    In an encoder it also sees as many `ahead` of it as its span has.
     The float32 `sinks` give each head one more score, which takes its share of the softmax and has no value.
     """
 
@@ -60,6 +61,7 @@ class Scores:
     window: int | None = None
     softcap: float | None = None
     sinks: Tensor | None = None
+    ahead: int = 0
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """Turns text into unit vectors with a sentence-transformers model on the CPU. Any thread may call it."""
 
 import copy
+import json
 import math
 import re
 import threading
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -14,17 +16,21 @@ from ragserve.errors import ModelError, first_line
 from ragserve.hub import fetch_helper
 from ragserve.records import Progress
 from ragserve.retrieval.database import Vectors
-from ragserve.slices import batches_by_length, pause
+from ragserve.slices import batches, pause
 from ragserve.units import round_up
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-_BATCH_TOKENS = 512  # Padding included. It bounds the activations, and larger batches are no faster on a CPU.
+    from ragserve.models.encoder import Encoder
+
+_BATCH_TOKENS = 512  # It bounds the activations, and larger batches are no faster on a CPU.
 _WIDTH_STEP = 16  # oneDNN keeps a kernel for each shape that it meets, so batches come in few widths.
 _PASSAGE_TOKENS = 256  # Longer passages blur their vector and fill the generator's window.
 _READ_CHARS_PER_TOKEN = 32  # The tokenizer takes memory for all that it is given, however little of it the model reads.
 _UNLIMITED_TOKENS = 2**20  # A static embedder reads any length.
+_GENERAL_FILE = "config_sentence_transformers.json"
+_MEAN, _FIRST = "pooling_mode_mean_tokens", "pooling_mode_cls_token"
 _E5 = re.compile(r"(?<![a-z0-9])e5-(small|base|large)(?!.*instruct)", re.IGNORECASE)
 
 
@@ -39,31 +45,25 @@ class Embedder(Protocol):
     def embed_passages(self, texts: Sequence[str]) -> Vectors: ...
 
 
-class Encoder(Protocol):
+class Network(Protocol):
     """A loaded model. Its tokenizer neither pads nor truncates."""
 
-    @property
-    def tokenizer(self) -> "Tokenizer": ...
+    tokenizer: "Tokenizer"
+    max_tokens: int
+    prompts: dict[str, str | None]
 
-    @property
-    def max_tokens(self) -> int: ...
-
-    @property
-    def prompts(self) -> dict[str, str | None]: ...
-
-    def encode(self, texts: list[str], prefix: str, task: str, width_step: int) -> Vectors:
-        """The unit vectors of one batch, which is padded to a multiple of `width_step` tokens.
+    def encode(self, texts: list[str], prefix: str, task: str) -> Iterator[tuple[list[int], Vectors]]:
+        """Each batch's places among the texts, and their unit vectors.
 
         `task` is "query" or "document": some models send each through a network of its own.
         """
 
 
 class SentenceEmbedder:
-    def __init__(self, encoder: Encoder, query_prefix: str, passage_prefix: str) -> None:
+    def __init__(self, encoder: Network, query_prefix: str, passage_prefix: str) -> None:
         self._encoder = encoder
         self._query_prefix = query_prefix
         self._passage_prefix = passage_prefix
-        self._lock = threading.Lock()  # Held for one batch, so a question waits for one batch of an ingest at most.
         self.tokenizer = encoder.tokenizer
         prefix_tokens = len(self.tokenizer.encode(passage_prefix, add_special_tokens=False))
         self.max_tokens = encoder.max_tokens
@@ -77,33 +77,77 @@ class SentenceEmbedder:
         return SentenceEmbedder(self._encoder, self._query_prefix, "")
 
     def embed_queries(self, texts: Sequence[str]) -> Vectors:
-        return self._embed(texts, self._query_prefix, "query", bf16=False)
+        return self._embed(texts, self._query_prefix, "query")
 
     def embed_passages(self, texts: Sequence[str]) -> Vectors:
-        import torch
+        return self._embed(texts, self._passage_prefix, "document")
 
-        # Where the CPU has instructions for it, bf16 is over twice as fast and moves a cosine by about 0.0001.
-        return self._embed(
-            texts, self._passage_prefix, "document", bf16=bool(torch.cpu.get_capabilities().get("avx512_bf16"))
-        )
-
-    def _embed(self, texts: Sequence[str], prefix: str, task: str, bf16: bool) -> Vectors:
-        import torch
-
-        longest = self._encoder.max_tokens
-        step = math.gcd(_WIDTH_STEP, longest) if bf16 else 1
-        texts = [text[: _READ_CHARS_PER_TOKEN * longest] for text in texts]
-        lengths = []
-        for text in texts:
-            pause()
-            lengths.append(round_up(min(len(self.tokenizer.encode(prefix + text)), longest), step))
+    def _embed(self, texts: Sequence[str], prefix: str, task: str) -> Vectors:
+        texts = [text[: _READ_CHARS_PER_TOKEN * self.max_tokens] for text in texts]
         vectors: dict[int, Vectors] = {}
-        for batch in batches_by_length(lengths, _BATCH_TOKENS):
-            pause()
-            with self._lock, torch.autocast("cpu", torch.bfloat16, enabled=bf16):
-                encoded = self._encoder.encode([texts[row] for row in batch], prefix, task, step)
+        for batch, encoded in self._encoder.encode(texts, prefix, task):
             vectors.update(zip(batch, encoded, strict=True))
         return np.array([vectors[row] for row in range(len(texts))], np.float32)
+
+
+class PooledEncoder:
+    """The commonest kind of embedder: an encoder of a known family, and then the first token or the mean."""
+
+    def __init__(
+        self, encoder: "Encoder", tokenizer: "Tokenizer", max_tokens: int, prompts: dict[str, str | None], mean: bool
+    ) -> None:
+        self.tokenizer, self.max_tokens, self.prompts = tokenizer, max_tokens, prompts
+        self._encoder, self._mean = encoder, mean
+        self._lock = threading.Lock()  # Held for one batch, so a question waits for one batch of an ingest at most.
+
+    @classmethod
+    def load(cls, folder: Path) -> "PooledEncoder":
+        """Raises, in any of several ways, unless the folder asks for nothing that this class does not do."""
+        from tokenizers import normalizers
+
+        from ragserve.models.encoder import Encoder, load_tokenizer
+
+        def read(name: str) -> Any:
+            return json.loads((folder / name).read_bytes())
+
+        modules, options = read("modules.json"), read("sentence_bert_config.json")
+        pooling = read(f"{modules[1]['path']}/config.json")
+        modes = [key for key, chosen in pooling.items() if key.startswith("pooling_mode") and chosen]
+        general = read(_GENERAL_FILE) if (folder / _GENERAL_FILE).exists() else {}
+        kinds, prompts = [module["type"].rpartition(".")[2] for module in modules], general.get("prompts") or {}
+        if not (
+            kinds in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"])
+            and all(module["type"].startswith("sentence_transformers.") for module in modules)
+            and options.keys() == {"max_seq_length", "do_lower_case"}
+            and modes in ([_MEAN], [_FIRST])
+            and (pooling.get("include_prompt", True) or not any(prompts.values()))
+            and not general.get("truncate_dim")
+        ):
+            raise ValueError("it is more than an encoder with pooling")
+        encoder, tokenizer = Encoder.load(folder), load_tokenizer(folder)
+        if options["do_lower_case"]:
+            tokenizer.normalizer = normalizers.Sequence(
+                [normalizers.Lowercase(), *filter(None, [tokenizer.normalizer])]
+            )
+        loaded = cls(encoder, tokenizer, min(options["max_seq_length"], encoder.max_tokens), prompts, modes == [_MEAN])
+        next(loaded.encode(["Every weight is there."], "", "query"))
+        return loaded
+
+    def encode(self, texts: list[str], prefix: str, task: str) -> Iterator[tuple[list[int], Vectors]]:
+        from ragserve.models.encoder import Tokens
+
+        rows = [Tokens(self._tokenize(prefix + text)) for text in texts]
+        for batch in batches([len(row.ids) for row in rows], _BATCH_TOKENS, padded=False):
+            pause()
+            with self._lock:
+                pooled = self._encoder.pooled([rows[row] for row in batch], self._mean).numpy()
+            yield batch, pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
+
+    def _tokenize(self, text: str) -> "array[int]":
+        pause()
+        encoding = self.tokenizer.encode(text, add_special_tokens=False)
+        encoding.truncate(self.max_tokens - self.tokenizer.num_special_tokens_to_add(is_pair=False))
+        return array("i", self.tokenizer.post_process(encoding).ids)
 
 
 class LibraryEncoder:
@@ -111,6 +155,7 @@ class LibraryEncoder:
 
     def __init__(self, model: Any) -> None:
         self._model = model
+        self._lock = threading.Lock()
         self.max_tokens: int = min(model.max_seq_length or _UNLIMITED_TOKENS, _UNLIMITED_TOKENS)
         self.prompts: dict[str, str | None] = model.prompts
         # The model sets padding and truncation on its own tokenizer at each call, so counting needs a copy.
@@ -118,26 +163,39 @@ class LibraryEncoder:
         self.tokenizer.no_padding()
         self.tokenizer.no_truncation()
 
-    def encode(self, texts: list[str], prefix: str, task: str, width_step: int) -> Vectors:
+    def encode(self, texts: list[str], prefix: str, task: str) -> Iterator[tuple[list[int], Vectors]]:
+        import torch
+
+        # Where the CPU has instructions for it, bf16 is over twice as fast and moves a cosine by about 0.0001.
+        bf16 = task == "document" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+        step, lengths = math.gcd(_WIDTH_STEP, self.max_tokens) if bf16 else 1, []
+        for text in texts:
+            pause()
+            lengths.append(round_up(min(len(self.tokenizer.encode(prefix + text)), self.max_tokens), step))
         encode = self._model.encode_query if task == "query" else self._model.encode_document
-        return encode(
-            texts,
-            prompt=prefix,
-            batch_size=len(texts),
-            normalize_embeddings=True,
-            show_progress_bar=False,
-            processing_kwargs={"text": {"pad_to_multiple_of": width_step}},
-        )
+        for batch in batches(lengths, _BATCH_TOKENS, padded=True):
+            pause()
+            with self._lock, torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+                vectors = encode(
+                    [texts[row] for row in batch],
+                    prompt=prefix,
+                    batch_size=len(batch),
+                    normalize_embeddings=True,
+                    show_progress_bar=False,
+                    processing_kwargs={"text": {"pad_to_multiple_of": step}},
+                )
+            yield batch, vectors
 
 
 def load_embedder(name: str, progress: Progress) -> Embedder:
     folder = fetch_helper(name, progress, modular=True)
     task = f"Loading {name}"
     progress(task, 0, 1)
-
-    from ragserve.retrieval.bert import load_bert
-
-    encoder = load_bert(folder) or _load_with_library(name, folder)
+    encoder: Network
+    try:
+        encoder = PooledEncoder.load(folder)
+    except Exception:  # sentence-transformers then runs the folder, or says what is wrong with it.
+        encoder = _load_with_library(name, folder)
     progress(task, 1, 1)
     return SentenceEmbedder(encoder, *_prefixes(name, encoder.prompts))
 

@@ -21,11 +21,11 @@ def test_batched_scores_match_sentence_transformers(scorer):
 
     pairs = [(QUESTION, text) for text in [*OTHERS, ANSWER, "Parental leave lasts a year. " * 20, *OTHERS * 4]]
     expected = CrossEncoder(str(fetch_helper(NAME)), device="cpu").predict(pairs)
-    assert scorer(pairs) == pytest.approx(expected.tolist(), abs=0.3)  # bf16, where the CPU has it
+    assert scorer(pairs) == pytest.approx(expected.tolist(), abs=0.15)
 
 
-def test_a_scorer_that_is_no_plain_bert_runs_on_transformers(scorer, monkeypatch):
-    monkeypatch.setattr("ragserve.models.bert.Bert.load", None)
+def test_a_scorer_that_is_of_no_known_family_runs_on_transformers(scorer, monkeypatch):
+    monkeypatch.setattr("ragserve.models.encoder.Encoder.load", None)
     pairs = [(QUESTION, text) for text in [*OTHERS, ANSWER, "A [SEP] is text."]]
     assert load_scorer(NAME)(pairs) == pytest.approx(scorer(pairs), abs=0.3)  # bf16, where the CPU has it
 
@@ -53,7 +53,8 @@ def test_only_a_script_that_the_vocabulary_covers_gets_scores(scorer, question, 
 
 
 def test_a_huge_pair_is_cut_to_fit(scorer):
-    assert len(scorer([("why " * 5000, "because " * 5000)])) == 1
+    assert scorer([("why " * 5000, "because " * 5000)]) == scorer([("why " * 96, "because " * (384 - 96 - 3))])
+    assert scorer([(QUESTION, "Hello. " * 170 + ANSWER)]) != scorer([(QUESTION, "Hello. " * 170 + OTHERS[0])])
 
 
 def test_a_model_that_is_no_reranker_is_refused_by_name():

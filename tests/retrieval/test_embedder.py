@@ -16,11 +16,10 @@ from ragserve.errors import KnowledgeBaseError, ModelError
 from ragserve.hub import fetch_helper
 from ragserve.records import Query, no_progress
 from ragserve.retrieval import KnowledgeBase
-from ragserve.retrieval.bert import load_bert
-from ragserve.retrieval.embedder import load_embedder
-from ragserve.slices import batches_by_length
+from ragserve.retrieval.embedder import PooledEncoder, load_embedder
+from ragserve.slices import batches
 
-E5 = "intfloat/e5-small-v2"
+E5, MINILM = "intfloat/e5-small-v2", "sentence-transformers/all-MiniLM-L6-v2"
 HANDBOOK = {
     "cars.md": "\n\n".join(
         f"# {car}\n\n## Tyres\n\nA set of tyres for the {car} costs {tyres} euros.\n\n"
@@ -89,20 +88,19 @@ def test_e5_gets_its_prefixes_once_and_passages_leave_room_for_them():
 def test_vectors_are_those_of_sentence_transformers(tmp_path, file, changes, is_plain):
     from sentence_transformers import SentenceTransformer
 
-    folder = shutil.copytree(fetch_helper(DEFAULT_EMBEDDER), tmp_path / "model", copy_function=os.symlink)
+    folder = shutil.copytree(fetch_helper(MINILM), tmp_path / "model", copy_function=os.symlink)
     settings = json.loads((folder / file).read_text()) | changes
     (folder / file).unlink()
     (folder / file).write_text(json.dumps(settings))
     texts = ["", "Leave", " Málaga’s 数据库 [SEP] 😊\n", "Parents get sixteen weeks. " * 60]
     embedder, reference = load_embedder(str(folder), no_progress), SentenceTransformer(str(folder), device="cpu")
-    assert (load_bert(folder) is not None) == is_plain
-    assert np.allclose(
-        embedder.embed_queries(texts), reference.encode_query(texts, normalize_embeddings=True), atol=1e-5
-    )
+    assert isinstance(embedder._encoder, PooledEncoder) == is_plain
+    queries = reference.encode_query(texts, normalize_embeddings=True)
+    assert (embedder.embed_queries(texts) @ queries.T).diagonal().min() > 0.997
     # The library documents the corpus prompt, but its own empty default for documents hides it.
     passages = reference.encode_document(texts, prompt=reference.prompts.get("corpus"), normalize_embeddings=True)
     cosines = embedder.embed_passages(texts) @ passages.T
-    assert cosines.diagonal().min() > 0.999  # Passages may be embedded in bf16.
+    assert cosines.diagonal().min() > 0.997
 
 
 @pytest.mark.parametrize("routed", [False, True])
@@ -146,11 +144,12 @@ def test_a_folder_that_is_no_model_is_named_and_does_not_stick_to_the_index(tmp_
     assert KnowledgeBase.open(tmp_path / "index").info().embedder == DEFAULT_EMBEDDER
 
 
-@given(st.lists(st.integers(1, 300)))
-def test_batches_cover_every_row_within_the_budget(lengths):
-    batches = list(batches_by_length(lengths, 256))
-    assert sorted(row for batch in batches for row in batch) == list(range(len(lengths)))
-    assert all(len(batch) == 1 or len(batch) * max(lengths[row] for row in batch) <= 256 for batch in batches)
+@given(st.lists(st.integers(1, 300)), st.booleans())
+def test_batches_cover_every_row_within_the_budget(lengths, padded):
+    groups = list(batches(lengths, 256, padded))
+    assert sorted(row for group in groups for row in group) == list(range(len(lengths)))
+    for sizes in ([lengths[row] for row in group] for group in groups):
+        assert len(sizes) == 1 or (len(sizes) * max(sizes) if padded else sum(sizes)) <= 256
 
 
 def test_an_index_that_was_built_without_its_embedders_corpus_prompt_goes_on_without_it(tmp_path):

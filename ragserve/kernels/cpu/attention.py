@@ -126,14 +126,14 @@ def attend(instructions: InstructionSet, queries: Tensor, cache: Tensor, batch: 
     shares = min(tiles, -(-8 * torch.get_num_threads() // kv_heads))
     kernel = compiled(_attend, instructions, _Pages.of(cache), scores.softcap is not None, sinks is not None)
     addresses = (x.data_ptr() for x in (queries, out, cache, batch.span_table, batch.pages))
-    sizes = len(batch.spans), batch.pages.shape[1], kv_heads, sharing, shares, scores.window or 2**40
+    sizes = len(batch.spans), batch.pages.shape[1], kv_heads, sharing, shares, scores.window or 2**40, scores.ahead
     kernel(True, *addresses, 0 if sinks is None else sinks.data_ptr(), *sizes, scores.scale, scores.softcap or 0.0)
     return out
 
 
 def _attend(code: Code, instructions: InstructionSet, pages: _Pages, capped: bool, has_sinks: bool) -> None:
     queries, out, cache, spans, tables, sinks = code.integers(6)
-    sequences, table_pages, kv_heads, sharing, shares, window = code.integers(6)
+    sequences, table_pages, kv_heads, sharing, shares, window, ahead = code.integers(7)
     scale, softcap = code.floats(2)
     with code.jobs(sequences * kv_heads * shares) as (job, _):
         share, head, sequence = job % shares, job // shares % kv_heads, job // shares // kv_heads
@@ -147,7 +147,11 @@ def _attend(code: Code, instructions: InstructionSet, pages: _Pages, capped: boo
                     members = [code.min(first + index, count - 1) for index in range(size)]
                     heads = [((first_token + m // sharing) * kv_heads + head) * sharing + m % sharing for m in members]
                     offsets = [index * pages.head_size * 4 for index in heads]
-                    tile = _Tile(instructions, own, [position + m // sharing for m in members], window)
+                    positions = [position + m // sharing for m in members]
+                    seen = [
+                        (code.max(at - window + 1, 0), code.min(at + ahead, position + tokens - 1)) for at in positions
+                    ]
+                    tile = _Tile(instructions, own, seen)
                     if has_sinks:
                         tile.begin_with([code.load(sinks + (head * sharing + m % sharing) * 4, F32) for m in members])
                     tile.attend([queries + at for at in offsets], scale, softcap if capped else None)
@@ -171,18 +175,19 @@ class _Head:
 class _Tile:
     """A few queries, in order of position. Their softmax is kept running, and rescaled when a larger score comes."""
 
-    def __init__(self, instructions: InstructionSet, head: _Head, positions: list[Value], window: Value) -> None:
-        self._head, self._pages, self._positions, self._window = head, head.pages, positions, window
-        self._code = code = window.code
+    def __init__(self, instructions: InstructionSet, head: _Head, seen: list[tuple[Value, Value]]) -> None:
+        """`seen` has the first and the last key of each query."""
+        self._head, self._pages, self._seen = head, head.pages, seen
+        self._code = code = head.cache.code
         page_tokens, head_size = head.pages.page_tokens, head.pages.head_size
         # As many sums as the registers hold, which is also enough to hide the latency of each.
-        floats = instructions.lanes * (4 if instructions.lanes == 16 or len(positions) == 1 else 2)
+        floats = instructions.lanes * (4 if instructions.lanes == 16 or len(seen) == 1 else 2)
         self._pages_at_once, self._width = floats // page_tokens, math.gcd(floats, head_size)
-        self._scores = [code.scratch(_STRETCH_PAGES * page_tokens * 4) for _ in positions]
-        self._weighted = [code.scratch(head_size * 4) for _ in positions]
-        self._largest = [Variable(code.constant(-1e30, F32)) for _ in positions]
-        self._mass = [Variable(code.constant(0, F32)) for _ in positions]
-        self._last_page = positions[-1] // page_tokens
+        self._scores = [code.scratch(_STRETCH_PAGES * page_tokens * 4) for _ in seen]
+        self._weighted = [code.scratch(head_size * 4) for _ in seen]
+        self._largest = [Variable(code.constant(-1e30, F32)) for _ in seen]
+        self._mass = [Variable(code.constant(0, F32)) for _ in seen]
+        self._last_page = seen[-1][1] // page_tokens
         for weighted in self._weighted:
             code.store(weighted, code.constant(0, F32, head_size))
 
@@ -192,7 +197,7 @@ class _Tile:
 
     def attend(self, queries: list[Value], scale: Value, softcap: Value | None) -> None:
         code = self._code
-        first_page = code.max(self._positions[0] - self._window + 1, 0) // self._pages.page_tokens
+        first_page = self._seen[0][0] // self._pages.page_tokens
         with code.loop(first_page, self._last_page + 1, _STRETCH_PAGES) as start:
             count = code.min(self._last_page + 1 - start, _STRETCH_PAGES)
             with code.loop(0, count, self._pages_at_once) as page:
@@ -219,11 +224,11 @@ class _Tile:
         key_at = ((start + page) * page_tokens).to(I32) + code.constant(range(at_once * page_tokens), I32)
         if pages.scaled:
             scale = joined([code.load(pages.scales(sheet), F32, page_tokens) for sheet in sheets[:at_once]]) * scale
-        for position, total, scores in zip(self._positions, sums, self._scores, strict=True):
+        for (first, last), total, scores in zip(self._seen, sums, self._scores, strict=True):
             score = total.value * scale
             if softcap is not None:
                 score = softcap - softcap * 2.0 / (exp(score * 2.0 / softcap) + 1.0)
-            seen = (key_at <= position.to(I32)) & (key_at > code.max(position - self._window, -1).to(I32))
+            seen = (key_at >= first.to(I32)) & (key_at <= last.to(I32))
             code.store(scores + page * page_tokens * 4, code.where(seen, score, _MASKED))
 
     def _exponentiate(self, query: int, count: Value) -> Value:

@@ -1,0 +1,259 @@
+"""The network of an embedder or a scorer: BERT, XLM-R or ModernBERT, with 8-bit weights and no padding.
+
+transformers would run them too, but takes longer to import than torch does. An encoder has no state.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+from torch.nn import functional
+
+from ragserve.kernels.cpu import cpu_kernels
+from ragserve.kernels.reference import ACTIVATIONS
+from ragserve.kernels.table import Activation, Batch, Kernels, Rotation, Scores, Span, page_shape
+from ragserve.memory import heap
+from ragserve.models.rotary import Rotary
+from ragserve.placement.layout import PAGE_TOKENS
+from ragserve.weights.converting import in_8_bits
+from ragserve.weights.matrix import Matrix
+from ragserve.weights.reader import read_matrix, read_rows
+from ragserve.weights.safetensors import SINGLE_FILE, read_headers
+from ragserve.weights.stored import StoredTensor
+
+MAX_TOKENS = 512
+"""The most that is read of one text, which bounds the activations."""
+
+
+@dataclass(frozen=True)
+class Family:
+    """`names` says what safetensors calls each part, with {} for a layer's number. An absent part is skipped.
+
+    Where one tensor holds several matrices, its part is named for them all. A norm comes after each sum with the
+    residual. In a `pre_norm` family only the next branch gets its result, and the residual goes on as it was.
+    """
+
+    prefix: str
+    names: Mapping[str, str]
+    pre_norm: bool = False
+    positions_follow_padding: bool = False
+
+
+_BERT = {
+    "words": "embeddings.word_embeddings",
+    "positions": "embeddings.position_embeddings",
+    "segments": "embeddings.token_type_embeddings",
+    "first_norm": "embeddings.LayerNorm",
+    **{part: f"encoder.layer.{{}}.attention.self.{part}" for part in ("query", "key", "value")},
+    "output": "encoder.layer.{}.attention.output.dense",
+    "attended_norm": "encoder.layer.{}.attention.output.LayerNorm",
+    "up": "encoder.layer.{}.intermediate.dense",
+    "down": "encoder.layer.{}.output.dense",
+    "fed_norm": "encoder.layer.{}.output.LayerNorm",
+    "head": "pooler.dense",
+    "classifier": "classifier",
+}
+_MODERN_BERT = {
+    "words": "embeddings.tok_embeddings",
+    "first_norm": "embeddings.norm",
+    "query key value": "layers.{}.attn.Wqkv",
+    "output": "layers.{}.attn.Wo",
+    "attended_norm": "layers.{}.mlp_norm",
+    "up gated": "layers.{}.mlp.Wi",
+    "down": "layers.{}.mlp.Wo",
+    "fed_norm": "layers.{following}.attn_norm",
+    "last_norm": "final_norm",
+    "head": "head.dense",
+    "head_norm": "head.norm",
+    "classifier": "classifier",
+}
+_XLM_R = _BERT | {"head": "classifier.dense", "classifier": "classifier.out_proj"}
+FAMILIES = {
+    "bert": Family("bert.", _BERT),
+    "xlm-roberta": Family("roberta.", _XLM_R, positions_follow_padding=True),
+    "modernbert": Family("model.", _MODERN_BERT, pre_norm=True),
+}
+_ACTIVATIONS: dict[str, Activation] = {"gelu": "gelu", "silu": "silu"}
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """One text, or one pair. The tokens from `second_at` on are of the second segment."""
+
+    ids: Sequence[int]
+    second_at: int = MAX_TOKENS
+
+
+@dataclass(frozen=True)
+class _Layer:
+    scores: Scores
+    rotation: Rotation | None
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """The table of words is most of a small model, and a text needs few of its rows, so it stays on disk.
+
+    Matrices and vectors go by their layer's number and their part, such as "3.query" and "3.query.bias".
+    """
+
+    config: dict[str, Any]
+    kernels: Kernels
+    _family: Family
+    _activation: Activation
+    _layers: Sequence[_Layer]
+    _words: StoredTensor
+    _matrices: Mapping[str, Matrix]
+    _vectors: Mapping[str, Tensor]
+
+    @classmethod
+    def load(cls, folder: Path) -> "Encoder":
+        """Raises, in any of several ways, unless the folder asks for nothing that this class does not do."""
+        config = json.loads((folder / "config.json").read_bytes())
+        family, count = FAMILIES[config["model_type"]], config["num_hidden_layers"]
+        activation = _ACTIVATIONS[config["hidden_activation" if family.pre_norm else "hidden_act"]]
+        is_absolute = config.get("position_embedding_type", "absolute") == "absolute"
+        if config.get("is_decoder") or config.get("rope_scaling") or not (family.pre_norm or is_absolute):
+            raise ValueError("it is not a plain encoder")
+        stored = {name.removeprefix(family.prefix): t for name, t in read_headers([folder / SINGLE_FILE]).items()}
+        words, matrices, vectors = stored.pop(f"{family.names['words']}.weight"), {}, {}
+        for parts, pattern in family.names.items():
+            for layer in range(count) if "{" in pattern else [None]:
+                name = pattern.format(layer, following=(layer or 0) + 1)
+                keys = [part if layer is None else f"{layer}.{part}" for part in parts.split()]
+                for kind, suffix in (("weight", ""), ("bias", ".bias")):
+                    if tensor := stored.get(f"{name}.{kind}"):
+                        values = read_matrix(tensor).dense(torch.float32).view(tensor.shape)
+                        for key, own in zip(keys, values.chunk(len(keys)), strict=True):
+                            if layer is not None and own.dim() == 2:
+                                matrices[key] = in_8_bits(own)
+                            else:
+                                vectors[key + suffix] = own.clone()
+        heap.trim()
+        return cls(config, cpu_kernels("auto"), family, activation, _layers_of(config), words, matrices, vectors)
+
+    @property
+    def max_tokens(self) -> int:
+        return min(self.config["max_position_embeddings"] - self._first_position, MAX_TOKENS)
+
+    @property
+    def _first_position(self) -> int:
+        return self.config["pad_token_id"] + 1 if self._family.positions_follow_padding else 0
+
+    @torch.inference_mode()
+    def pooled(self, texts: Sequence[Tokens], mean: bool) -> Tensor:
+        """Each text's last hidden state, [texts, width]: that of its first token, or the `mean` of all."""
+        kernels, heads = self.kernels, self.config["num_attention_heads"]
+        batch = _packed([len(text.ids) for text in texts])
+        residual = hidden = self._norm("first_norm", self._embedded(texts, batch))
+        shape = page_shape(heads, PAGE_TOKENS, hidden.shape[1] // heads, hidden.dtype)
+        cache = hidden.new_zeros(sum(-(-span.tokens // PAGE_TOKENS) for span in batch.spans), *shape)
+        for number, layer in enumerate(self._layers):
+            is_last = number + 1 == len(self._layers)
+            queries, keys, values = self._linear(hidden, number, "query", "key", "value")
+            queries = kernels.rotate_and_store(queries, keys, values, cache, batch, layer.rotation)
+            attended = kernels.attend(queries, cache, batch, layer.scores)
+            del queries, keys, values
+            if is_last and not mean:  # Nothing reads the other tokens again.
+                attended, residual = attended[batch.span_table[:, 0]], residual[batch.span_table[:, 0]]
+            [branch] = self._linear(attended, number, "output")
+            residual, hidden = self._add(residual, branch, f"{number}.attended_norm")
+            norm = "last_norm" if is_last and self._family.pre_norm else f"{number}.fed_norm"
+            residual, hidden = self._add(residual, self._feed_forward(hidden, number), norm)
+        return torch.stack([own.mean(0) for own in hidden.split([s.tokens for s in batch.spans])]) if mean else hidden
+
+    def logits(self, texts: Sequence[Tokens]) -> Tensor:
+        """A classifier's output, [texts, labels]."""
+        vectors, has_norm = self._vectors, "head_norm" in self._family.names
+        pooled = self.pooled(texts, mean=has_norm and self.config.get("classifier_pooling") == "mean")
+        hidden = functional.linear(pooled, vectors["head"], vectors.get("head.bias"))
+        if has_norm:
+            hidden = self._norm("head_norm", ACTIVATIONS[self.config.get("classifier_activation", "gelu")](hidden))
+        return functional.linear(
+            hidden if has_norm else hidden.tanh(), vectors["classifier"], vectors["classifier.bias"]
+        )
+
+    def _embedded(self, texts: Sequence[Tokens], batch: Batch) -> Tensor:
+        distinct, places = np.unique(np.concatenate([text.ids for text in texts]), return_inverse=True)
+        rows = np.empty((len(distinct), self._words.size_bytes // self._words.shape[0]), np.uint8)
+        read_rows(self._words, dict(enumerate(distinct.tolist())), rows)
+        hidden = self._words.rows(0, len(rows)).matrix(torch.from_numpy(rows)).dense(torch.float32)[places]
+        if "positions" in self._family.names:
+            segments = np.concatenate([np.arange(len(text.ids)) >= text.second_at for text in texts])
+            hidden += self._vectors["segments"][segments.astype(np.int64)]
+            hidden += self._vectors["positions"][batch.rotations + self._first_position]
+        return hidden
+
+    def _feed_forward(self, hidden: Tensor, layer: int) -> Tensor:
+        if f"{layer}.gated" in self._matrices:
+            up, gated = self._linear(hidden, layer, "up", "gated")
+            wide = self.kernels.gate(up, gated, self._activation)
+        else:
+            wide = ACTIVATIONS[self._activation](*self._linear(hidden, layer, "up"))
+        return self._linear(wide, layer, "down")[0]
+
+    def _linear(self, hidden: Tensor, layer: int, *parts: str) -> list[Tensor]:
+        outputs = self.kernels.products(hidden, [self._matrices[f"{layer}.{part}"] for part in parts])
+        biases = (self._vectors.get(f"{layer}.{part}.bias") for part in parts)
+        return [out if bias is None else out.add_(bias) for out, bias in zip(outputs, biases, strict=True)]
+
+    def _add(self, residual: Tensor, branch: Tensor, norm: str) -> tuple[Tensor, Tensor]:
+        """The next residual, and the next branch's input."""
+        hidden = self._norm(norm, branch.add_(residual))
+        return branch if self._family.pre_norm else hidden, hidden
+
+    def _norm(self, name: str, hidden: Tensor) -> Tensor:
+        weight, bias = self._vectors[name], self._vectors.get(f"{name}.bias")
+        epsilon = self.config["norm_eps" if self._family.pre_norm else "layer_norm_eps"]
+        return functional.layer_norm(hidden, weight.shape, weight, bias, epsilon)
+
+
+def _layers_of(config: dict[str, Any]) -> list[_Layer]:
+    """ModernBERT's layers alternate between the whole text and a window, each with rotary positions of its own."""
+    size, count = config["hidden_size"] // config["num_attention_heads"], config["num_hidden_layers"]
+    whole = Scores(size**-0.5, ahead=MAX_TOKENS)
+    if "local_attention" not in config:
+        return [_Layer(whole, None)] * count
+    reach, layers = config["local_attention"] // 2, {}
+    for kind, old_key, scores in (
+        ("full_attention", "global_rope_theta", whole),
+        ("sliding_attention", "local_rope_theta", replace(whole, window=reach + 1, ahead=reach)),
+    ):
+        rope = (config.get("rope_parameters") or {}).get(kind) or {"rope_theta": config[old_key]}
+        if rope.get("rope_type", "default") != "default":
+            raise ValueError("its positions are stretched")
+        table = torch.from_numpy(Rotary(size, rope["rope_theta"]).table(size, MAX_TOKENS, {}))
+        layers[kind] = _Layer(scores, Rotation(table, size, interleaved=False))
+    every = config.get("global_attn_every_n_layers", 3)
+    kinds = config.get("layer_types") or ["sliding_attention" if n % every else "full_attention" for n in range(count)]
+    return [layers[kind] for kind in kinds]
+
+
+def _packed(lengths: Sequence[int]) -> Batch:
+    """Texts end to end, each of which begins a page."""
+    tokens, page_counts = np.array(lengths), -(-np.array(lengths) // PAGE_TOKENS)
+    firsts, first_pages = tokens.cumsum() - tokens, page_counts.cumsum() - page_counts
+    positions = np.arange(tokens.sum()) - firsts.repeat(tokens)
+    spans = np.stack([firsts, tokens, 0 * tokens], 1)
+    pages = first_pages[:, None] + np.arange(page_counts.max())
+    tables = map(torch.from_numpy, (spans, pages, first_pages.repeat(tokens) * PAGE_TOKENS + positions, positions))
+    span_table, page_table, slots, rotations = tables
+    return Batch([Span(*row) for row in spans.tolist()], span_table, page_table, slots, rotations, (), span_table[:0])
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    """It neither pads nor truncates. Raises if transformers would make another of the same files."""
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    heap.trim()  # Parsing a large vocabulary takes several times what it keeps.
+    lower_case = json.loads((folder / "tokenizer_config.json").read_bytes()).get("do_lower_case", True)
+    if getattr(tokenizer.normalizer, "lowercase", lower_case) != lower_case:
+        raise ValueError("its tokenizer's files disagree")
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
