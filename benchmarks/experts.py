@@ -77,7 +77,7 @@ def ours(model: Path, ram_bytes: int) -> Row:
     from benchmarks.passes import bare_engine, submit_random
     from ragserve.placement.layout import Tuning
 
-    engine = bare_engine(model, Tuning(speculation=False, prefix_cache=False), ram_bytes)
+    engine = bare_engine(model, Tuning(speculation=False), ram_bytes)
     started = time.perf_counter()
     submit_random(engine, AT_ONCE, PROMPT_TOKENS, OUTPUT_TOKENS)
     while engine.step():

@@ -72,7 +72,8 @@ def run_ragserve(setting: Setting, shape_name: str, cap_gib: int) -> Figures:
     machine = measure(device, model, model.head.file.path)
     budget = measure_budget(device, shape, None, cap_gib * GIB)
     device.limit(budget.gpu_bytes or 0)
-    planner = Planner(shape, machine, budget, tuning=Tuning(pass_tokens=64 if setting.tiny else 512, speculation=False))
+    pass_sizes = (64 if setting.tiny else 512,)
+    planner = Planner(shape, machine, budget, tuning=Tuning(speculation=False), pass_sizes=pass_sizes)
     length = PROMPT_TOKENS + ANSWER_TOKENS
     placement = planner.best(Workload(max(_BATCHES), 2 * length, PROMPT_TOKENS, ANSWER_TOKENS))
     costs, runner = PassCosts(shape, machine, placement), DeviceRunner(device, model)

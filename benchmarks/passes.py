@@ -16,11 +16,12 @@ from ragserve.models.source import ModelSource
 from ragserve.placement.layout import Tuning, pages_for
 from ragserve.placement.planner import Planner
 from ragserve.records import Sampling, no_progress
+from ragserve.weights.fetching import open_checkpoint
 
 
 def bare_engine(model: Path, tuning: Tuning, ram: int | None = None, kernels: str = "auto") -> Engine:
     """An engine on the CPU, with no retrieval beside it."""
-    device, source = CpuDevice(kernels=kernels), ModelSource.open(str(model), 1024, None, no_progress)
+    device, source = CpuDevice(kernels=kernels), ModelSource.of(open_checkpoint(str(model), no_progress), 1024, None)
     warm_up(device, source.architecture)
     shape, machine = source.shape(device), probe(device, source.architecture, model, no_progress)
     planner = Planner(shape, machine, measure_budget(device, shape, ram, None), tuning=tuning)

@@ -8,7 +8,7 @@ import tempfile
 import time
 import tomllib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import product
@@ -19,9 +19,11 @@ from unittest.mock import patch
 
 from benchmarks import padded_index
 from benchmarks.saved import load_results, save_results
+from benchmarks.serial import taking_turns
 from benchmarks.served import parser_for
 from ragserve import RagPipeline
 from ragserve.evaluation import Question, burst, paired_ratio, read_questions, steady
+from ragserve.pipeline.profile_file import read_profile
 from ragserve.placement.forecast import Workload
 from ragserve.placement.layout import Placement, Tuning
 from ragserve.placement.planner import Planner
@@ -37,11 +39,8 @@ SETTINGS = {"top_k": 3, "keep": 1, "max_tokens": 32}
 PADDING, CALIBRATING, LEFT_MIB = 1_000_000, 24, 176
 # Arrivals, and their rate as a share of the rate that saturates the defaults. None is a burst.
 PHASES = {"low": (4, 0.3), "rising": (7, 0.6), "high": (9, 0.9), "burst": (8, None), "falling": (4, 0.3)}
-BY_HAND = {
-    **{f"batch of {size}": Tuning(batch=size) for size in (4, 2, 8)},
-    "batch of 4, 256 tokens a pass, 2 slots": Tuning(batch=4, pass_tokens=256, slots=2),
-    "batch of 16, 64 tokens a pass": Tuning(batch=16, pass_tokens=64),
-}
+BY_HAND = {f"batch of {size}": Tuning(batch=size) for size in (4, 2, 8, 16)}
+TAKING_TURNS = ("serial", "stages take turns")
 BUDGETS_MIB, LOADS, PREDICTED_ARRIVALS = (128, 192, 512), (0.35, 0.5, 0.65), 16
 
 Results = dict[str, Any]
@@ -69,9 +68,9 @@ def contenders(calibration: Calibration, pick: Tuning) -> dict[str, Planner]:
     def tuned(tuning: Tuning) -> Planner:
         return replace(calibration.planner, tuning=tuning)
 
-    serial = {f"serial, batch of {n}": tuned(Tuning(batch=n, concurrent_stages=False)) for n in (8, 2, 4)}
+    serial = {f"serial, batch of {n}": tuned(Tuning(batch=n)) for n in (8, 2, 4)}
     return {
-        "stages take turns": tuned(Tuning(concurrent_stages=False)),
+        "stages take turns": tuned(Tuning()),
         "static split": static_split(tuned(Tuning()), calibration.workload),
         **{name: static_split(planner, calibration.workload) for name, planner in serial.items()},
         "defaults": tuned(Tuning()),
@@ -157,7 +156,7 @@ def run_race(
     with open_pipeline() as rag:
         calibration = calibrated(rag, LEFT_MIB, questions)
         race = results.setdefault(part, {"saturation_rate": saturation_rate(calibration), "by_phase_s": {}})
-        planners = contenders(calibration, Tuning(**results["profile"]["tuning"]))
+        planners = contenders(calibration, read_profile({"tuning": results["profile"]["tuning"]}).tuning)
         names = finalists(results["heats"]) if part == "final" else list(planners)
         race |= {"index": asdict(calibration.planner.index), "workload": asdict(calibration.workload)}
         for finished, number in enumerate(rounds):
@@ -165,9 +164,11 @@ def run_race(
             for name in names[:: -1 if number % 2 else 1]:
                 if len(runs := race["by_phase_s"].setdefault(name, [])) > finished:
                     continue
-                latencies = iter(trial(rag, planners[name], questions[100 + number * len(arrivals) :], arrivals))
+                is_serial, asked = name.startswith(TAKING_TURNS), questions[100 + number * len(arrivals) :]
+                with taking_turns(rag, planners[name].tuning.batch) if is_serial else nullcontext():
+                    latencies = iter(trial(rag, planners[name], asked, arrivals))
                 runs.append({phase: fmean(next(latencies) for _ in range(n)) for phase, (n, _) in PHASES.items()})
-                if planners[name].tuning.concurrent_stages:  # The simulator knows no other way.
+                if not is_serial:  # The simulator knows no other way.
                     predicted_s = fmean(simulate(planners[name], calibration.exchanges, arrivals))
                     race.setdefault("predicted_s", {}).setdefault(name, []).append(predicted_s)
                 race.setdefault("plans", {})[name] = {k: vars(rag.status().plan)[k] for k in ("layers", "partitions")}

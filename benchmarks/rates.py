@@ -24,7 +24,7 @@ def ours(model: Path, kernels: str) -> dict[str, float]:
     from benchmarks.passes import bare_engine, submit_random
     from ragserve.placement.layout import Tuning
 
-    engine = bare_engine(model, Tuning(speculation=False, prefix_cache=False, batch=8), kernels=kernels)
+    engine = bare_engine(model, Tuning(speculation=False, batch=8), kernels=kernels)
 
     def seconds(count: int, prompt_tokens: int, steps: int) -> tuple[float, float]:
         """To compute the prompts, and then to take so many steps."""

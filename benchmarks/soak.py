@@ -184,10 +184,7 @@ def streaming_server(
     folder: Path, clients: int, model: str | Path = MODEL, ram: str | None = None
 ) -> AbstractContextManager[Child]:
     (folder / "depots.jsonl").write_text(facts(range(DEPOTS)))
-    # Left alone, the planner would give every resident layer of so small a model for larger passes.
-    (folder / "soak.toml").write_text("[profile.tuning]\npass_tokens = 128\n")
     settings = ["--index", folder / "index", "--model", model, "--device", "cpu", *BRIEF]
-    settings += ["--config", folder / "soak.toml"]
     places = clients + 1  # One for the uploads. A place that leaked would soon show as 429s.
     load = ("--docs", folder / "depots.jsonl", "--max-requests", places, "--ram", ram or streaming_budget(*settings))
     return started(folder, *settings, *load)

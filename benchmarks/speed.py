@@ -55,9 +55,8 @@ class Benchmark:
             "engine": partial(self.engine, "Q4_K_M", EXPERTS),
             "system": lambda: self.system(model=str(gguf(self.tree, EXPERTS, "Q4_K_M"))),
         }
-        mechanisms = ("concurrent_stages", "speculation", "prefix_cache")
         races["without"] = {"nothing": self.system, "compression": partial(self.system, keep=1)}
-        races["without"] |= {name: partial(self.system, tuning={name: False}) for name in mechanisms}
+        races["without"]["speculation"] = partial(self.system, tuning={"speculation": False})
         races["without"]["adaptive_batching"] = partial(self.system, tuning={"batch": AT_ONCE})
         races["offload"] = {"accelerate": self.accelerate, "system": partial(self.system, model=LARGE, ram="2.5GiB")}
         return races

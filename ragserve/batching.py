@@ -1,19 +1,16 @@
 """How much work to take from the backlog: questions in a search, tokens in a pass, and context in a prompt.
 
-Every choice here minimises the total time that the requests in the system will wait, under the cost model.
+Every choice here aims at the least total time that the requests in the system will wait, under the cost model.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
 from ragserve.placement.costs import PassCosts, RetrievalCosts, Work
 from ragserve.placement.forecast import Workload
 
 _PATIENCE = 8.0  # A job is overtaken only by those that arrive within this many times its own service time.
-_LOOKAHEAD_JOBS = 12
-_UNSEEN_JOBS = 2  # A busy server will be asked again, so a policy that serves only those in sight wastes passes.
 _SLICES, _SHORT_PROMPT_TOKENS, _SLICING_LOSS = (32, 64, 128, 256, 512), 128, 1.15
 _MOST_QUESTIONS = 32
 _LATENCY_FOR_QUALITY = 1.1
@@ -21,11 +18,10 @@ _LATENCY_FOR_QUALITY = 1.1
 
 @dataclass(frozen=True)
 class Job:
-    """A request's remaining work: tokens to prefill, then passes to decode, over `context` cached tokens."""
+    """A request's remaining work: tokens to prefill, then passes to decode."""
 
     prefill_tokens: int
     decode_passes: float
-    context: int
 
 
 def due_at(arrived_at: float, tokens: float, costs: PassCosts) -> float:
@@ -41,22 +37,26 @@ def search_batch(waiting: int, fixed_s: float, question_s: float) -> int:
 def prefill_budget(jobs: Sequence[Job], upstream: int, room: int, costs: PassCosts) -> int:
     """How many prompt tokens the next pass should carry beside the jobs that are decoding.
 
-    While weights take longer to arrive than to use, more tokens are free. Past that point they delay each job that
-    is decoding, on every pass, so a few jobs finish before the next ones start. `upstream` more jobs will follow.
+    A pass's weights take as long to arrive as some tokens take to compute, and so many are free. Any more delay each
+    job that is decoding and speed each that waits, of which `upstream` more will follow. So their ratio decides.
     """
     waiting = [job for job in jobs if job.prefill_tokens]
-    room = min(room, sum(job.prefill_tokens for job in waiting))
     decoding = [job for job in jobs if not job.prefill_tokens]
-    if not waiting or len(jobs) == 1:
-        return room
-    upstream += max(0, len(waiting) - _LOOKAHEAD_JOBS)
-    waiting = waiting[:_LOOKAHEAD_JOBS]
-    budgets = {room, *(tokens for tokens in (8, 16, 24, 32, 48, 64, 96, 128, 256, 512) if tokens < room)}
-    if len(waiting) + upstream > 1:  # A lone newcomer always joins: the answers under way may run on for long.
-        budgets.add(0)
-    upstream += _UNSEEN_JOBS
-    budget = min(sorted(budgets), key=lambda tokens: _total_wait_s(decoding, waiting, upstream, tokens, room, costs))
-    return budget if decoding else min(room, max(budget, waiting[0].prefill_tokens))
+    room = min(room, sum(job.prefill_tokens for job in waiting))
+
+    def pass_s(tokens: int) -> float:
+        return costs.pass_s(Work(tokens))
+
+    free_tokens = max(pass_s(1), pass_s(room) - room * costs.token_s) / costs.token_s
+    tokens = max(1, int(free_tokens * math.sqrt((len(waiting) + upstream) / max(len(decoding), 1))))
+    if tokens >= room or not decoding:
+        return min(room, max(tokens, waiting[0].prefill_tokens))
+    decode_s = pass_s(len(decoding))
+    if pass_s(len(decoding) + tokens) - decode_s <= _SLICING_LOSS * tokens * costs.token_s:
+        return tokens
+    # Each slice would load experts of its own. So prompts go whole, after the answers under way if those end soon.
+    rest_s = max(job.decode_passes for job in decoding) * decode_s
+    return 0 if rest_s < _PATIENCE * pass_s(waiting[0].prefill_tokens) else room
 
 
 def long_prompt_slice(cached_tokens: int, room: int, costs: PassCosts) -> int:
@@ -72,34 +72,6 @@ def long_prompt_slice(cached_tokens: int, room: int, costs: PassCosts) -> int:
     thrifty = next(tokens for tokens in sizes if pass_s(tokens) / tokens <= _SLICING_LOSS * pass_s(room) / room)
     short_s = pass_s(_SHORT_PROMPT_TOKENS, _SHORT_PROMPT_TOKENS)
     return max([thrifty, *(tokens for tokens in sizes if pass_s(tokens) <= short_s)])
-
-
-def _total_wait_s(
-    decoding: list[Job], waiting: list[Job], upstream: int, budget: int, room: int, costs: PassCosts
-) -> float:
-    """The sum of all finishing times, if each pass that decodes also prefills `budget` tokens."""
-    context = sum(job.context for job in decoding + waiting) / len(decoding + waiting)
-    ends = sorted(job.decode_passes for job in decoding)  # In passes from now, of the jobs that are decoding.
-    starts = list(accumulate(job.prefill_tokens for job in waiting))  # In tokens from now.
-    passes = prefilled = now_s = total_s = 0.0
-    started = 0
-    while ends or started < len(waiting):
-        left = starts[started] - prefilled if started < len(waiting) else 0.0
-        tokens = 0.0 if started == len(waiting) else budget if ends else min(room, max(left, budget))
-        until_start = left / tokens if tokens else math.inf
-        span = min(until_start, ends[0] - passes if ends else math.inf)
-        rows, read = max(len(ends), 1), (len(ends) + bool(tokens)) * context
-        now_s += span * costs.pass_s(Work(len(ends) + tokens, rows, read, (len(ends) + tokens) * context))
-        passes, prefilled = passes + span, prefilled + span * tokens
-        if span == until_start:
-            ends = sorted([*ends, passes + waiting[started].decode_passes])
-            started += 1
-            if started == len(waiting):
-                total_s += upstream * now_s
-        else:
-            ends.pop(0)
-            total_s += now_s
-    return total_s
 
 
 def guess_gain_s(chance: float, work: Work, requests: int, prefill_waits: bool, costs: PassCosts) -> float:

@@ -8,9 +8,10 @@ from ragserve.batching import Job, choose_compression, guess_gain_s, prefill_bud
 from ragserve.evaluation import poisson
 from ragserve.placement.costs import PassCosts, RetrievalCosts, Work
 from ragserve.placement.forecast import Workload
-from ragserve.placement.layout import Tuning
+from ragserve.placement.layout import ExpertShape, Tuning
 from ragserve.profiler.simulation import Exchange, simulate
-from tests.placement.shapes import on_cpu, on_gpu
+from ragserve.units import MIB
+from tests.placement.shapes import MODEL, on_cpu, on_gpu
 
 CHOICES = ((1.0, False), (0.5, False), (0.25, True))
 
@@ -28,15 +29,22 @@ def exchanges(*sizes):
 
 
 def test_a_pass_takes_all_that_fits_when_it_waits_on_weights_and_little_when_compute_is_the_limit():
-    jobs = [Job(0, 10, 300)] * 3 + [Job(250, 15, 250)] * 4
+    jobs = [Job(0, 10)] * 3 + [Job(250, 15)] * 4
     assert prefill_budget(jobs, 0, 1000, TRANSFER_BOUND) == 1000
-    assert prefill_budget(jobs, 0, 1000, COMPUTE_BOUND) <= 48
+    assert 0 < prefill_budget(jobs, 0, 1000, COMPUTE_BOUND) <= 48
 
 
-def test_a_lone_newcomer_always_joins_the_running_batch():
-    nearly_done = [Job(0, 2, 300)] * 16
-    assert prefill_budget([*nearly_done, Job(250, 15, 250)], 0, 1000, COMPUTE_BOUND) > 0
-    assert prefill_budget([*nearly_done, *[Job(250, 15, 250)] * 2], 0, 1000, COMPUTE_BOUND) == 0
+def test_a_longer_backlog_gets_more_of_each_pass():
+    jobs = [Job(0, 10)] * 4 + [Job(250, 15)]
+    alone, busy = (prefill_budget(jobs, upstream, 1000, COMPUTE_BOUND) for upstream in (0, 30))
+    assert 0 < 4 * alone < busy
+
+
+def test_with_experts_a_prompt_goes_whole_and_waits_only_for_answers_that_end_soon():
+    experts = ExpertShape(64, 4, (8 * MIB,) * 32, 32 * 14_000_000)
+    model = replace(MODEL, block_bytes=(40 * MIB,) * 35, layer_weights=700_000_000, experts=experts)
+    costs = costs_of(replace(on_cpu(32), model=model))
+    assert [prefill_budget([Job(0, left), Job(800, 15)], 0, 1000, costs) for left in (10, 5000)] == [0, 800]
 
 
 def test_guesses_are_long_when_the_pass_waits_on_weights_and_none_when_compute_is_the_limit():
@@ -86,10 +94,3 @@ def test_the_adaptive_policy_keeps_up_with_every_fixed_batch_size(planner, rate)
         for batch in (None, 1, 4, 32)
     }
     assert means[None] <= 1.05 * min(means.values()) and means[None] < 0.9 * max(means.values())
-
-
-def test_a_busy_server_gains_by_allowing_for_requests_that_have_yet_to_come(monkeypatch):
-    work, arrivals = exchanges(*[(100 + 40 * (n % 8), 10 + 7 * (n % 5)) for n in range(30)]), poisson(0.11, 30)
-    allowing_s = fmean(simulate(on_cpu(32), work, arrivals))
-    monkeypatch.setattr("ragserve.batching._UNSEEN_JOBS", 0)
-    assert allowing_s < 0.95 * fmean(simulate(on_cpu(32), work, arrivals))

@@ -189,7 +189,7 @@ def rig(
     planner = Planner(shape, MACHINE, budget, tuning=tuning or Tuning())
     if pattern:
         planner = FixedPlanner(**vars(planner), fixed=placement(shape, device, pattern, **changes))
-    draft_source = draft and ModelSource.open(str(draft), 256, None, no_progress)
+    draft_source = draft and ModelSource.of(open_checkpoint(str(draft), no_progress), 256, None)
     engine, runner = load_engine(source, device, planner, no_progress, draft_source)
     try:
         yield Rig(engine, runner)

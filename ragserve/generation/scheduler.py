@@ -43,8 +43,7 @@ class Scheduler:
     def add(self, sequence: Sequence, costs: PassCosts) -> None:
         tokens = 0 if self._tuning.batch else sequence.prompt_tokens
         sequence.due_at = due_at(sequence.arrived_at, tokens, costs)
-        shared_salt = self._salt + sequence.sampling.cache_salt.encode()
-        sequence.salt = shared_salt if self._tuning.prefix_cache else secrets.token_bytes(16)
+        sequence.salt = self._salt + sequence.sampling.cache_salt.encode()
         sequence.long_rope = len(sequence.tokens) > self._long_rope_after
         self.sequences.append(sequence)
 
@@ -91,7 +90,7 @@ class Scheduler:
 
         prefilling = self._prefillable(typical_output, placement.pass_rows - len(chunks))
         budget = placement.pass_tokens - sum(chunk.count for chunk in chunks)
-        if prefilling and not self._tuning.batch:
+        if prefilling and budget > 0 and not self._tuning.batch:
             jobs = [self._job(sequence, typical_output) for sequence in [*(c.sequence for c in chunks), *prefilling]]
             budget = prefill_budget(jobs, upstream + len(self.sequences) - len(jobs), budget, costs)
         for sequence in prefilling:
@@ -181,7 +180,7 @@ class Scheduler:
     def _job(self, sequence: Sequence, typical_output: float) -> Job:
         tokens = min(self._room(sequence), self._likely_rest(sequence, typical_output))
         passes = max(1.0, tokens * self._decode_passes / self._decoded)
-        return Job(0 if sequence.decoding else sequence.outstanding, passes, len(sequence.tokens))
+        return Job(0 if sequence.decoding else sequence.outstanding, passes)
 
     @staticmethod
     def _likely_rest(sequence: Sequence, typical_output: float) -> float:

@@ -37,10 +37,6 @@ class ModelSource:
     quantize: Quantization | None
 
     @classmethod
-    def open(cls, name: str, max_context: int, quantize: Quantization | None, progress: Progress) -> Self:
-        return cls.of(open_checkpoint(name, progress), max_context, quantize)
-
-    @classmethod
     def of(
         cls, checkpoint: Checkpoint, max_context: int, quantize: Quantization | None, small_pages: bool = False
     ) -> Self:

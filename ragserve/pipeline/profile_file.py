@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 2
 _INDEX_DRIFT = 2.0
+_RETIRED_TUNING = ("pass_tokens", "slots", "prefetch", "prefix_cache", "concurrent_stages")  # In released files.
 _MACHINE_KEYS = {rate.name: rate.name.removesuffix("_per_s") for rate in fields(Machine)}
 
 
@@ -76,6 +77,10 @@ def read_profile(table: Mapping[str, Any] | None) -> Profile:
             f"the profile has format {table['format']!r}, and this ragserve reads formats 1 to {FORMAT}; "
             "upgrade ragserve, or run ragserve profile again"
         )
+    if isinstance(tuning := table.get("tuning"), dict):
+        if unused := [name for name in _RETIRED_TUNING if tuning.get(name, True) is not True]:
+            log.warning("The profile sets %s, which ragserve now chooses itself", " and ".join(unused))
+        table = {**table, "tuning": {name: value for name, value in tuning.items() if name not in _RETIRED_TUNING}}
     try:
         profile = TypeAdapter(Profile).validate_python(table)
     except ValidationError as error:

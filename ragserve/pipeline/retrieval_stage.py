@@ -6,7 +6,7 @@ Any thread may submit; one thread owns the rest.
 import logging
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
@@ -24,7 +24,6 @@ from ragserve.pipeline.prompt import Prompt, fit_prompt, instructions_for
 from ragserve.pipeline.request import Request
 from ragserve.placement.adaptation import Upstream
 from ragserve.placement.costs import RetrievalCosts
-from ragserve.placement.layout import Tuning
 from ragserve.records import Explanation, IndexShape
 from ragserve.retrieval import Findings, KnowledgeBase
 from ragserve.worker import relay, settle
@@ -68,16 +67,10 @@ class RetrievalStage:
         self._index = costs.planner.index if costs else IndexShape()
         self._costs = costs.planner.retrieval if costs else RetrievalCosts()
         self._index_checked_at = time.monotonic()
-        self._kept_back: list[tuple[Request, Prepared]] = []  # Where the stages take turns.
 
     @property
     def backlog(self) -> int:
         return len(self.lanes)
-
-    @property
-    def _tuning(self) -> Tuning:
-        costs = self._generator.costs()
-        return costs.planner.tuning if costs else Tuning()
 
     def submit(self, request: Request) -> None:
         question, size_bytes = _Question(request), retrieving_bytes(self._generator.max_context)
@@ -101,11 +94,6 @@ class RetrievalStage:
         self._check_index()
         has_run = self.lanes.step()
         self._publish()
-        batch, self._kept_back = self._kept_back, []
-        for request, prepared in batch:
-            self._hand_over(request, *prepared)
-        while not all(request.future.done() for request, _ in batch):
-            wait([request.future for request, _ in batch], timeout=0.05)
         return has_run
 
     def prompt_for(self, request: Request, context: Context) -> Prompt:
@@ -129,8 +117,6 @@ class RetrievalStage:
         self._publish()
         fixed_s = self._costs.batch_s + self._missed_s()
         size = search_batch(len(light), fixed_s, self._costs.question_s)
-        if not self._tuning.concurrent_stages:
-            size = self._tuning.batch or len(light)
         questions = [job.subject for job in light[:size] if isinstance(job.subject, _Question)]
         self._search_ahead([question for question in questions if question.need and question.ahead is None])
         return size
@@ -169,10 +155,7 @@ class RetrievalStage:
 
     def _finish(self, request: Request, prepared: Prepared) -> int:
         self._publish(leaving=1)
-        if not self._tuning.concurrent_stages:
-            self._kept_back.append((request, prepared))
-        else:
-            self._hand_over(request, *prepared)
+        self._hand_over(request, *prepared)
         tokens = prepared[1].tokens + request.settings.reply_tokens
         return generating_bytes(min(tokens, self._generator.max_context))
 

@@ -242,7 +242,7 @@ def _transfers(model: ModelShape, placement: Placement, hosted: tuple[int, ...] 
     def transfer(moved: list[int], slots: int) -> _Transfer:
         if not moved:
             return _Transfer()
-        total, ahead = len(placement.tiers), min(slots - 1, len(moved)) if placement.prefetch else 0
+        total, ahead = len(placement.tiers), min(slots - 1, len(moved))
         ends = [*moved, *(block + total for block in moved)]
         spans = Counter(ends[i + ahead] - ends[i] for i in range(len(moved))) if ahead else {}
         cover = tuple((span / ahead / total, count) for span, count in spans.items())

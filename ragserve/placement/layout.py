@@ -106,7 +106,6 @@ class Placement:
     kv_ram_pages: int = 0
     kv_disk_pages: int = 0
     index_bytes: int = 0
-    prefetch: bool = True
     longest_tokens: int = 0
     """The longest sequence that the cache and attention's scratch have room for."""
     window_pages: int = 0
@@ -142,15 +141,10 @@ class Split:
 
 @dataclass(frozen=True)
 class Tuning:
-    """Choices that a profile may fix. None leaves the choice to the planner or the batch policy."""
+    """The choices that a profile may fix. With no `batch`, the backlog decides how many requests run at once."""
 
-    pass_tokens: int | None = None
-    slots: int | None = None
     batch: int | None = None
-    prefetch: bool = True
     speculation: bool = True
-    prefix_cache: bool = True
-    concurrent_stages: bool = True
 
 
 def rows_for(pass_tokens: int) -> int:

@@ -16,7 +16,6 @@ from ragserve.units import MIB, format_size, round_up
 
 LEAST_CONTEXT_TOKENS = 1024
 BUSY_REQUESTS = 32
-_PASS_TOKENS = (1024, 512, 256, 128, 64, 32)
 _SLOTS = (2, 3, 4, 1)
 _INDEX_SHARES = (1.0, 0.5, 0.0)
 _SMALL_INDEX_BYTES = 16 * MIB  # Always cached: not worth a decision.
@@ -33,6 +32,7 @@ class Planner:
     index: IndexShape = field(default_factory=IndexShape)
     retrieval: RetrievalCosts = field(default_factory=RetrievalCosts)
     tuning: Tuning = field(default_factory=Tuning)
+    pass_sizes: tuple[int, ...] = (1024, 512, 256, 128, 64, 32)
 
     def best(self, workload: Workload) -> Placement:
         """Raises `BudgetError` if nothing fits."""
@@ -112,8 +112,8 @@ class Planner:
         counts = bool(self.model.state_bytes or self.model.window_tokens)
         sizes = sorted({(max(longest, int(c * typical)), c if counts else 1) for c in cohorts} | {(longest, 1)})[::-1]
         for pass_tokens, slots, (kv_tokens, sequences), index_share in itertools.product(
-            [self.tuning.pass_tokens] if self.tuning.pass_tokens else _PASS_TOKENS,
-            [self.tuning.slots] if self.tuning.slots else _SLOTS,
+            self.pass_sizes,
+            _SLOTS,
             sizes,
             _INDEX_SHARES if self.index.size_bytes > _SMALL_INDEX_BYTES else [0.0],
         ):
@@ -129,14 +129,12 @@ class Planner:
             kv_pages=pages_for(kv_tokens),
             kv_disk_pages=self.budget.spill_bytes // (PAGE_TOKENS * self.model.kv_token_bytes),
             index_bytes=max(_SMALL_INDEX_BYTES, int(index_share * self.index.size_bytes)),
-            prefetch=self.tuning.prefetch,
             longest_tokens=longest,
             expert_slots=slots * max(2, self.model.experts.count // 8) if self.model.experts else 0,
         )
 
     def _leanest(self, kv_tokens: int) -> Placement:
-        pass_tokens, slots = self.tuning.pass_tokens or _PASS_TOKENS[-1], self.tuning.slots or 1
-        return self.model.with_state(self._candidate(pass_tokens, slots, kv_tokens, kv_tokens, 0.0), 1)
+        return self.model.with_state(self._candidate(min(self.pass_sizes), 1, kv_tokens, kv_tokens, 0.0), 1)
 
     def _filled(self, candidate: Placement) -> Placement | None:
         """`candidate` with as many resident blocks as fit, and its leftovers put to use. None if it cannot fit."""

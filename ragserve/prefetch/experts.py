@@ -114,7 +114,7 @@ class ExpertCache:
         self._whole: dict[int, ExpertWeights] = {}
         self._loads: dict[tuple[int, int], _Load] = {}
         self._readers = ThreadPoolExecutor(_READERS, "ragserve-experts")
-        self._most_loads, self._ahead = 0, True
+        self._most_loads = 0
 
     def holds_all(self, layer: int) -> bool:
         return layer in self._whole
@@ -145,7 +145,7 @@ class ExpertCache:
         for key in self._loads.keys() - wanted:
             self._complete(self._loads[key])
         guesses = []
-        if self._ahead and routed.mean() >= NEARLY_ALL and (following := self._following.get(layer)) is not None:
+        if routed.mean() >= NEARLY_ALL and (following := self._following.get(layer)) is not None:
             guesses = [(following, e) for e in range(len(self._use[following])) if e not in self._home.kept[following]]
         at_hand = {expert: slot for expert in needed if (slot := self._home.kept[layer].get(expert))}
         waiting, victims = (
@@ -167,7 +167,7 @@ class ExpertCache:
 
     def load(self, placement: Placement, progress: Progress) -> None:
         """After `shed`, fills the places that `placement` adds with the experts most used so far."""
-        self._most_loads, self._ahead = placement.expert_slots, placement.prefetch
+        self._most_loads = placement.expert_slots
         for tier, sizes in self._sizes(placement):
             tier.grow(*sizes)
         for done, (layer, blocks) in enumerate(self._blocks.items()):

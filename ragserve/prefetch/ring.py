@@ -31,16 +31,11 @@ class Ring(Generic[Buffer]):
     """Fills slots with `blocks` in turn, starting over at the end, so that loading runs on across passes."""
 
     def __init__(
-        self,
-        slots: Sequence[Slot[Buffer]],
-        blocks: Sequence[Block],
-        fill: Callable[[Block, Slot[Buffer]], None],
-        ahead: bool,
+        self, slots: Sequence[Slot[Buffer]], blocks: Sequence[Block], fill: Callable[[Block, Slot[Buffer]], None]
     ) -> None:
-        self._blocks, self._fill, self._ahead = blocks, fill, ahead
+        self._blocks, self._fill = blocks, fill
         self._free: SimpleQueue[Slot[Buffer] | None] = SimpleQueue()
         self._filled: SimpleQueue[Slot[Buffer] | BaseException] = SimpleQueue()
-        self._asked = threading.Semaphore(0)
         self._stopping = False
         for slot in slots:
             self._free.put(slot)
@@ -49,7 +44,6 @@ class Ring(Generic[Buffer]):
 
     def take(self) -> Slot[Buffer]:
         """The slot that holds the next block. Raises what stopped the loader, if something did."""
-        self._asked.release()
         slot = self._filled.get()
         if isinstance(slot, BaseException):
             self._filled.put(slot)
@@ -62,15 +56,12 @@ class Ring(Generic[Buffer]):
 
     def stop(self) -> None:
         self._stopping = True
-        self._asked.release()
         self._free.put(None)
         self._thread.join()
 
     def _load(self) -> None:
         try:
             for block in itertools.cycle(self._blocks):
-                if not self._ahead:
-                    self._asked.acquire()
                 slot = self._free.get()  # Rule 4: only a released slot is free, whatever the block's number.
                 if slot is None or self._stopping:
                     break

@@ -43,7 +43,6 @@ class WeightStreamer:
         self._in_ram: dict[Block, list[HostBuffer]] = {}
         self._resident: dict[Block, dict[str, Matrix]] = {}
         self._left_in_ram: dict[Block, dict[str, Matrix]] = {}
-        self._ahead = True
         self._host_slots: list[Slot[HostBuffer]] = []
         self._device_slots: list[Slot[Tensor]] = []
         self._rings: list[Ring[Any]] = []  # The reader, then the uploader. Compute takes from the last.
@@ -111,7 +110,6 @@ class WeightStreamer:
         while len(self._device_slots) < placement.gpu_slots:
             self._device_slots.append(Slot(device.allocate(self._slot_bytes), device.compute.record()))
         self._load_resident(placement, progress)
-        self._ahead = placement.prefetch
         self._start_loaders()
 
     def _stop_loaders(self) -> None:
@@ -123,10 +121,10 @@ class WeightStreamer:
         streamed = [block for block in self._blocks if block not in self._resident and block not in self._left_in_ram]
         on_disk = [block for block in streamed if block not in self._in_ram]
         if on_disk:
-            self._rings.append(Ring(self._host_slots, on_disk, self._read, self._ahead))
+            self._rings.append(Ring(self._host_slots, on_disk, self._read))
         if streamed and self._own_memory:
             reader = self._rings[0] if on_disk else None
-            self._rings.append(Ring(self._device_slots, streamed, lambda *job: self._upload(reader, *job), self._ahead))
+            self._rings.append(Ring(self._device_slots, streamed, lambda *job: self._upload(reader, *job)))
 
     def _wanted(self, placement: Placement) -> tuple[set[Block], set[Block]]:
         """The blocks to hold in RAM, and those that compute can read where they are held."""

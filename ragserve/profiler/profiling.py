@@ -1,11 +1,10 @@
-"""`ragserve profile`: measure the parts, simulate many configurations, race the best against the defaults, and save."""
+"""`ragserve profile`: measure the parts, simulate some configurations, race the best against the defaults, and save."""
 
 import logging
 import math
 import os
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
@@ -15,7 +14,7 @@ import tomli_w
 
 from ragserve.config import Settings, read_toml
 from ragserve.device import open_device
-from ragserve.errors import BudgetError, UsageError
+from ragserve.errors import UsageError
 from ragserve.evaluation import Question, Ratio, burst, paired_ratio, steady
 from ragserve.pipeline import RagPipeline
 from ragserve.pipeline.profile_file import Profile, Subject
@@ -28,12 +27,7 @@ from ragserve.records import Plan, Progress, Task
 log = logging.getLogger(__name__)
 
 DEFAULTS = Tuning()
-CANDIDATES = (
-    *(Tuning(pass_tokens=tokens, batch=batch) for tokens in (None, 64, 256, 1024) for batch in (None, 2, 8)),
-    Tuning(batch=1),
-    Tuning(slots=3),
-    Tuning(speculation=False),
-)
+CANDIDATES = (DEFAULTS, *(Tuning(batch=batch) for batch in (1, 2, 4, 8, 16)), Tuning(speculation=False))
 _QUESTIONS, _CHALLENGERS, _ROUNDS = 16, 2, 4
 _TRIAL_S, _LEAST_ARRIVALS = 15.0, 3
 _BACKLOG = 32
@@ -138,13 +132,11 @@ def choose(candidates: Sequence[Candidate]) -> tuple[Candidate, ...]:
 
 
 def _explore(calibration: Calibration, rounds: Rounds, progress: Progress) -> list[Candidate]:
-    """The configurations that fit the budget, the most promising first."""
+    """The configurations, the most promising first."""
     candidates = []
-    for done, tuning in enumerate(CANDIDATES):
+    for done, tuning in enumerate(CANDIDATES, start=1):
+        candidates.append(Candidate(_name(tuning), tuning, _predicted_s(calibration, tuning, rounds)))
         progress("Simulating configurations", done, len(CANDIDATES))
-        with suppress(BudgetError):
-            candidates.append(Candidate(_name(tuning), tuning, _predicted_s(calibration, tuning, rounds)))
-    progress("Simulating configurations", 1, 1)
     return sorted(candidates, key=lambda candidate: candidate.predicted_s)
 
 
@@ -203,15 +195,9 @@ def _verdict(candidates: Sequence[Candidate]) -> str:
 
 
 def _name(tuning: Tuning) -> str:
-    if tuning == DEFAULTS:
-        return "the defaults"
-    parts = [
-        f"batch of {tuning.batch}" if tuning.batch else "adaptive batch",
-        tuning.pass_tokens and f"{tuning.pass_tokens} tokens a pass",
-        tuning.slots and f"{tuning.slots} slots",
-        not tuning.speculation and "no speculation",
-    ]
-    return ", ".join(str(part) for part in parts if part)
+    if tuning.batch:
+        return f"batch of {tuning.batch}"
+    return "the defaults" if tuning.speculation else "no speculation"
 
 
 def _recorded(settings: Settings) -> dict[str, Any]:

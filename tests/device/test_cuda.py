@@ -125,7 +125,7 @@ def card(monkeypatch):
 
 
 def run_every_kind_of_pass(folder, device, **options):
-    with tiny.rig(folder, device, "grd", prefetch=False, kv_ram_pages=1, **options) as rig:
+    with tiny.rig(folder, device, "grd", kv_ram_pages=1, **options) as rig:
         sequences = [
             rig.submit(tiny.prompt(45), 3, presence_penalty=1.0),
             rig.submit(tiny.prompt(7), 3, temperature=1.0, top_p=0.9),

@@ -8,6 +8,7 @@ from ragserve.generation.drafts import Guess
 from ragserve.models.source import ModelSource, chat_format, open_draft
 from ragserve.placement.costs import PassCosts
 from ragserve.records import no_progress
+from ragserve.weights.fetching import open_checkpoint
 from tests import tiny, tiny_gguf
 from tests.simulated import SimulatedDevice
 
@@ -53,7 +54,7 @@ def test_a_draft_model_with_another_vocabulary_is_refused(tmp_path):
     tokens = [*tiny_gguf.TOKENS[::-1], *(f"[PAD{number}]" for number in range(len(tiny_gguf.TOKENS), tiny.VOCABULARY))]
     same = str(tiny_gguf.write_gguf(tmp_path / "same.gguf", model))
     other = str(tiny_gguf.write_gguf(tmp_path / "other.gguf", model, metadata={"tokenizer.ggml.tokens": tokens}))
-    source = ModelSource.open(same, 256, None, no_progress)
+    source = ModelSource.of(open_checkpoint(same, no_progress), 256, None)
     assert open_draft(same, source, chat_format(source.checkpoint), no_progress).stored.config == source.stored.config
     with pytest.raises(ModelError, match="another vocabulary"):
         open_draft(other, source, chat_format(source.checkpoint), no_progress)

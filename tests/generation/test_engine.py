@@ -24,6 +24,7 @@ from ragserve.placement.planner import Planner
 from ragserve.prefetch import blocks
 from ragserve.records import Sampling, no_progress
 from ragserve.units import GIB, MIB
+from ragserve.weights.fetching import open_checkpoint
 from tests import tiny
 from tests.simulated import SimulatedDevice
 
@@ -39,10 +40,10 @@ def models(tmp_path_factory):
     return model
 
 
-def least_budget(folder, tuning):
+def least_budget(folder):
     """The smallest GPU memory and RAM that the planner accepts, and the size of a block."""
-    shape = ModelSource.open(str(folder), 256, None, no_progress).shape(SimulatedDevice())
-    leanest = Planner(shape, tiny.MACHINE, Budget(GIB, GIB), tuning=tuning)._leanest(256)
+    shape = ModelSource.of(open_checkpoint(str(folder), no_progress), 256, None).shape(SimulatedDevice())
+    leanest = Planner(shape, tiny.MACHINE, Budget(GIB, GIB))._leanest(256)
     gpu, ram = footprint(shape, Budget(GIB, GIB), leanest)
     return sum(gpu.values()), sum(ram.values()) + 16 * 1024, max(shape.block_bytes)
 
@@ -72,7 +73,6 @@ def test_a_pass_uploads_once_and_waits_once(tiny_llama):
 @settings(max_examples=25)
 @given(
     layers=st.sampled_from([2, 3, 5]),
-    slots=st.integers(1, 3),
     gpu_blocks=st.floats(0, 5),
     ram_blocks=st.floats(0, 4),
     lengths=st.lists(st.sampled_from([1, 16, 33, 90, 200]), min_size=1, max_size=4),
@@ -81,11 +81,11 @@ def test_a_pass_uploads_once_and_waits_once(tiny_llama):
     seed=st.integers(0, 5),
 )
 def test_any_plan_gives_reference_output_within_its_bytes_and_leaks_nothing(
-    models, layers, slots, gpu_blocks, ram_blocks, lengths, cancel, failing_read, seed
+    models, layers, gpu_blocks, ram_blocks, lengths, cancel, failing_read, seed
 ):
     folder, reference = models(layers)
-    tuning, device = Tuning(slots=slots), SimulatedDevice(seed=seed)
-    gpu_bytes, ram_bytes, block_bytes = least_budget(folder, tuning)
+    device = SimulatedDevice(seed=seed)
+    gpu_bytes, ram_bytes, block_bytes = least_budget(folder)
     budget = Budget(int(ram_bytes + ram_blocks * block_bytes), int(gpu_bytes + gpu_blocks * block_bytes))
     reads, read_into, planned = iter(range(10**9)), blocks.read_into, Counter()
 
@@ -94,7 +94,7 @@ def test_any_plan_gives_reference_output_within_its_bytes_and_leaks_nothing(
             raise ModelError("the disk failed")
         return read_into(*args)
 
-    with pytest.MonkeyPatch.context() as patch, tiny.rig(folder, device, budget=budget, tuning=tuning) as rig:
+    with pytest.MonkeyPatch.context() as patch, tiny.rig(folder, device, budget=budget) as rig:
         patch.setattr(blocks, "read_into", unreliable)
         sequences = [rig.submit(tiny.prompt(length), 5) for length in lengths]
         try:
@@ -186,7 +186,7 @@ def test_a_disk_that_refuses_the_spill_costs_recomputation_and_no_request(models
 
     monkeypatch.setattr(tempfile, "TemporaryFile", full)
     folder, reference = models(2)
-    gpu_bytes, ram_bytes, _ = least_budget(folder, Tuning())
+    gpu_bytes, ram_bytes, _ = least_budget(folder)
     with tiny.rig(folder, SimulatedDevice(), budget=Budget(ram_bytes - 16 * 1024, gpu_bytes)) as rig:
         for length in (
             200,
@@ -216,15 +216,15 @@ def test_speculation_and_prefix_caching_change_no_token(tiny_llama, sampling):
         echo = rig.generate([shared], 60, **sampling)[0]  # A random model soon repeats itself, so guesses come true.
     for speculation in (False, True):
         for prefix_cache in (False, True):
-            tuning = Tuning(speculation=speculation, prefix_cache=prefix_cache)
-            with tiny.rig(folder, CpuDevice(exact=True), "d", tuning=tuning) as rig:
-                outputs[tuning] = rig.generate([shared], 60, **sampling) + rig.generate(
-                    [shared + echo, [*shared, 5], shared[:32]], 60, **sampling
-                )
+            with tiny.rig(folder, CpuDevice(exact=True), "d", tuning=Tuning(speculation=speculation)) as rig:
+                outputs[speculation, prefix_cache] = [
+                    rig.generate([prompt], 60, cache_salt="" if prefix_cache else str(number), **sampling)
+                    for number, prompt in enumerate([shared, shared + echo, [*shared, 5], shared[:32]])
+                ]
                 counters = rig.engine.counters
             assert (counters.accepted_tokens > 0, counters.prefix_hit_tokens > 0) == (speculation, prefix_cache)
             assert counters.drafted_tokens > counters.accepted_tokens or not speculation
-    assert all(output == outputs[Tuning(speculation=False, prefix_cache=False)] for output in outputs.values())
+    assert all(output == outputs[False, False] for output in outputs.values())
 
 
 def test_a_prefix_is_reused_only_under_the_same_salt(tiny_llama):

@@ -17,6 +17,7 @@ from ragserve.placement.layout import Split, Tier, Tuning
 from ragserve.placement.planner import Planner
 from ragserve.records import no_progress
 from ragserve.units import GIB, MIB
+from ragserve.weights.fetching import open_checkpoint
 from tests import tiny
 from tests.device.choices import GPU_DEVICES, make_device
 
@@ -99,8 +100,8 @@ def test_the_planners_own_splits_and_graphs_stay_within_both_budgets(model, monk
     )
     monkeypatch.setattr(sizes, "_GRAPH_POOL_BYTES", 0)  # The simulated device has no allocator or driver to allow for.
     monkeypatch.setattr(sizes, "_GRAPH_LAYER_BYTES", 0)
-    device, tuning = make_device("replaying"), Tuning(pass_tokens=32, speculation=False)
-    stored = ModelSource.open(str(model[0]), 256, None, no_progress).load(no_progress)
+    device, tuning = make_device("replaying"), Tuning(speculation=False)
+    stored = ModelSource.of(open_checkpoint(str(model[0]), no_progress), 256, None).load(no_progress)
     shape = sizes.model_shape(stored, stored.precision(device), device.kernels)
     planner = Planner(shape, tiny.MACHINE, Budget(GIB, GIB), tuning=tuning)
     least_bytes = sum(footprint(shape, planner.budget, planner._leanest(256))[0].values())
@@ -111,6 +112,6 @@ def test_the_planners_own_splits_and_graphs_stay_within_both_budgets(model, monk
 
 
 def test_the_probe_times_the_host_only_beside_a_gpu(tiny_llama):
-    model = ModelSource.open(str(tiny_llama[0]), 256, None, no_progress).architecture
+    model = ModelSource.of(open_checkpoint(str(tiny_llama[0]), no_progress), 256, None).architecture
     assert len(rates := probe._host_rates(make_device("simulated"), model)) == 3 and min(rates) > 0
     assert not probe._host_rates(make_device("cpu"), model)

@@ -23,9 +23,9 @@ def model(request, tmp_path_factory):
 @pytest.mark.parametrize(("device", "pattern"), [(d, p) for d in DEVICES for p in PATTERNS.get(d, ["grd"])])
 def test_logits_match_transformers_alone_and_in_a_mixed_batch(model, device, pattern):
     folder, references = model
-    with tiny.rig(folder, make_device(device), pattern, tuning=Tuning(prefix_cache=False, batch=4)) as rig:
+    with tiny.rig(folder, make_device(device), pattern, tuning=Tuning(batch=4)) as rig:
         rig.record_logits()
-        sequences = [rig.submit(PROMPTS[0], STEPS)]
+        sequences = [rig.submit(PROMPTS[0], STEPS, cache_salt="alone")]
         rig.drain()
         sequences += [rig.submit(prompt, STEPS) for prompt in reversed(PROMPTS)]
         rig.drain()
@@ -52,7 +52,7 @@ def test_sixteen_bit_checkpoints_match_too(tmp_path, device, dtype):
 def test_sequences_pushed_out_to_ram_and_disk_come_back_with_the_same_output(tiny_llama, device):
     folder, theirs = tiny_llama
     prompts = [tiny.prompt(30, seed) for seed in range(3)]
-    tuning = Tuning(prefix_cache=False, speculation=False, batch=3)
+    tuning = Tuning(speculation=False, batch=3)
     with tiny.rig(
         folder, make_device(device), "grd", tuning=tuning, kv_pages=12, kv_ram_pages=1, kv_disk_pages=16
     ) as rig:

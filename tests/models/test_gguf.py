@@ -13,6 +13,7 @@ from ragserve.models.gguf_vocabulary import gguf_vocabulary
 from ragserve.models.source import ModelSource, chat_format
 from ragserve.records import Message, no_progress
 from ragserve.weights import reader
+from ragserve.weights.fetching import open_checkpoint
 from ragserve.weights.formats import FORMATS
 from tests import tiny
 from tests.simulated import SimulatedDevice
@@ -32,7 +33,7 @@ def file(tmp_path, theirs):
 
 
 def opened(path, quantize=None):
-    return ModelSource.open(str(path), 256, quantize, no_progress)
+    return ModelSource.of(open_checkpoint(str(path), no_progress), 256, quantize)
 
 
 def logits_of(path, device, pattern="grd", **options):

@@ -10,6 +10,7 @@ from ragserve.errors import ModelError
 from ragserve.models.families import FAMILIES
 from ragserve.models.source import ModelSource
 from ragserve.records import no_progress
+from ragserve.weights.fetching import open_checkpoint
 from tests import tiny
 
 
@@ -55,7 +56,7 @@ def test_what_cannot_run_is_refused_by_name_before_its_weights_are_downloaded(re
     remote, local = repository
     (remote / "config.json").write_text(json.dumps(json.loads((remote / "config.json").read_text()) | change))
     with pytest.raises(ModelError, match=named):
-        ModelSource.open("acme/model", 256, None, no_progress)
+        ModelSource.of(open_checkpoint("acme/model", no_progress), 256, None)
     assert not list(local.glob("*.safetensors"))
 
 
@@ -65,7 +66,7 @@ def test_pickles_are_refused_before_anything_is_downloaded(repository):
         path.unlink()
     (remote / "pytorch_model.bin").touch()
     with pytest.raises(ModelError, match="pickles"):
-        ModelSource.open("acme/model", 256, None, no_progress)
+        ModelSource.of(open_checkpoint("acme/model", no_progress), 256, None)
     assert not list(local.iterdir())
 
 
@@ -73,7 +74,7 @@ def test_only_the_indexed_shards_are_fetched(repository):
     remote, local = repository
     for extra in ("consolidated.safetensors", "pytorch_model.bin", "modeling.py"):
         (remote / extra).touch()
-    ModelSource.open("acme/model", 256, None, no_progress).load(no_progress)
+    ModelSource.of(open_checkpoint("acme/model", no_progress), 256, None).load(no_progress)
     assert {p.name for p in remote.iterdir()} - {p.name for p in local.iterdir()} == {
         "consolidated.safetensors",
         "pytorch_model.bin",

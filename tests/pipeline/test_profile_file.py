@@ -33,14 +33,16 @@ stolen_bytes = 1e12
 SUBJECT = Subject("card", "acme/model", "as stored", "/kb", 1500)
 
 
-def test_format_1_opens_whole():
+def test_format_1_opens_and_names_the_choices_that_no_longer_hold(caplog):
     table = tomllib.loads(FORMAT_1)
-    assert read_profile(table).table() == table
+    assert read_profile(table).table() == table | {"tuning": {"batch": 8, "speculation": False}}
+    assert "sets pass_tokens and slots, which" in caplog.text
 
 
 @pytest.mark.parametrize("number", [1, 2])
 def test_a_profile_of_either_format_is_used_whole(caplog, number):
     stored = read_profile(tomllib.loads(FORMAT_1) | {"format": number})
+    caplog.clear()
     assert stored.if_made_for(SUBJECT) == stored and not caplog.text
     assert stored.machine.flops == 4e13 and stored.tuning.batch == 8
 
@@ -58,7 +60,7 @@ def test_a_profile_of_something_else_is_set_aside_with_a_warning(caplog, change)
     [
         ({"format": 3}, "upgrade ragserve"),
         ({"tuning": {"slot": 2}}, "tuning.slot"),
-        ({"tuning": {"slots": 0}}, "above 0"),
+        ({"tuning": {"batch": 0}}, "above 0"),
     ],
 )
 def test_a_profile_that_cannot_be_used_is_refused(table, message):

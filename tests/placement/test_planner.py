@@ -76,9 +76,9 @@ def test_resident_layers_are_spread_among_streamed_ones():
     assert len(resident) >= 6 and max(b - a for a, b in pairwise(resident)) <= 2 * 32 / len(resident)
 
 
-def test_a_pass_takes_the_longer_of_reading_and_compute_with_prefetch_and_their_sum_without():
+def test_a_pass_takes_the_longer_of_reading_and_compute_with_prefetch_and_their_sum_with_one_slot():
     costs = PassCosts(MODEL, CPU, replace(on_cpu(6).best(Workload()), host_slots=3))
-    serial = replace(costs, placement=replace(costs.placement, prefetch=False))
+    serial = replace(costs, placement=replace(costs.placement, host_slots=1))
     for work in (Work(1), Work(512)):
         assert costs.pass_s(work) == pytest.approx(max(costs.read_s(work), costs.compute_s(work)))
         assert serial.pass_s(work) == pytest.approx(costs.read_s(work) + costs.compute_s(work))

@@ -19,6 +19,7 @@ from ragserve.prefetch import experts
 from ragserve.prefetch.blocks import Block
 from ragserve.records import no_progress
 from ragserve.units import GIB, MIB
+from ragserve.weights.fetching import open_checkpoint
 from ragserve.weights.reader import read_matrix
 from tests import tiny
 from tests.simulated import SimulatedDevice
@@ -30,7 +31,11 @@ COUNT = 12
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("experts")
     theirs = tiny.write_model(folder, "granitemoe", num_local_experts=COUNT)
-    return folder, theirs, ModelSource.open(str(folder), 256, None, no_progress).load(no_progress).experts
+    return (
+        folder,
+        theirs,
+        ModelSource.of(open_checkpoint(str(folder), no_progress), 256, None).load(no_progress).experts,
+    )
 
 
 def place(cache, device, gpu, ram, slots):
@@ -109,7 +114,7 @@ def test_experts_that_are_all_on_the_device_add_no_wait_to_a_pass(model):
 @pytest.mark.parametrize(("gpu_ranks", "ram_ranks"), [(0, 0), (9, 0), (4, 9)])
 def test_the_planner_keeps_experts_within_both_budgets(model, gpu_ranks, ram_ranks):
     (folder, theirs, _), device, prompts = model, SimulatedDevice(), [tiny.prompt(length) for length in (90, 7)]
-    shape = ModelSource.open(str(folder), 256, None, no_progress).shape(device)
+    shape = ModelSource.of(open_checkpoint(str(folder), no_progress), 256, None).shape(device)
     gpu, ram = footprint(shape, Budget(GIB, GIB), Planner(shape, tiny.MACHINE, Budget(GIB, GIB))._leanest(256))
     rank_bytes = shape.experts.rank_bytes
     budget = Budget(sum(ram.values()) + ram_ranks * rank_bytes, sum(gpu.values()) + gpu_ranks * rank_bytes)

@@ -65,12 +65,11 @@ def test_every_block_arrives_whole_and_in_turn(tmp_path, count, slots, pattern, 
     streamer.shed(None)
 
 
-@pytest.mark.parametrize("prefetch", [True, False])
 @pytest.mark.parametrize("pattern", ["d", "grd"])
-def test_a_block_asked_for_out_of_turn_is_still_the_right_one(tmp_path, pattern, prefetch):
+def test_a_block_asked_for_out_of_turn_is_still_the_right_one(tmp_path, pattern):
     device, blocks, order = SimulatedDevice(), numbered_blocks(tmp_path / "w", 6), [4, 1, 1, 5, 0, 2]
     streamer = WeightStreamer(device, blocks, [blocks["0"]])
-    place(streamer, device, blocks, pattern, prefetch=prefetch)
+    place(streamer, device, blocks, pattern)
     assert one_pass(streamer, device, 6, order) == order
     streamer.shed(None)
 
@@ -85,17 +84,16 @@ def test_blocks_change_tiers_between_passes_and_all_memory_is_returned(tmp_path)
     assert (device.used_bytes, device.host_bytes) == (0, 0)
 
 
-@pytest.mark.parametrize(("prefetch", "expected"), [(True, 4 + 3), (False, 4)])
-def test_the_loader_runs_on_into_the_next_pass(tmp_path, reads, prefetch, expected):
+def test_the_loader_runs_on_into_the_next_pass(tmp_path, reads):
     device, blocks = CpuDevice(), numbered_blocks(tmp_path / "w", 4)
     streamer = WeightStreamer(device, blocks, [blocks["0"]])
-    place(streamer, device, blocks, "d", slots=3, prefetch=prefetch)
+    place(streamer, device, blocks, "d", slots=3)
     one_pass(streamer, device, 4)
     deadline = time.monotonic() + 10
-    while len(reads) < expected and time.monotonic() < deadline:
+    while len(reads) < 4 + 3 and time.monotonic() < deadline:
         time.sleep(0.01)
     streamer.shed(None)
-    assert len(reads) == expected and threading.current_thread() not in reads
+    assert len(reads) == 4 + 3 and threading.current_thread() not in reads
 
 
 def test_a_model_that_fits_is_never_read_again(tiny_llama, reads, monkeypatch):

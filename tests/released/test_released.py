@@ -85,7 +85,7 @@ def test_its_profile_opens_whole(stored):
     table = tomllib.loads((stored / "profile.toml").read_text())["profile"]
     profile = read_profile(table)
     assert table["format"] == 1 and vars(profile.retrieval) == table["retrieval"]
-    assert table["tuning"].items() <= vars(profile.tuning).items()
+    assert profile.tuning.speculation == table["tuning"]["speculation"]
 
 
 def test_its_settings_and_flags_are_taken(capsys, monkeypatch):

@@ -6,6 +6,7 @@ from ragserve.device.cpu import CpuDevice
 from ragserve.models.sizes import model_shape
 from ragserve.models.source import ModelSource
 from ragserve.records import no_progress
+from ragserve.weights.fetching import open_checkpoint
 from tests import tiny
 from tests.simulated import SimulatedDevice
 
@@ -38,13 +39,13 @@ def test_a_quantised_model_equals_transformers_on_the_rounded_weights(tmp_path, 
 
 @pytest.mark.parametrize("form", [None, "int8", "int4"])
 def test_the_planner_knows_the_sizes_from_the_configuration_alone(tiny_llama, cache, form):
-    source, device = ModelSource.open(str(tiny_llama[0]), 256, form, no_progress), CpuDevice()
+    source, device = ModelSource.of(open_checkpoint(str(tiny_llama[0]), no_progress), 256, form), CpuDevice()
     model = source.load(no_progress)
     assert source.shape(device) == model_shape(model, model.precision(device), device.kernels)
 
 
 def test_conversion_happens_once_and_an_interrupted_one_leaves_nothing(tiny_llama, cache, monkeypatch):
-    source = ModelSource.open(str(tiny_llama[0]), 256, "int4", no_progress)
+    source = ModelSource.of(open_checkpoint(str(tiny_llama[0]), no_progress), 256, "int4")
 
     def interrupt(task, done, total):
         if done == 5:

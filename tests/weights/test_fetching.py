@@ -11,6 +11,7 @@ from ragserve import hub
 from ragserve.errors import ModelError
 from ragserve.models.source import ModelSource, chat_format
 from ragserve.records import no_progress
+from ragserve.weights.fetching import open_checkpoint
 from ragserve.weights.gguf_names import choose_gguf
 from tests.models import thinkers
 from tests.tiny_gguf import plain_llama, write_gguf
@@ -51,7 +52,7 @@ def mock(repositories, tmp_path, monkeypatch):
 
 
 def opened(name):
-    return ModelSource.open(name, 256, None, no_progress)
+    return ModelSource.of(open_checkpoint(name, no_progress), 256, None)
 
 
 @pytest.mark.parametrize(
