@@ -156,6 +156,8 @@ class Skipped:
     source: str
     reason: str
     is_new: bool = field(default=True, compare=False)
+    cause: str = field(default="", compare=False)
+    """Such as `locked` or `too large`. `reason` starts with it, and goes on to say what to do."""
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,10 @@
 """Files to passages: `walk` finds files, a reader turns each into blocks, and `Splitter` sizes them for an embedder."""
 
 from ragserve.documents.cleaning import clean_text
+from ragserve.documents.errors import UnreadableError
 from ragserve.documents.ignoring import is_hidden
-from ragserve.documents.limits import UnreadableError
-from ragserve.documents.passages import Passage, passages_of, read_passages
-from ragserve.documents.readers.registry import check_type, reader_version, supersedes
+from ragserve.documents.passages import Passage, read_passages
+from ragserve.documents.reading import check_type, reader_version, supersedes
 from ragserve.documents.source import ReadOptions
 from ragserve.documents.splitter import Splitter
 from ragserve.documents.walking import describe_left_out, walk
@@ -18,7 +18,6 @@ __all__ = [
     "clean_text",
     "describe_left_out",
     "is_hidden",
-    "passages_of",
     "read_passages",
     "reader_version",
     "supersedes",

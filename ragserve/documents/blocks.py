@@ -13,7 +13,7 @@ Kind = Literal["prose", "item", "code"]
 
 @dataclass(frozen=True, slots=True)
 class Heading:
-    """Closes every open section of the same or a deeper level. Level 0 is the document's title."""
+    """Closes every open section of the same or a deeper level. ListLevel 0 is the document's title."""
 
     text: str
     level: int
@@ -30,7 +30,7 @@ class Paragraph:
     kind: Kind = "prose"
 
 
-class Names(list[str]):
+class HeaderCells(list[str]):
     """The cells of a row that the file marks as a header, or sets in bold."""
 
 

@@ -11,7 +11,7 @@ LIST_ITEM = re.compile(
 """A bullet or number that was typed, in a format that has no lists of its own."""
 
 
-class Text(Protocol):
+class PassageText(Protocol):
     @property
     def text(self) -> str: ...
 
@@ -19,7 +19,7 @@ class Text(Protocol):
     def blocks(self) -> tuple[TextBlock, ...]: ...
 
 
-def continues_list(before: Text, passage: Text) -> bool:
+def continues_list(before: PassageText, passage: PassageText) -> bool:
     """Whether the cut between two passages of one section fell in a list or in code, or straight after its lead-in."""
     closing = before.text.rpartition("\n\n")[2]
     ends_in_list = _last_kind(before) in ("list", "code") or LIST_ITEM.search(f"{closing} ") is not None
@@ -28,7 +28,7 @@ def continues_list(before: Text, passage: Text) -> bool:
     return (opens_in_list and (ends_in_list or closing.endswith((":", "：")))) or (ends_in_list and is_unfinished)
 
 
-def continues_table(before: Text, passage: Text) -> bool:
+def continues_table(before: PassageText, passage: PassageText) -> bool:
     """Whether one ends and the other opens with rows under the same column names, or under none."""
     kind = _first_kind(passage)
     if kind not in ("table", "rows") or _last_kind(before) != kind:
@@ -37,16 +37,16 @@ def continues_table(before: Text, passage: Text) -> bool:
     return kind == "rows" or not set(next(headers)).isdisjoint(next(headers))
 
 
-def continued(before: Text, passage: Text) -> tuple[ExtentKind, ...]:
+def continued(before: PassageText, passage: PassageText) -> tuple[ExtentKind, ...]:
     """What a passage continues, as far as it and the one before it in the same section show."""
     if continues_table(before, passage):
         return "section", "table"
     return ("section", "list") if continues_list(before, passage) else ("section",)
 
 
-def _first_kind(passage: Text) -> str | None:
+def _first_kind(passage: PassageText) -> str | None:
     return passage.blocks[0][2] if passage.blocks and passage.blocks[0][0] == 0 else None
 
 
-def _last_kind(passage: Text) -> str | None:
+def _last_kind(passage: PassageText) -> str | None:
     return passage.blocks[-1][2] if passage.blocks and passage.blocks[-1][1] == len(passage.text) else None

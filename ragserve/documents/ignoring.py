@@ -7,8 +7,8 @@ from itertools import dropwhile, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ragserve.documents.decoding import open_text
-from ragserve.documents.limits import UnreadableError
+from ragserve.documents.errors import UnreadableError
+from ragserve.documents.text.decoding import open_text
 from ragserve.errors import UsageError
 
 if TYPE_CHECKING:

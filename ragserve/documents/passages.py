@@ -10,12 +10,12 @@ from typing import cast
 
 from ragserve.documents.blocks import Block, Heading, Kind, Paragraph, Row, Warn
 from ragserve.documents.cleaning import clean_line, clean_text
+from ragserve.documents.errors import UnreadableError
 from ragserve.documents.extents import continues_list
-from ragserve.documents.limits import UnreadableError
-from ragserve.documents.readers import Describe, read_blocks
+from ragserve.documents.reading import Describe, read_blocks
 from ragserve.documents.source import ReadOptions
 from ragserve.documents.splitter import Splitter
-from ragserve.documents.tables import find_table, split_table
+from ragserve.documents.tables.cutting import find_table, split_table
 from ragserve.records import ExtentKind, TextBlock
 
 _PIPED_LINES = re.compile(r"(?:^(?=\||[^\n]* \| )[^\n]+(?:\n|\Z)){2,}", re.MULTILINE)
@@ -60,18 +60,14 @@ def read_passages(
             yield block
 
     passage = None
-    for passage in _assemble(name, blocks(), splitter):
+    for passage in assemble(name, blocks(), splitter):
         yield passage
     if passage is None:
-        raise UnreadableError("empty: it holds no text")
+        raise UnreadableError("empty", "it holds no text")
 
 
-def passages_of(title: str, text: str, splitter: Splitter) -> Iterator[Passage]:
-    """The passages of a text that is already in memory."""
-    return _assemble("", [Heading(title, 0), Paragraph(text)], splitter)
-
-
-def _assemble(name: str, blocks: Iterable[Block], splitter: Splitter) -> Iterator[Passage]:
+def assemble(name: str, blocks: Iterable[Block], splitter: Splitter) -> Iterator[Passage]:
+    """The passages of a document's blocks. `name` is its title until a block gives it another."""
     before = None
     for passage in _cut(name, blocks, splitter):
         is_in_list = before and passage.continues == ("section",) and continues_list(before, passage)
@@ -80,7 +76,7 @@ def _assemble(name: str, blocks: Iterable[Block], splitter: Splitter) -> Iterato
 
 
 def _cut(name: str, blocks: Iterable[Block], splitter: Splitter) -> Iterator[Passage]:
-    outline = _Outline(name, splitter)
+    outline = _OpenHeadings(name, splitter)
     for (kind, page), run in groupby(blocks, lambda block: (type(block), block.page)):
         if kind is Heading:
             for heading in cast(Iterator[Heading], run):
@@ -135,7 +131,7 @@ class _Kinds:
         return tuple(blocks)
 
 
-class _Outline:
+class _OpenHeadings:
     """The open headings. One that no title has shown whole when it closes becomes a passage, so it is not lost."""
 
     def __init__(self, name: str, splitter: Splitter) -> None:

@@ -3,8 +3,8 @@
 import io
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import IO
@@ -23,6 +23,10 @@ class ReadOptions:
     """The most memory that a reader's child process may take. OCR needs `limits.OCR_BYTES` of it."""
     progress: Progress | None = None
     """Told of each page that OCR has read."""
+    room: Callable[[int, int], AbstractContextManager[int]] = lambda wanted_bytes, most_bytes: nullcontext(most_bytes)
+    """Given the bytes that a reader wants and the most that it could use, holds what can be spared and gives that."""
+    check_cancelled: Callable[[], None] = lambda: None
+    """Called while a reader waits for another process. It raises to stop the reading."""
 
     def __post_init__(self) -> None:
         try:
@@ -32,7 +36,7 @@ class ReadOptions:
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceFile:
     """A seekable stream, at its start, and the name whose suffix says what is in it."""
 
     file: IO[bytes]
@@ -82,12 +86,12 @@ class Metadata:
 
 
 @dataclass(frozen=True)
-class Child:
-    """A document inside another: an attachment, or with a `page`, a message of a mailbox."""
+class InnerFile:
+    """A document inside another: an attachment, or with a `page`, a message of a mailbox. Read it at once."""
 
     name: str
-    content: bytes | IO[bytes]
+    content: IO[bytes]
     page: int | None = None
 
 
-Part = Block | Metadata | Child
+Part = Block | Metadata | InnerFile

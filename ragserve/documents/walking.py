@@ -8,10 +8,11 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from operator import attrgetter
 from pathlib import Path
 
+from ragserve.documents.errors import UnreadableError, unreadable
 from ragserve.documents.ignoring import Rules
-from ragserve.documents.limits import unreadable
 from ragserve.records import Skipped
 
+_NOT_A_FILE = "it is a pipe, socket or device; save its content to a file"
 _Step = tuple[Path, Rules | None, bool]
 """A path, the rules of the folder that it was found in, and whether it is known to be a plain file."""
 
@@ -47,7 +48,7 @@ def walk(
             if is_plain_file or stat.S_ISREG(mode := path.stat().st_mode):
                 yield path
             elif not stat.S_ISDIR(mode):
-                yield Skipped(str(path), "unknown type: it is a pipe, socket or device; save its content to a file")
+                yield UnreadableError("unknown type", _NOT_A_FILE).skipped(str(path))
             elif (real := path.resolve()) not in entered:
                 entered.add(real)
                 with os.scandir(path) as listing:
@@ -64,7 +65,7 @@ def walk(
                     elif _leads_somewhere_new(child, excluded):
                         linked.append((child, rules, False))
         except OSError as error:
-            yield Skipped(str(path), str(unreadable(error)))
+            yield unreadable(error).skipped(str(path))
 
 
 def describe_left_out(counts: Mapping[str, int]) -> str:

@@ -34,10 +34,6 @@ def room(wanted_bytes: int, most_bytes: int) -> AbstractContextManager[int]:
     return provider.room(wanted_bytes, most_bytes) if provider else nullcontext(most_bytes)
 
 
-def is_budgeted() -> bool:
-    return _provider.get() is not None
-
-
 def has_room_for_another_file() -> bool:
     provider = _provider.get()
     return provider is None or provider.unclaimed_bytes >= READERS_BYTES

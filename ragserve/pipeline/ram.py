@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ragserve.documents.isolation import CHILD_CODE_BYTES
-from ragserve.documents.limits import MAX_WORKER_BYTES
+from ragserve.documents.limits import CHILD_CODE_BYTES, MAX_WORKER_BYTES
 from ragserve.errors import BudgetError, BusyError
 from ragserve.memory import Account, Lease, Use, heap
 from ragserve.memory.guard import WATCH_S, Guard

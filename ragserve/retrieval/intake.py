@@ -8,12 +8,14 @@ from functools import cached_property
 from pathlib import Path
 
 from ragserve.documents import Passage, ReadOptions, Splitter, UnreadableError, read_passages, reader_version
-from ragserve.documents.faults import blamed
+from ragserve.documents.errors import blamed
+from ragserve.memory.reading import room
 from ragserve.records import Progress
 from ragserve.retrieval.binding import NamedEmbedder
 from ragserve.retrieval.sources import as_text
 from ragserve.retrieval.stamps import digest_of, settle, stamp_of
 from ragserve.retrieval.writer import Document, Place, Writer
+from ragserve.slices import pause
 
 _LANGUAGE_SAMPLE_CHARS = 2000
 _METADATA_CHARS = 600
@@ -51,7 +53,7 @@ class Intake:
         def check_unchanged() -> None:
             with blamed():
                 if stamp_of(path.stat()) != stamp_of(before) or _leads_elsewhere(path, place):
-                    raise UnreadableError("changing: it changed while it was being read; ingest it again")
+                    raise UnreadableError("changing", "it changed while it was being read; ingest it again")
 
         def describe() -> Document:
             with blamed():
@@ -68,7 +70,8 @@ class Intake:
 
         with blamed():
             settle(before := path.stat())
-        read = read_passages(path, self._splitter, warnings.append, replace(options, progress=on_page), metadata.update)
+        options = replace(options, progress=on_page, room=room, check_cancelled=pause)
+        read = read_passages(path, self._splitter, warnings.append, options, metadata.update)
         try:
             is_new = self._writer.put(self._sampled(read, on_text), describe)
         except UnreadableError:

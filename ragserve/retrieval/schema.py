@@ -68,10 +68,14 @@ _SINCE_FORMAT_2 = (
     f"CREATE VIRTUAL TABLE {{schema}}.keywords USING fts5(title, text, content = '', {_TOKENIZER})",
     f"CREATE VIRTUAL TABLE {{schema}}.names USING fts5(name, {_TOKENIZER})",
 )
+FORMAT_2_CAUSE = "substr(reason, 1, instr(reason, ':') - 1)"
+"""Format 2 has the cause of a refusal only at the start of its reason."""
 _SINCE_FORMAT_3 = (
     """CREATE TABLE {schema}.extents (
         document INTEGER, kind TEXT, first INTEGER, last INTEGER NOT NULL, PRIMARY KEY (document, kind, first)
     ) WITHOUT ROWID""",
+    "ALTER TABLE {schema}.skipped ADD COLUMN cause TEXT",
+    "UPDATE {schema}.skipped SET cause = " + FORMAT_2_CAUSE,
 )
 
 
@@ -150,6 +154,8 @@ def _add_format_2(db: Connection, schema: str) -> None:
 
 def _add_format_3(db: Connection, schema: str) -> None:
     """Passages in a row under one title were one section, and their edges show the tables and lists."""
+    if schema == "temp" and format_of(db) == 2:
+        db.execute("CREATE TEMP TABLE skipped AS SELECT * FROM main.skipped")
     for statement in _SINCE_FORMAT_3:
         db.execute(statement.format(schema=schema))
     for (document,) in db.execute("SELECT id FROM documents WHERE source IS NOT NULL"):

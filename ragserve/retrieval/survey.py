@@ -8,14 +8,14 @@ import os
 import stat
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from pathlib import Path
 from sqlite3 import Connection
 from typing import Literal
 
 from ragserve.documents import ReadOptions, UnreadableError, check_type, is_hidden, reader_version, supersedes, walk
-from ragserve.documents.limits import unreadable
+from ragserve.documents.errors import Cause, unreadable
 from ragserve.records import Progress, Skipped
 from ragserve.retrieval.roots import Roots
 from ragserve.retrieval.snapshot import Snapshot
@@ -33,7 +33,7 @@ _REPORT_EVERY = 100
 _MEMORY_STEP_BYTES = 256 * MIB
 _TABLES = {
     "seen": "(source TEXT PRIMARY KEY) WITHOUT ROWID",
-    "changed": "(source TEXT UNIQUE, action TEXT, size_bytes INTEGER, place TEXT, reason TEXT)",
+    "changed": "(source TEXT UNIQUE, action TEXT, size_bytes INTEGER, place TEXT, refusal TEXT)",
     "unseen": "(source TEXT PRIMARY KEY, is_missing INTEGER) WITHOUT ROWID",
 }
 
@@ -44,7 +44,8 @@ class Changed:
     action: Action
     size_bytes: int
     place: Place
-    reason: str | None
+    refusal: tuple[Cause, str]
+    """The cause and the detail, if the action is to refuse it."""
 
 
 class Survey:
@@ -88,14 +89,14 @@ class Survey:
 
     def changes(self, *actions: Action) -> Iterator[Changed]:
         """No statement stays open between two of them, so the caller may let another connection write."""
-        query = """SELECT rowid, action, size_bytes, place, reason FROM changed
+        query = """SELECT rowid, action, size_bytes, place, refusal FROM changed
                    WHERE rowid > ? AND action IN (SELECT value FROM json_each(?)) ORDER BY rowid LIMIT 256"""
         last = 0
         while rows := self._db.execute(query, (last, json.dumps(actions))).fetchall():
             last = rows[-1][0]
-            for _, action, size_bytes, place, reason in rows:
+            for _, action, size_bytes, place, refusal in rows:
                 path, *fields = json.loads(place)
-                yield Changed(Path(path), action, size_bytes, Place(*fields), reason)
+                yield Changed(Path(path), action, size_bytes, Place(*fields), tuple(json.loads(refusal)))
 
     def options(self, path: Path) -> ReadOptions:
         return self._options(self._encoding(path))
@@ -106,9 +107,9 @@ class Survey:
         is_namesake = self._sources.path(source).name == path.name  # Titles hold the file's name.
         return is_namesake and not self._is_outdated(path, read_by)
 
-    def refusal_version(self, path: Path, reason: str) -> str:
+    def refusal_version(self, path: Path, cause: Cause) -> str:
         """A refusal stands until this changes. More memory may be all that a large file needs."""
-        steps = range(self._worker_bytes // _MEMORY_STEP_BYTES) if UnreadableError(reason).cause == "too large" else ()
+        steps = range(self._worker_bytes // _MEMORY_STEP_BYTES) if cause == "too large" else ()
         return " ".join([self._version(path.suffix, self._encoding(path)), *(f"memory{step}" for step in steps)])
 
     def forget_refusals(self, paths: Sequence[Path], everything: bool) -> None:
@@ -134,19 +135,19 @@ class Survey:
 
     def _look_at(self, entry: Path | Skipped) -> None:
         if isinstance(entry, Skipped):
-            self._keep(Path(entry.source), entry.reason)
+            self._keep(Path(entry.source), entry)
             return
         try:
             self._compare(entry)
         except OSError as error:
-            self._keep(entry, str(unreadable(error)))
+            self._keep(entry, unreadable(error).skipped(str(entry)))
 
-    def _keep(self, path: Path, reason: str) -> None:
+    def _keep(self, path: Path, skipped: Skipped) -> None:
         """Reports a file or folder, and keeps whatever the index holds of it."""
         if self._snapshot:
             self._snapshot.note(path)
-        self.skipped.append(Skipped(as_text(path), reason))
-        if self._force and UnreadableError(reason).cause == "missing":
+        self.skipped.append(replace(skipped, source=as_text(path)))
+        if self._force and skipped.cause == "missing":
             return
         condition, parameters = self._sources.under(path)
         for table in ("documents", "skipped"):
@@ -165,26 +166,26 @@ class Survey:
             self._snapshot.note(path, status)
         if not (action := self._judge(path, place, status)):
             return
-        reason = None
+        refusal = "[]"
         if action == "add":
             try:
                 check_type(path)
             except UnreadableError as error:
-                action, reason = "refuse", str(error)
+                action, refusal = "refuse", json.dumps(error.args)
         fields = json.dumps([str(path), *vars(place).values()])  # JSON holds names that are not UTF-8.
         db.execute(
-            "INSERT OR IGNORE INTO changed VALUES (?, ?, ?, ?, ?)", (source, action, status.st_size, fields, reason)
+            "INSERT OR IGNORE INTO changed VALUES (?, ?, ?, ?, ?)", (source, action, status.st_size, fields, refusal)
         )
 
     def _judge(self, path: Path, place: Place, status: os.stat_result) -> Action | None:
-        query = """SELECT reason, skipped.stamp, skipped.reader_version, name, target, documents.stamp, size_bytes,
-                   digest, documents.reader_version, warnings
+        query = """SELECT reason, cause, skipped.stamp, skipped.reader_version, name, target, documents.stamp,
+                   size_bytes, digest, documents.reader_version, warnings
                    FROM (SELECT ? AS source) LEFT JOIN skipped USING (source) LEFT JOIN documents USING (source)"""
-        reason, refused_stamp, refused_by, *known = self._db.execute(query, (place.source,)).fetchone()
+        reason, cause, refused_stamp, refused_by, *known = self._db.execute(query, (place.source,)).fetchone()
         name, target, stamp, size_bytes, digest, read_by, warnings = known
         is_refused = refused_stamp == place.stamp and not self._force
-        if is_refused and not supersedes(self.refusal_version(path, reason), refused_by):
-            self.skipped.append(Skipped(self._sources.shown(place.source), reason, is_new=False))
+        if is_refused and not supersedes(self.refusal_version(path, cause), refused_by):
+            self.skipped.append(Skipped(self._sources.shown(place.source), reason, is_new=False, cause=cause))
             return None
         if digest is None:
             return "add"

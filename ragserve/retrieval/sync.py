@@ -66,7 +66,7 @@ class Sync:
             if new and not any(old.is_relative_to(path) and path.is_dir() for path in self._paths):
                 self._warnings.append(f"{as_text(old)} has moved to {as_text(new)}, so the index follows it")
         self._held = [] if self._options.force else self._losses.hold()
-        self._survey.skipped += [Skipped(as_text(held.folder), held.reason) for held in self._held]
+        self._survey.skipped += [Skipped(as_text(held.folder), held.reason, cause="emptied") for held in self._held]
         self._db.execute("DELETE FROM twins WHERE old NOT IN (SELECT source FROM unseen)")
 
     @property
@@ -82,7 +82,8 @@ class Sync:
         for change in changes:
             self._counts["added" if change.action == "add" else "updated"] += 1
         changes += [Change(shown(source), "remove") for source in self._unseen()]
-        survey.skipped += [Skipped(shown(each.place.source), str(each.reason)) for each in survey.changes("refuse")]
+        for each in survey.changes("refuse"):
+            survey.skipped.append(UnreadableError(*each.refusal).skipped(shown(each.place.source)))
         return replace(self._report(), changes=tuple(changes))
 
     def apply(self, writer: Writer, intake: Intake) -> IngestReport:
@@ -93,7 +94,7 @@ class Sync:
             self._forget_refusal(each)
         self._follow_moves(writer)
         for each in survey.changes("refuse"):
-            self._refuse(each, UnreadableError(each.reason))
+            self._refuse(each, UnreadableError(*each.refusal))
         pace = Pace(((each.path, each.size_bytes) for each in survey.changes(*_READ)), self._progress)
         for each in survey.changes(*_READ):
             pace.start(each.path, each.size_bytes)
@@ -140,7 +141,9 @@ class Sync:
     def _save_choices(self) -> None:
         self._survey.forget_refusals(self._paths, self._everything)
         rows = [(self._sources.stored(held.folder), held.reason, held.had) for held in self._held]
-        self._db.executemany("INSERT OR REPLACE INTO skipped (source, reason, had) VALUES (?, ?, ?)", rows)
+        self._db.executemany(
+            "INSERT OR REPLACE INTO skipped (source, reason, had, cause) VALUES (?, ?, ?, 'emptied')", rows
+        )
         self._roots.save(self._db)
 
     def _forget_vanished_roots(self) -> None:
@@ -184,10 +187,10 @@ class Sync:
             self._db.execute("INSERT INTO unseen VALUES (?, 1)", (source,))
             self._warnings.append(f"{as_text(each.path)}: it holds no text any more, and was removed from the index")
         else:
-            self._survey.skipped.append(Skipped(as_text(each.path), reason))
+            self._survey.skipped.append(error.skipped(as_text(each.path)))
         if error.cause not in _TRANSIENT_CAUSES:
-            row = (source, reason, each.place.stamp, self._survey.refusal_version(each.path, reason))
-            self._db.execute("INSERT OR REPLACE INTO skipped VALUES (?, ?, ?, ?, NULL)", row)
+            row = (source, reason, each.place.stamp, self._survey.refusal_version(each.path, error.cause), error.cause)
+            self._db.execute("INSERT OR REPLACE INTO skipped VALUES (?, ?, ?, ?, NULL, ?)", row)
 
     def _forget_refusal(self, each: Changed) -> None:
         self._db.execute("DELETE FROM skipped WHERE source = ?", (each.place.source,))

@@ -5,7 +5,7 @@ from typing import Any
 
 from ragserve.records import Skipped
 from ragserve.retrieval.partitions import PartitionFiles, list_partitions
-from ragserve.retrieval.schema import format_of
+from ragserve.retrieval.schema import FORMAT_2_CAUSE, format_of
 from ragserve.retrieval.sources import Sources
 from ragserve.retrieval.stamps import is_missing
 
@@ -49,7 +49,9 @@ def describe_files(db: Connection, sources: Sources) -> dict[str, Any]:
     described: dict[str, Any] = {"missing": tuple(sources.shown(s) for s in held if is_missing(sources.path(s)))}
     if format_of(db) > 1:
         folders = db.execute("SELECT source FROM roots EXCEPT SELECT source FROM documents")
-        refusals = db.execute("SELECT source, reason FROM skipped")
+        refusals = db.execute(f"SELECT source, reason, {'cause' if format_of(db) > 2 else FORMAT_2_CAUSE} FROM skipped")
         described["folders"] = tuple(sources.shown(row[0]) for row in folders if not sources.path(row[0]).is_file())
-        described["skipped"] = tuple(Skipped(sources.shown(source), why, is_new=False) for source, why in refusals)
+        described["skipped"] = tuple(
+            Skipped(sources.shown(source), why, False, cause) for source, why, cause in refusals
+        )
     return described

@@ -17,7 +17,7 @@ def splitter(tokenizer):
 
 @pytest.fixture
 def without_ocr(monkeypatch):
-    monkeypatch.setattr("ragserve.documents.ocr.is_installed", lambda: False)
+    monkeypatch.setattr("ragserve.documents.pdf.ocr.is_installed", lambda: False)
 
 
 @pytest.fixture

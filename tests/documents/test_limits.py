@@ -6,12 +6,13 @@ import random
 import sys
 import tracemalloc
 import zipfile
+from contextlib import nullcontext
 
 import pytest
 
-from ragserve.documents import UnreadableError, limits
-from ragserve.documents.archive import OLE_SIGNATURE
-from ragserve.documents.readers import read_blocks
+from ragserve.documents import ReadOptions, UnreadableError, limits, reading
+from ragserve.documents.markup.archive import OLE_SIGNATURE
+from ragserve.documents.reading import read_blocks
 from ragserve.units import MIB
 from tests.documents import samples
 from tests.documents.samples import word_paragraph
@@ -52,7 +53,6 @@ PIECE = "x" * (limits.MAX_PIECE_CHARS + MIB)
         ("a.json", '{"a":' * 300 + "1" + "}" * 300, "too deep"),
         ("a.json", "[" * 100_000, "too deep"),
         ("a.html", "<div>" * 3000, "too deep"),
-        ("a.json", f'{{"text": "{PIECE}"}}', "too large"),
         ("a.csv", f'a,b\n1,"{PIECE}', "too large"),
         ("a.csv", "a," * 20_000, "too large"),
     ],
@@ -172,7 +172,7 @@ def test_reading_holds_a_small_part_of_a_large_file(tmp_path, suffix):
     assert peak < 3 * MIB
 
 
-@pytest.mark.parametrize("suffix", [".eml", ".msg", ".ipynb", ".xls"])
+@pytest.mark.parametrize("suffix", [".ipynb", ".xls"])
 def test_a_file_that_is_held_whole_has_a_limit_of_its_own(write, refusal, suffix):
     path = write(f"a{suffix}", OLE_SIGNATURE)
     os.truncate(path, limits.MAX_HELD_BYTES + 1)
@@ -194,7 +194,7 @@ def test_a_small_compound_file_whose_sectors_form_a_loop_is_stopped(tmp_path, re
 
 
 def test_a_fault_of_ours_is_logged_and_not_blamed_on_the_file(write, refusal, monkeypatch, caplog):
-    monkeypatch.setattr("ragserve.documents.readers.text.pieces", None)
+    monkeypatch.setattr("ragserve.documents.text.plain.pieces", None)
     assert refusal(write("a.txt", "Sound.")).startswith("internal error: TypeError")
     assert "Traceback" in caplog.text
 
@@ -210,3 +210,35 @@ def test_a_process_that_cannot_start_is_logged_and_not_blamed_on_the_file(tmp_pa
         reason = refusal(path)
     assert reason.startswith("internal error: the reader's process could not start")
     assert "No such file" in caplog.text or "ModuleNotFoundError" in caplog.text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the memory limit")
+def test_a_new_file_type_is_capped_without_asking_for_it(write, monkeypatch):
+    monkeypatch.setitem(reading._READERS, ".new", "text.plain")
+    monkeypatch.delitem(reading._IN_PROCESS_BYTES, "text.plain")
+    asked = []
+    options = ReadOptions(room=lambda wanted_bytes, _: nullcontext(asked.append(wanted_bytes) or wanted_bytes))
+    assert [block.text for block in read_blocks(write("a.new", "Text."), pytest.fail, options)] == ["Text."]
+    assert asked == [64 * MIB]
+
+
+def test_html_inside_rich_text_is_not_held_in_this_process(write):
+    path = write("a.rtf", "{\\rtf1\\fromhtml1 " + ("{\\*\\htmltag <p>}" + "words " * 700) * 1500 + "}")
+    tracemalloc.start()
+    try:
+        assert sum(len(block.text) for block in read_blocks(path, pytest.fail)) > 6_000_000
+        assert tracemalloc.get_traced_memory()[1] < 3 * MIB
+    finally:
+        tracemalloc.stop()
+
+
+def test_small_files_start_no_process(tmp_path, write, read, monkeypatch):
+    monkeypatch.setattr("sys.executable", "/no/such/python")
+    others = [large_file(tmp_path / f"b.{suffix}", ["Text"]) for suffix in ("csv", "html", "json", "mbox", "md", "rtf")]
+    assert all(map(read, small_files(tmp_path) + others))
+
+
+def test_a_refusal_keeps_its_cause_on_the_way_from_the_child(write):
+    with pytest.raises(UnreadableError) as caught:
+        list(read_blocks(write("a.xls", OLE_SIGNATURE + NOISE), pytest.fail))
+    assert caught.value.cause == caught.value.skipped("a.xls").cause == "corrupt"

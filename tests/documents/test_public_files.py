@@ -1,7 +1,7 @@
 import csv
 import json
 
-from ragserve.documents import ocr
+from ragserve.documents.pdf import ocr
 
 REFUSED = {"password.pdf": "locked: "} | ({} if ocr.is_installed() else {"scanned.pdf": "scanned: "})
 

@@ -1,14 +1,18 @@
 import json
 import sqlite3
+import tomllib
+from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from packaging.requirements import Requirement
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from ragserve.documents import Splitter, clean_text, passages_of
-from ragserve.documents.blocks import Paragraph
-from ragserve.documents.passages import _assemble
+from ragserve.documents import Splitter, clean_text
+from ragserve.documents.blocks import Heading, Paragraph
+from ragserve.documents.passages import assemble
 from ragserve.errors import UsageError
 
 PIECES = ["word ", "Unbelievably", ". ", "\n", "\n\n", "数据库", "。", "😊", "x" * 150, "1,234.5", "   ", "é", "[SEP]"]
@@ -30,6 +34,10 @@ def small(request, tokenizer):
         tokenizer = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
     return Splitter(tokenizer, 40), whole(tokenizer)
+
+
+def passages_of(title, text, splitter):
+    return assemble("", [Heading(title, 0), Paragraph(text)], splitter)
 
 
 @given(title=prose.map(lambda text: text[:200]), text=prose)
@@ -101,7 +109,7 @@ def test_lists_and_code_are_marked_wherever_the_cuts_fall(splitter):
     items = [f"Item number {number} goes here" for number in range(90)]
     blocks = [Paragraph("Bring these."), *(Paragraph(item, end="\n", kind="item") for item in items)]
     blocks += [Paragraph("Then  run:  "), Paragraph("ls | wc\nps | wc", kind="code")]
-    passages = list(_assemble("notes", blocks, splitter))
+    passages = list(assemble("notes", blocks, splitter))
     marked = [(kind, passage.text[start:end]) for passage in passages for start, end, kind in passage.blocks]
     assert len(passages) > 1 and marked.pop() == ("code", "ls | wc\nps | wc")
     assert [line for kind, text in marked if kind == "list" for line in text.split("\n")] == items
@@ -110,3 +118,9 @@ def test_lists_and_code_are_marked_wherever_the_cuts_fall(splitter):
 def test_a_step_is_not_cut_from_its_number(splitter):
     text = "\n".join(f"{number}. Turn the wheel once more, slowly." for number in range(1, 80))
     assert all(passage.text.endswith("slowly.") for passage in passages_of("", text, splitter))
+
+
+def test_no_release_of_tokenizers_without_encode_is_admitted():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    [versions] = [each.specifier for each in map(Requirement, project["dependencies"]) if each.name == "tokenizers"]
+    assert version("tokenizers") in versions and "1.0.0" not in versions

@@ -9,13 +9,13 @@ from contextlib import closing, contextmanager
 import pytest
 
 from ragserve import BudgetError
-from ragserve.documents import ReadOptions, UnreadableError, isolation
-from ragserve.documents.readers import read_blocks
+from ragserve.documents import ReadOptions, UnreadableError, sandbox
+from ragserve.documents.reading import read_blocks
 from ragserve.memory.reading import has_room_for_another_file
 from ragserve.memory.shares import shares_for
 from ragserve.pipeline.ram import RamKeeper
 from ragserve.pipeline.threads import tune_threads
-from ragserve.slices import Interrupted, sliced
+from ragserve.slices import Interrupted
 from ragserve.units import MIB, TIB
 from tests.documents import samples
 
@@ -41,7 +41,7 @@ def ingesting(lendable_mib=0):
     with closing(RamKeeper(shares_for(), lambda: None)) as keeper:
         keeper.watch_plan(TIB, shares_for(), plan := Plan(lendable_mib * MIB))
         with keeper.ingesting() as room:
-            yield ReadOptions(worker_bytes=room.worker_bytes), plan
+            yield ReadOptions(worker_bytes=room.worker_bytes, room=keeper.room), plan
         assert not any(keeper.account.taken.values()) and plan.loans[-1] == 0
 
 
@@ -87,7 +87,7 @@ def test_a_large_message_of_a_mailbox_is_not_held_in_this_process(tmp_path):
 def test_a_smaller_file_may_pass_a_child_only_if_there_is_room_for_another(tmp_path):
     for lendable_mib, may_pass in ((0, False), (64, True)):
         with ingesting(lendable_mib) as (options, _):
-            with closing(isolation.run(iter, "ab", memory_bytes=options.worker_bytes)) as items:
+            with closing(sandbox.run(iter, "ab", options=options)) as items:
                 assert next(items) == "a" and has_room_for_another_file() == may_pass
             assert has_room_for_another_file()
 
@@ -96,8 +96,8 @@ def test_a_child_that_is_busy_with_one_page_can_be_stopped():
     def stop():
         raise Interrupted
 
-    with sliced(stop), pytest.raises(Interrupted):
-        list(isolation.run(map, time.sleep, [3600], memory_bytes=64 * MIB))
+    with pytest.raises(Interrupted):
+        list(sandbox.run(map, time.sleep, [3600], options=ReadOptions(check_cancelled=stop)))
 
 
 def test_without_a_plan_the_shares_fit_the_budget_and_a_small_one_is_refused(monkeypatch):

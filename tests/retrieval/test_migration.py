@@ -13,7 +13,7 @@ from ragserve.records import Query, no_progress
 from ragserve.retrieval import KnowledgeBase, database
 from ragserve.scope import EVERYTHING
 
-TO_FORMAT_2 = "DROP TABLE extents; PRAGMA user_version = 2;"
+TO_FORMAT_2 = "DROP TABLE extents; ALTER TABLE skipped DROP COLUMN cause; PRAGMA user_version = 2;"
 TO_FORMAT_1 = f"""
 {TO_FORMAT_2}
 CREATE TABLE old (id INTEGER PRIMARY KEY, source TEXT UNIQUE, digest BLOB, size_bytes INTEGER, passages INTEGER,
@@ -54,6 +54,7 @@ def expected(library, old_format):
     library.write("Harbour Cafe/terms.txt", "The fee is 10 pounds.")
     library.write("Hill Farm/terms.txt", "The fee is 20 pounds. Die Straße ist zu.")
     library.write("stock.csv", "Part,Count\nbolts,4\n" + "".join(f"nut {n},9\n" for n in range(150)))
+    library.write("broken.docx", "Not an archive.")
     library.write(
         "hoist.txt", "To raise the hoist:\n\n" + "".join(f"{n}. Turn wheel {n} once.\n" for n in range(1, 99))
     )
@@ -67,9 +68,10 @@ def expected(library, old_format):
     return results
 
 
-def test_opening_upgrades_an_index_without_its_files_or_an_embedder(library, expected):
+def test_opening_upgrades_an_index_without_its_files_or_an_embedder(library, expected, old_format):
     with closing(KnowledgeBase.open(library.folder)) as index:
         assert (index.info().format, index.info().problems) == (3, ())
+        assert [file.cause for file in index.info().skipped] == ["corrupt"] * (old_format == 2)
     assert found(library.open()) == expected
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from ragserve.documents import UnreadableError, ocr
-from ragserve.documents.readers import registry
+from ragserve.documents import UnreadableError, reading
+from ragserve.documents.pdf import ocr
 from ragserve.records import Task
 from ragserve.retrieval import intake, partitions, survey
 from ragserve.units import MIB
@@ -38,7 +38,7 @@ def test_a_newer_reader_reads_again_and_embeds_only_the_passages_that_differ(lib
         return (type(p)(p.text.replace(paragraphs[2], "Better."), p.title, p.page) for p in older(*arguments))
 
     monkeypatch.setattr(intake, "read_passages", better)
-    monkeypatch.setattr(registry, "READER_VERSION", registry.READER_VERSION + 1)
+    monkeypatch.setattr(reading, "READER_VERSION", reading.READER_VERSION + 1)
     report = library.ingest()
     assert (report.updated, report.unchanged, library.embedded) == (1, 1, ["long\nBetter."])
     read.clear()
@@ -60,7 +60,7 @@ def test_a_refused_file_is_not_read_again_until_it_or_its_reader_changes(library
     [first], [second] = (library.ingest().skipped for _ in range(2))
     assert (first, first.is_new, second.is_new, len(read)) == (second, True, False, 1)
     assert library.index.info().skipped == (first,)
-    monkeypatch.setattr(registry, "READER_VERSION", registry.READER_VERSION + 1)
+    monkeypatch.setattr(reading, "READER_VERSION", reading.READER_VERSION + 1)
     assert library.ingest().skipped[0].is_new
     path.write_text("Still not an archive.")
     assert library.ingest().skipped[0].is_new and len(read) == 3
@@ -78,7 +78,7 @@ def test_a_refused_file_is_not_read_again_until_it_or_its_reader_changes(library
 )
 def test_a_refusal_that_is_not_the_files_fault_is_tried_again(library, monkeypatch, reason, options):
     def refuse(*_):
-        raise UnreadableError(reason)
+        raise UnreadableError(*reason.split(": "))
         yield
 
     library.write("a.txt", "Sound.")

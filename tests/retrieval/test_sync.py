@@ -104,7 +104,7 @@ def test_a_file_that_fails_part_way_keeps_its_old_version(library, monkeypatch, 
     def failing(path, *arguments):
         yield from read(path, *arguments)
         if path.name == "a.txt":
-            raise UnreadableError("corrupt: cut short")
+            raise UnreadableError("corrupt", "cut short")
 
     monkeypatch.setattr(intake, "read_passages", failing)
     report = library.ingest()

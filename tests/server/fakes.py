@@ -72,7 +72,7 @@ class FakePipeline:
         self.ingesting.wait()
         content.seek(0)
         if b"\0" in (data := content.read()):
-            raise UnreadableError("unknown type: it holds binary data")
+            raise UnreadableError("unknown type", "it holds binary data")
         is_new = self._source(name) not in self.texts
         self.texts[self._source(name)] = data.decode()
         return IngestReport(int(is_new), int(not is_new), 0, 0, len(self.texts), (), ())

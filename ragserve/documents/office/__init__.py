@@ -1,1 +1,1 @@
-"""The markup inside office files, shared by their readers."""
+"""Word processors' documents, slides and workbooks: Office's formats old and new, OpenDocument and RTF."""

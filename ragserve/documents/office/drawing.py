@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator
 from zipfile import ZipFile
 
-from ragserve.documents import marks
-from ragserve.documents.archive import Attributes, Event, events, integer
 from ragserve.documents.blocks import Block
-from ragserve.documents.equations import Equation
-from ragserve.documents.flow import Flow
-from ragserve.documents.numbering import BULLET, Counter, Level
+from ragserve.documents.markup import marks
+from ragserve.documents.markup.archive import Attributes, Event, events, integer
+from ragserve.documents.markup.equations import Equation
+from ragserve.documents.markup.flow import Flow
+from ragserve.documents.markup.numbering import BULLET, ListCounter, ListLevel
 from ragserve.documents.office.package import addresses, is_on
 
 # A picture of an equation, for older programs; formats that no text has; animations.
@@ -21,13 +21,13 @@ _PATTERNS = {"ParenBoth": "(%{})", "ParenR": "%{})", "Plain": "%{}", "": "%{}."}
 
 
 def read_drawing(archive: ZipFile, part: str, page: int | None) -> Iterator[Block]:
-    text = _Text(addresses(archive, part), page)
+    text = _DrawingText(addresses(archive, part), page)
     for event in events(archive, part, _NOT_SHOWN):
         text.feed(event)
         yield from text.flow.drain()
 
 
-class _Text:
+class _DrawingText:
     def __init__(self, addresses: dict[str, str], page: int | None) -> None:
         self.flow = Flow(page)
         self._addresses = addresses
@@ -37,8 +37,8 @@ class _Text:
         self._font = self._symbol_font = self._address = self._open_address = ""
         self._in_text = self._in_title = self._first_row_is_header = self._is_page_number = False
         self._hidden_shapes: list[bool] = [False]
-        self._counter, self._depth = Counter(), 0
-        self._number: Level | None = None
+        self._counter, self._depth = ListCounter(), 0
+        self._number: ListLevel | None = None
         self._is_new_paragraph = self._has_bullet = False
 
     def feed(self, event: Event) -> None:
@@ -67,7 +67,7 @@ class _Text:
                 self._in_title = attributes.get("type") in ("title", "ctrTitle")
                 self._hidden_shapes[-1] |= attributes.get("type") in _FURNITURE
             case "txBody":
-                self._counter = Counter()
+                self._counter = ListCounter()
             case "p":
                 self._depth, self._number, self._has_bullet, self._is_new_paragraph = 0, None, False, True
             case "pPr":
@@ -76,7 +76,7 @@ class _Text:
                 self._has_bullet = True
             case "buAutoNum" if scheme := _NUMBERING.match(attributes.get("type", "")):
                 pattern = _PATTERNS[scheme[2]].format(self._depth + 1)
-                self._number = Level(pattern, _NUMERALS.get(scheme[1], "1"), integer(attributes, "startAt", 1))
+                self._number = ListLevel(pattern, _NUMERALS.get(scheme[1], "1"), integer(attributes, "startAt", 1))
             case "r" | "fld":
                 self._run, self._font, self._symbol_font, self._address = {}, "", "", ""
                 self._is_page_number = attributes.get("type") == "slidenum"

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from zipfile import ZipFile
 
-from ragserve.documents.archive import Attributes, events, integer
-from ragserve.documents.marks import Script
-from ragserve.documents.numbering import Level
+from ragserve.documents.markup.archive import Attributes, events, integer
+from ragserve.documents.markup.marks import Script
+from ragserve.documents.markup.numbering import ListLevel
 
 OUTLINE = " outline"
 """The list style that numbers headings. No style's name can hold a space."""
@@ -16,9 +16,9 @@ _PROPERTIES = {
 }
 
 
-class Styles:
+class OpenStyles:
     def __init__(self, archive: ZipFile, content: str) -> None:
-        self.lists: dict[str, dict[int, Level]] = defaultdict(dict)
+        self.lists: dict[str, dict[int, ListLevel]] = defaultdict(dict)
         self._own: dict[str, dict[str, str]] = defaultdict(dict)
         self._parents: dict[str, str] = {}
         self._resolved: dict[str, Attributes] = {}
@@ -54,13 +54,13 @@ class Styles:
                     style = " "
 
 
-def _level(attributes: Attributes, depth: int) -> Level:
+def _level(attributes: Attributes, depth: int) -> ListLevel:
     style = attributes.get("num-format", "")
     shown = range(max(depth + 2 - integer(attributes, "display-levels", 1), 1), min(depth, 9) + 2)
     numbers = ".".join(f"%{level}" for level in shown) if style else ""
     pattern = attributes.get("num-prefix", "") + numbers + attributes.get("num-suffix", "")
     style = style if style in ("", "a", "A", "i", "I") else "1"
-    return Level(pattern.strip()[:100], style, integer(attributes, "start-value", 1))
+    return ListLevel(pattern.strip()[:100], style, integer(attributes, "start-value", 1))
 
 
 def is_shown(properties: Attributes) -> bool:

@@ -4,8 +4,8 @@ import posixpath
 from dataclasses import dataclass
 from zipfile import ZipFile
 
-from ragserve.documents.archive import Attributes, elements, resolve
-from ragserve.documents.limits import corrupt
+from ragserve.documents.errors import corrupt
+from ragserve.documents.markup.archive import Attributes, elements, resolve
 
 
 @dataclass(frozen=True)

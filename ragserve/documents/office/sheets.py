@@ -1,33 +1,52 @@
-"""What every kind of workbook needs done to its rows: merged cells filled down, and hidden cells reported."""
+"""What every kind of workbook needs done to its rows: merged cells filled, and hidden cells left out and reported."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 
-from ragserve.documents.blocks import Warn
+from ragserve.documents.blocks import Row, Warn
 from ragserve.documents.limits import check_columns
 
 
-class MergedCells:
-    """Repeats a cell that is merged down in each of its rows. Rows and columns count from 0."""
+@dataclass
+class SheetSettings:
+    """What a sheet says about its cells. Rows and columns count from 0."""
 
-    def __init__(self, areas: Iterable[tuple[int, int, int]]) -> None:
-        """Each area is its first row, last row and first column."""
-        self._starting: dict[int, list[tuple[int, int]]] = defaultdict(list)
-        for first_row, last_row, column in areas:
-            check_columns(column)
-            if last_row > first_row:
-                self._starting[first_row].append((last_row, column))
-        self._open: dict[int, tuple[int, str]] = {}
+    merged: list[tuple[int, int, int]] = field(default_factory=list)
+    """The first row, last row and first column of each merged cell."""
+    hidden_columns: set[int] = field(default_factory=set)
+    is_filtered: bool = False
 
-    def fill(self, row: int, cells: list[str]) -> None:
-        for last_row, column in self._starting.pop(row, ()):
-            if column < len(cells):
-                self._open[column] = last_row, cells[column]
-        if self._open and any(cells):
-            self._open = {column: span for column, span in self._open.items() if span[0] >= row}
-            for column, (_, text) in self._open.items():
+
+def shown_rows(
+    rows: Iterable[tuple[int, bool, list[str]]], settings: SheetSettings, page: int, warn: Warn
+) -> Iterator[Row]:
+    """Each of `rows` is its index, whether it is hidden, and its cells. Rows that are not given are blank."""
+    starting: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    for first_row, last_row, column in settings.merged:
+        check_columns(column)
+        starting[first_row].append((last_row, column))
+    merged: dict[int, tuple[int, str]] = {}
+    last_shown, has_hidden = -1, False
+    for number, is_hidden, cells in rows:
+        merged |= {column: (last, cells[column]) for last, column in starting.pop(number, ()) if column < len(cells)}
+        if merged and any(cells):
+            merged = {column: span for column, span in merged.items() if span[0] >= number}
+            for column, (_, text) in merged.items():
                 cells += [""] * (column + 1 - len(cells))
                 cells[column] = text
+        if is_hidden and not settings.is_filtered:
+            has_hidden |= any(cells)
+            last_shown += last_shown >= 0
+            continue
+        for column in settings.hidden_columns.intersection(range(len(cells))):
+            has_hidden, cells[column] = has_hidden or bool(cells[column]), ""
+        if any(cells):
+            yield from [Row([], page)] * min(number - last_shown - 1, 2 * (last_shown >= 0))
+            yield Row(cells, page)
+            last_shown = number
+    if has_hidden:
+        report_hidden(f"rows or columns of sheet {page} were", warn)
 
 
 def report_hidden(what: str, warn: Warn) -> None:

@@ -5,8 +5,8 @@ from collections import defaultdict
 from dataclasses import replace
 from zipfile import ZipFile
 
-from ragserve.documents.archive import Attributes, events, integer
-from ragserve.documents.numbering import BULLET, Counter, Level
+from ragserve.documents.markup.archive import Attributes, events, integer
+from ragserve.documents.markup.numbering import BULLET, ListCounter, ListLevel
 from ragserve.documents.office.package import linked
 
 Properties = dict[str, Attributes]
@@ -57,12 +57,12 @@ class Numbering:
     """Counts a document's numbered paragraphs as they go by. Lists that share a definition share one count."""
 
     def __init__(self, archive: ZipFile, document: str) -> None:
-        self._definitions: dict[str, dict[int, Level]] = defaultdict(dict)
+        self._definitions: dict[str, dict[int, ListLevel]] = defaultdict(dict)
         self._definition_of: dict[str, str] = {}
-        self._overrides: dict[str, dict[int, Level]] = defaultdict(dict)
+        self._overrides: dict[str, dict[int, ListLevel]] = defaultdict(dict)
         self._restarts: dict[str, dict[int, int]] = defaultdict(dict)
         self._depth_of_style: dict[str, int] = {}
-        self._counters: dict[str, Counter] = defaultdict(Counter)
+        self._counters: dict[str, ListCounter] = defaultdict(ListCounter)
         for part in linked(archive, document, "numbering"):
             self._read(archive, part)
 
@@ -79,8 +79,8 @@ class Numbering:
         return counter.next_label(self._definitions[definition] | self._overrides[number], depth)
 
     def _read(self, archive: ZipFile, part: str) -> None:
-        levels: dict[int, Level] = {}
-        level, owner, depth, is_bullet = Level(), "", 0, False
+        levels: dict[int, ListLevel] = {}
+        level, owner, depth, is_bullet = ListLevel(), "", 0, False
         defined_by: dict[str, str] = {}  # A definition may only name a list style, which another one defines.
         refers_to: dict[str, str] = {}
         for event in events(archive, part, _NOT_IN_FORCE):
@@ -100,7 +100,7 @@ class Numbering:
                 case "start", "startOverride", attributes:
                     self._restarts[owner][depth] = integer(attributes, "val")
                 case "start", "lvl", attributes:
-                    level, depth, is_bullet = Level(), integer(attributes, "ilvl"), False
+                    level, depth, is_bullet = ListLevel(), integer(attributes, "ilvl"), False
                 case "start", "start", attributes:
                     level.start = integer(attributes, "val")
                 case "start", "numFmt", {"val": name}:

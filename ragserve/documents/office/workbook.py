@@ -7,10 +7,11 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from zipfile import ZipFile
 
-from ragserve.documents import marks
-from ragserve.documents.archive import Event, events, integer
-from ragserve.documents.cells import BUILT_IN_FORMATS
-from ragserve.documents.limits import MAX_PIECE_CHARS, check_size, corrupt
+from ragserve.documents.errors import corrupt
+from ragserve.documents.limits import MAX_PIECE_CHARS, check_size
+from ragserve.documents.markup import marks
+from ragserve.documents.markup.archive import Event, events, integer
+from ragserve.documents.office.number_formats import BUILT_IN_FORMATS
 from ragserve.documents.office.package import is_on, linked
 
 NOT_SHOWN = {"rPh", "extLst"}  # Pronunciation guides; extensions.

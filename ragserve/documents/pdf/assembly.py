@@ -10,10 +10,10 @@ from ragserve.documents.pdf.geometry import Grid, Outline, Page, is_unspaced, us
 from ragserve.documents.pdf.grids import column_of, with_ruled_tables
 from ragserve.documents.pdf.layout import Column, arrange
 from ragserve.documents.pdf.margins import without_margins
-from ragserve.documents.pdf.prose import SENTENCE_END, Speller, Text, paragraphs
-from ragserve.documents.table_shapes import SAMPLE_ROWS, header_evidence, locate_header
+from ragserve.documents.pdf.prose import SENTENCE_END, Prose, Speller, paragraphs
+from ragserve.documents.tables.shapes import SAMPLE_ROWS, header_evidence, locate_header
 
-Item = Heading | Text | Grid
+Item = Heading | Prose | Grid
 
 _SECTION_NUMBER = re.compile(r"^(\d+|[A-Z]\b)(\.\d+)*\.? ")
 _FIRST_SENTENCE = re.compile(r".*?(?:[.!?؟][\"'”’)\]]*(?:\^\S+)?(?=\s+[^a-z\s]|$)|[。！？]|$)", re.DOTALL)
@@ -85,7 +85,7 @@ def _carry_over(before: list[Item], after: list[Item], body_size: float, speller
 def _last_in_body(items: Sequence[Item], body_size: float) -> Item | None:
     """Footnotes may come after it."""
     return next(
-        (item for item in reversed(items) if not (isinstance(item, Text) and item.size < 0.92 * body_size)), None
+        (item for item in reversed(items) if not (isinstance(item, Prose) and item.size < 0.92 * body_size)), None
     )
 
 
@@ -93,7 +93,7 @@ def _finish_sentence(before: list[Item], after: list[Item], body_size: float, sp
     """Moves the rest of an unfinished sentence back to where it began."""
     last, first = _last_in_body(before, body_size), after[0] if after else None
     if (
-        not (isinstance(last, Text) and isinstance(first, Text))
+        not (isinstance(last, Prose) and isinstance(first, Prose))
         or first.kind == "item"
         or SENTENCE_END.search(last.text)
     ):
@@ -132,7 +132,7 @@ def _blocks(items: Sequence[Item], page: Page, speller: Speller) -> Iterator[Blo
     asides = (piece for aside in page.asides for piece in arrange(aside, speller))
     more = (item for piece in asides for item in ([piece] if isinstance(piece, Grid) else paragraphs(piece, speller)))
     for item in (*items, *more):
-        if isinstance(item, Text):
+        if isinstance(item, Prose):
             yield Paragraph(item.text, page.number, kind=item.kind)
         elif isinstance(item, Grid):
             yield from (Row(cells, page.number) for cells in item.rows)

@@ -12,7 +12,7 @@ from typing import Any
 import pypdfium2 as pdfium
 import pypdfium2.raw as pdfium_c
 
-from ragserve.documents import marks
+from ragserve.documents.markup import marks
 from ragserve.documents.pdf.geometry import Box, is_unspaced
 from ragserve.documents.pdf.graphics import Graphics, Rectangle, is_white
 
@@ -51,7 +51,7 @@ class Character:
 
 
 @dataclass(slots=True)
-class _Setting:
+class _TextObject:
     """What the characters of one text object share."""
 
     direction: int = 0
@@ -64,7 +64,7 @@ class _Setting:
     y: float = 0
 
 
-_Run = tuple[_Setting, list[tuple[str, float, float, float, float, bool]]]
+_Run = tuple[_TextObject, list[tuple[str, float, float, float, float, bool]]]
 """A text object, and each of its characters but spaces: its text, its rectangle, and whether a space came before."""
 
 
@@ -88,13 +88,13 @@ def read_characters(layer: pdfium.PdfTextPage, page: Rectangle, graphics: Graphi
     found: dict[int, list[Character]] = defaultdict(list)
     page_left, page_bottom, page_right, page_top = page
     far_left, far_right = page_left - _OVERHANG_POINTS, page_right + _OVERHANG_POINTS
-    for setting, run in runs:
-        direction, size, is_monospaced = setting.direction, setting.size, setting.is_monospaced
-        base = turned((setting.x, setting.y) * 2, page, direction).top
+    for shared, run in runs:
+        direction, size, is_monospaced = shared.direction, shared.size, shared.is_monospaced
+        base = turned((shared.x, shared.y) * 2, page, direction).top
         for text, left, bottom, right, top, after_space in run:
             if left > far_right or right < far_left or bottom > page_top or top < page_bottom:
                 continue
-            is_unknown = setting.is_unmapped or (not " " < text < "\ue000" and _is_unknown(text))
+            is_unknown = shared.is_unmapped or (not " " < text < "\ue000" and _is_unknown(text))
             if direction == 0 and (not is_vertical or text.isascii()):
                 found[0].append(
                     Character(
@@ -124,8 +124,8 @@ def _runs(layer: Any, graphics: Graphics) -> list[_Run]:
     run: list[tuple[str, float, float, float, float, bool]] = []
     box = pdfium_c.FS_RECTF()
     box_pointer, handle, sides = ctypes.byref(box), ctypes.byref(layer.contents), struct.Struct("4f").unpack
-    settings = _Settings(layer, graphics)
-    setting, last_address, after_space = _Setting(), -1, False
+    objects = _TextObjects(layer, graphics)
+    shared, last_address, after_space = _TextObject(), -1, False
     for index in range(pdfium_c.FPDFText_CountChars(layer)):
         code = _get_code(handle, index)
         if code in _SPACES:
@@ -134,30 +134,30 @@ def _runs(layer: Any, graphics: Graphics) -> list[_Run]:
         _get_box(handle, index, box_pointer)
         left, top, right, bottom = sides(box)
         if (address := _get_object_address(handle, index)) != last_address:
-            setting, last_address = settings.at(index, (left, bottom, right, top)), address
+            shared, last_address = objects.at(index, (left, bottom, right, top)), address
             run = []
-            runs.append((setting, run))
-        text = chr(code) if 0x20 < code < 0xF020 else _unusual(layer, index, code, setting)
+            runs.append((shared, run))
+        text = chr(code) if 0x20 < code < 0xF020 else _unusual(layer, index, code, shared)
         run.append((text, left, bottom, right, top, after_space))
-        after_space = after_space and setting.is_hidden
-    return [(setting, run) for setting, run in runs if not setting.is_hidden]
+        after_space = after_space and shared.is_hidden
+    return [(shared, run) for shared, run in runs if not shared.is_hidden]
 
 
-def _unusual(layer: Any, index: int, code: int, setting: _Setting) -> str:
+def _unusual(layer: Any, index: int, code: int, shared: _TextObject) -> str:
     if code in _LINE_END_HYPHENS and pdfium_c.FPDFText_IsHyphen(layer, index):
         return "-"
-    if 0xF020 <= code <= 0xF0FF and (font := _SYMBOL_FONT.search(setting.font)):
+    if 0xF020 <= code <= 0xF0FF and (font := _SYMBOL_FONT.search(shared.font)):
         return marks.symbols(chr(code), "wingdings 2" if font[1] else font[0])
     return chr(code) if 0 < code < 0x110000 else "\ufffd"
 
 
-class _Settings:
+class _TextObjects:
     def __init__(self, layer: Any, graphics: Graphics) -> None:
         self._layer, self._graphics = layer, graphics
         self._matrix, self._x, self._y = pdfium_c.FS_MATRIX(), ctypes.c_double(), ctypes.c_double()
         self._name = ctypes.create_string_buffer(256)
 
-    def at(self, index: int, area: Rectangle) -> _Setting:
+    def at(self, index: int, area: Rectangle) -> _TextObject:
         layer, matrix = self._layer, self._matrix
         pdfium_c.FPDFText_GetMatrix(layer, index, matrix)
         pdfium_c.FPDFText_GetCharOrigin(layer, index, self._x, self._y)
@@ -169,13 +169,13 @@ class _Settings:
         if not height / 4 < abs(size) < height * 4:  # A font that draws its own glyphs may use any scale.
             size = height
         font = self._name.value.decode("latin-1")
-        setting = _Setting(direction, max(abs(size), 0.1), font, bool(_MONOSPACED.search(font)))
-        setting.x, setting.y = self._x.value, self._y.value
-        setting.is_unmapped = pdfium_c.FPDFText_HasUnicodeMapError(layer, index) == 1
-        setting.is_hidden = self._is_hidden(pdfium_c.FPDFText_GetTextObject(layer, index), setting)
-        return setting
+        shared = _TextObject(direction, max(abs(size), 0.1), font, bool(_MONOSPACED.search(font)))
+        shared.x, shared.y = self._x.value, self._y.value
+        shared.is_unmapped = pdfium_c.FPDFText_HasUnicodeMapError(layer, index) == 1
+        shared.is_hidden = self._is_hidden(pdfium_c.FPDFText_GetTextObject(layer, index), shared)
+        return shared
 
-    def _is_hidden(self, text: Any, setting: _Setting) -> bool:
+    def _is_hidden(self, text: Any, shared: _TextObject) -> bool:
         """White on white, or not drawn at all. Over a scan, text that is not drawn says what the picture shows."""
         mode = pdfium_c.FPDFTextObj_GetTextRenderMode(text)
         if mode == pdfium_c.FPDF_TEXTRENDERMODE_INVISIBLE:
@@ -183,13 +183,13 @@ class _Settings:
         if mode != pdfium_c.FPDF_TEXTRENDERMODE_FILL or not is_white(text):
             return False
         behind = self._graphics.backgrounds
-        x, y = setting.x + setting.size / 4, setting.y + setting.size / 4
+        x, y = shared.x + shared.size / 4, shared.y + shared.size / 4
         return len(behind) < 500 and not any(Box(*area).holds(x, y) for area in behind)
 
 
 def _is_vertical(runs: list[_Run]) -> bool:
     """Whether upright Chinese or Japanese characters follow each other down the page more often than across it."""
-    upright = (run for setting, run in runs if not setting.direction)
+    upright = (run for shared, run in runs if not shared.direction)
     corners = [one[1:3] for run in upright for one in run if one[0] > "\u2e7f" and is_unspaced(one[0])]
     steps = [(abs(after[0] - before[0]), abs(after[1] - before[1])) for before, after in pairwise(corners)]
     return sum(down > across for across, down in steps) > max(len(steps) * 0.6, 4)

@@ -8,8 +8,10 @@ from typing import BinaryIO
 import pypdfium2 as pdfium
 import pypdfium2.raw as pdfium_c
 
-from ragserve.documents import isolation, ocr
-from ragserve.documents.limits import OCR_BYTES, corrupt, locked
+from ragserve.documents import sandbox
+from ragserve.documents.errors import corrupt, locked
+from ragserve.documents.limits import OCR_BYTES
+from ragserve.documents.pdf import ocr
 from ragserve.documents.pdf.characters import Character, read_characters, turned
 from ragserve.documents.pdf.fragments import join_characters
 from ragserve.documents.pdf.geometry import Box, Outline, Page
@@ -96,7 +98,7 @@ def _is_scan(page: Page, graphics: Graphics, bounds: Rectangle) -> bool:
 
 def _recognised(source: pdfium.PdfPage, page: Page, is_upright: bool) -> Page:
     """Real text on a scan is exact, so it takes the place of what OCR reads there."""
-    isolation.require(OCR_BYTES)
+    sandbox.require(OCR_BYTES)
     scale = min(ocr.SIDE_PIXELS / max(*source.get_size(), 1), ocr.MAX_DPI / 72)
     seen, is_turned = ocr.recognise(source.render(scale=scale).to_pil(), page.number, scale)
     seen.fields = page.fields

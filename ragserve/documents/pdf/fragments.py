@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
 
-from ragserve.documents import marks
+from ragserve.documents.markup import marks
 from ragserve.documents.pdf.characters import Character
 from ragserve.documents.pdf.geometry import RIGHT_TO_LEFT, WIDE_GAP, Box, Fragment, is_right_to_left, is_unspaced
 

@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 UNSPACED_SCRIPTS = "\u2e80-\u2fdf\u3000-\u30ff\u3400-\u9fff\ufe10-\ufe4f\uff00-\uffef"
 RIGHT_TO_LEFT = re.compile("[\u0590-\u065f\u066e-\u06ef\u06fa-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]")
 WIDE_GAP = 0.9
 """In font sizes: more than a space between words, and less than the narrowest gap between columns."""
+Fault = Literal["scanned", "garbled", "corrupt", "too large", "ocr", "illegible"]
 
 _UNSPACED = re.compile(f"[{UNSPACED_SCRIPTS}]")
 
@@ -65,7 +66,7 @@ class Page:
     asides: list[list[Fragment]] = field(default_factory=list)
     rules: list[Box] = field(default_factory=list)
     fields: list[str] = field(default_factory=list)
-    fault: str | None = None
+    fault: Fault | None = None
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from statistics import median_high
 
 from ragserve.documents.pdf.geometry import Band, Box, Fragment, Grid, as_line, bands, gap_between, is_right_to_left
 from ragserve.documents.pdf.prose import LIST_MARK, Speller
-from ragserve.documents.table_shapes import kind_of
+from ragserve.documents.tables.shapes import kind_of
 
 Span = tuple[float, float]
 _Rules = dict[float, list[Span]]

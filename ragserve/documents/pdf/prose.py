@@ -38,7 +38,7 @@ _MIN_PROSE_WIDTH = 12  # In font sizes.
 
 
 @dataclass
-class Text:
+class Prose:
     text: str
     kind: Kind
     size: float
@@ -82,7 +82,7 @@ class Speller:
         return "-" if are_words or is_prefix or not after[0].islower() else ""
 
 
-def paragraphs(column: Sequence[Fragment], speller: Speller) -> Iterator[Text]:
+def paragraphs(column: Sequence[Fragment], speller: Speller) -> Iterator[Prose]:
     if not column:
         return
     left, right = min(line.left for line in column), max(line.right for line in column)
@@ -122,13 +122,13 @@ def _line_end(line: Fragment, following: Fragment, width: float, usual_gap: floa
     return " " if is_lower or (is_prose and not is_short) or line.text[-1:] in "-\xad" else "\n"
 
 
-def _paragraph(runs: Sequence[Sequence[Fragment]], speller: Speller, is_justified: bool) -> Text:
+def _paragraph(runs: Sequence[Sequence[Fragment]], speller: Speller, is_justified: bool) -> Prose:
     first = runs[0][0]
     if all(len(run) == 1 and run[0].is_monospaced for run in runs):
         left = min(run[0].left for run in runs)
         indents = (min(round((run[0].left - left) / (0.6 * run[0].size)), 80) for run in runs)
-        return Text(
+        return Prose(
             "\n".join(" " * indent + run[0].text for indent, run in zip(indents, runs, strict=True)), "code", first.size
         )
     text = "\n".join(speller.join((line.text for line in run), is_justified) for run in runs)
-    return Text(text, "item" if _ITEM.match(text) else "prose", first.size)
+    return Prose(text, "item" if _ITEM.match(text) else "prose", first.size)

@@ -1,0 +1,190 @@
+"""Builds blocks from the events that all markup shares: text and its marks, paragraph ends, headings, cells, rows."""
+
+from dataclasses import dataclass, field
+
+from ragserve.documents.blocks import Block, HeaderCells, Heading, Kind, Paragraph, Row
+from ragserve.documents.limits import CHUNK, MAX_PIECE_CHARS, check_columns, check_size
+from ragserve.documents.markup import marks
+from ragserve.documents.markup.marks import Script
+
+_MAX_SCRIPT_CHARS = 200  # Anything longer is small print.
+
+
+@dataclass
+class _Pending:
+    """A paragraph, and the row that it is in, if any. `cells` holds the filled ones by column."""
+
+    text: str = ""
+    script: Script = None
+    script_text: str = ""
+    label: str = ""
+    level: int | None = None
+    kind: Kind = "prose"
+    cells: dict[int, str] | None = None
+    cells_above: dict[int, str] = field(default_factory=dict)
+    is_header: bool = False
+    column: int = 0
+    row_chars: int = 0
+    spans: dict[int, tuple[str, int]] = field(default_factory=dict)
+
+
+class Flow:
+    """A reader calls these methods in document order, and `drain`s the finished blocks as it goes.
+
+    A row that holds another table, or pages of text, only lays out the page: it is read as running text.
+    """
+
+    def __init__(self, page: int | None = None) -> None:
+        self.page = page
+        self._blocks: list[Block] = []
+        self._now = _Pending()
+        self._interrupted: list[_Pending] = []
+        self._address = self._link_text = ""
+
+    def drain(self) -> list[Block]:
+        blocks, self._blocks = self._blocks, []
+        return blocks
+
+    def write(self, text: str, script: Script = None) -> None:
+        now = self._now
+        if not text:
+            return
+        if now.label and not text.isspace():
+            now.text, now.label, text = (
+                f"{now.text.rstrip()}{' ' * bool(now.text.strip())}{now.label} ",
+                "",
+                text.lstrip(),
+            )
+        if self._address:
+            self._link_text = self._link_text[-CHUNK:] + text
+        if now.script and (script != now.script or len(now.script_text) > _MAX_SCRIPT_CHARS):
+            self._end_script()
+            text = text if script else marks.resume(now.text, text)
+        if script:
+            now.script, now.script_text = script, now.script_text + text
+        else:
+            now.text += text
+        if len(now.text) > CHUNK:
+            self._give_up_row()
+            # The last letter stays behind, so that there is still a paragraph to end.
+            kept = now.text.rstrip()[-1:] + now.text[-1] * now.text[-1].isspace()
+            self._blocks.append(Paragraph(now.text.rstrip()[:-1], self.page, "", now.kind))
+            now.text, now.level = kept, None
+
+    def write_apart(self, text: str) -> None:
+        """Writes something that is not part of the word before it, such as a tick box or an equation."""
+        if text:
+            last = (self._now.script_text or self._now.text)[-1:]
+            self.write(f" {text}" if last.isalnum() or last == "]" else text)
+
+    def begin_link(self, address: str) -> None:
+        self._address, self._link_text = address, ""
+
+    def end_link(self) -> None:
+        address, self._address = self._address, ""
+        if address and self._link_text.strip():  # Its text may have been struck out.
+            self._end_script()
+            stripped = self._now.text.rstrip()
+            self._now.text = stripped + marks.address_after(self._link_text, address) + self._now.text[len(stripped) :]
+
+    def mark_heading(self, level: int | None) -> None:
+        """Makes the paragraph in progress a heading of `level`, or with None, body text."""
+        self._now.level = level
+
+    def mark_kind(self, kind: Kind) -> None:
+        self._now.kind = kind
+
+    def mark_item(self, label: str) -> None:
+        """Puts a number or bullet before the next text. An item that turns out to be empty shows none."""
+        self._now.label, self._now.kind = label, "item"
+
+    def end_paragraph(self, keep_label: bool = False) -> None:
+        self._end_script()
+        now = self._now
+        now.label = now.label if keep_label else ""
+        if now.cells is not None:
+            self.write(" ")
+            return
+        if now.text.strip():
+            paragraph = Paragraph(now.text, self.page, kind=now.kind)
+            self._blocks.append(paragraph if now.level is None else Heading(now.text, now.level, self.page))
+        now.text, now.level, now.kind = "", None, "prose"
+
+    def begin_aside(self) -> None:
+        """A text box or footnote, which must not break the sentence that it is anchored in."""
+        self._interrupted.append(self._now)
+        if self._now.cells is None:
+            self._now = _Pending()
+        else:
+            self.write(" ")
+
+    def end_aside(self) -> None:
+        self.end_paragraph()
+        self._now = self._interrupted.pop()
+
+    def table_edge(self) -> None:
+        """The start or the end of a table."""
+        self._give_up_row()
+        self.end_paragraph()
+        self._blocks.append(Paragraph("", self.page))
+        self._now.spans, self._now.cells_above = {}, {}
+
+    def begin_row(self, keep_text: bool = False) -> None:
+        """With `keep_text`, the paragraph in progress turns out to be the row's first cell."""
+        self._give_up_row()
+        if not keep_text:
+            self.end_paragraph()
+        now = self._now
+        now.cells = {column: text for column, (text, _) in now.spans.items()}
+        now.spans = {column: (text, rows - 1) for column, (text, rows) in now.spans.items() if rows > 1}
+        now.column, now.row_chars, now.is_header = 0, sum(map(len, now.cells.values())), False
+
+    def mark_header(self, is_header: bool = True) -> None:
+        """Says whether the row in progress names the columns."""
+        self._now.is_header = is_header
+
+    def end_cell(self, columns: int = 1, rows: int = 1, copies: int = 1, merged_up: bool = False) -> None:
+        """A cell that spans `rows` is repeated in each. One that spans `columns` fills the first `copies` of them."""
+        self._end_script()
+        now = self._now
+        if now.cells is None:
+            self.end_paragraph()
+            return
+        while now.column in now.cells:
+            now.column += 1
+        text = now.cells_above.get(now.column, "") if merged_up else now.text.strip()
+        now.text, now.label, now.level, now.kind = "", "", None, "prose"
+        if text or rows > 1:
+            now.row_chars += len(text) * copies
+            check_size("one table row", now.row_chars, MAX_PIECE_CHARS)
+            check_columns(now.column + columns)
+            for column in range(now.column, now.column + columns):
+                now.cells[column] = text if column < now.column + copies else ""
+                if rows > 1:
+                    now.spans[column] = (now.cells[column], rows - 1)
+        now.column += columns
+
+    def skip_cells(self, columns: int) -> None:
+        """Passes over places that a merged cell covers, in formats that list them."""
+        self._now.text = ""
+        self._now.column += columns
+
+    def end_row(self, copies: int = 1) -> None:
+        now = self._now
+        cells, now.cells = now.cells, None
+        if cells is not None:
+            now.cells_above = cells
+            texts = [cells.get(column, "") for column in range(max(cells, default=-1) + 1)]
+            self._blocks += [Row(HeaderCells(texts) if now.is_header else texts, self.page)] * (
+                copies if texts else min(copies, 2)
+            )
+
+    def _end_script(self) -> None:
+        now = self._now
+        if now.script:
+            script = now.script if len(now.script_text) <= _MAX_SCRIPT_CHARS else None
+            now.text, now.script, now.script_text = marks.attach(now.text, now.script_text, script), None, ""
+
+    def _give_up_row(self) -> None:
+        cells, self._now.cells = self._now.cells or {}, None
+        self._blocks += (Paragraph(text, self.page) for text in dict.fromkeys(cells.values()))

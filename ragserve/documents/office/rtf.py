@@ -1,0 +1,251 @@
+"""Rich Text Format. The libraries that strip its markup run struck, hidden and raised text into the rest."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from ragserve.documents.blocks import Block
+from ragserve.documents.errors import corrupt
+from ragserve.documents.limits import check_columns
+from ragserve.documents.mail import layout
+from ragserve.documents.markup import marks
+from ragserve.documents.markup.equations import Equation
+from ragserve.documents.markup.flow import Flow
+from ragserve.documents.markup.numbering import BULLET
+from ragserve.documents.office.rtf_syntax import Token, tokens
+from ragserve.documents.source import SourceFile
+
+_CHARACTERS = {"line": "\n", "tab": "\t", "emdash": "—", "endash": "–", "bullet": "•", "emspace": " ", "enspace": " "}
+_CHARACTERS |= {"lquote": "‘", "rquote": "’", "ldblquote": "“", "rdblquote": "”", "nestcell": " | ", "nestrow": "\n"}
+_NOT_SHOWN = {
+    "colortbl",
+    "info",
+    "stylesheet",
+    "nonshppict",
+    "nonesttables",
+    "xe",
+    "tc",
+    "txe",
+    "listtable",
+    "mmathPict",
+}
+_NOT_SHOWN |= {"annotation", "atnid", "atnauthor", "shprslt", "ftnsep", "ftnsepc", "aftnsep", "aftnsepc", "objdata"}
+_ASIDES = {"footnote", "shptxt", "header", "headerl", "headerr", "headerf", "footer", "footerl", "footerr", "footerf"}
+_GATHERED = {"fldinst", "listtext", "pntext", "ffl", "sn", "sv"}
+_CONTAINERS = {"shppict", "shpinst", "picprop", "formfield", "nesttableprops", "ud"}  # Optional, but worth entering.
+_SWITCHES = {"strike", "striked", "v", "deleted"}
+_UNSET = 25  # A form field's result that stands for its default.
+
+
+def read(source: SourceFile) -> Iterator[Block]:
+    head = source.head(512)
+    if not head.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"{\\rtf"):
+        raise corrupt("it does not start as an RTF file does")
+    source.file.seek(head.index(b"{"))
+    if b"\\fromhtml" in head:
+        yield from layout.html_body(_wrapped_html(tokens(source.file, source.warn)))
+        return
+    text = _RtfText()
+    for token in tokens(source.file, source.warn):
+        text.feed(token)
+        yield from text.flow.drain()
+    text.flow.table_edge()
+    yield from text.flow.drain()
+
+
+def _wrapped_html(stream: Iterator[Token]) -> Iterator[str]:
+    """Outlook keeps an HTML message inside RTF, between parts that only RTF readers are meant to show."""
+    groups, previous = [(False, False)], ""  # Whether each is for RTF readers only, and whether it is for none.
+    for kind, value, number in stream:
+        rtf_only, is_skipped = groups[-1]
+        if kind == "{":
+            groups.append(groups[-1])
+        elif kind == "}":
+            groups = groups[:-1] or groups
+        elif kind == "text":
+            yield "" if rtf_only or is_skipped else value
+        elif value == "htmlrtf":
+            groups[-1] = (number != 0, is_skipped)
+        elif value == "htmltag":
+            groups[-1] = (False, is_skipped)
+        elif previous == "*" or value in _NOT_SHOWN:
+            groups[-1] = (rtf_only, True)
+        elif not (rtf_only or is_skipped):
+            yield "\n" if value == "par" else _CHARACTERS.get(value, "")
+        previous = value if kind == "word" else ""
+
+
+@dataclass
+class _Group:
+    destination: str = ""
+    opened: str = ""
+    """The destination that this very group began, which ends with it."""
+    hiding: frozenset[str] = frozenset()
+    script: marks.Script = None
+    level: int | None = None
+    in_table: bool = False
+
+
+@dataclass
+class _RtfField:
+    instruction: str = ""
+    numbers: dict[str, int] = field(default_factory=dict)
+    choices: list[str] = field(default_factory=list)
+
+
+class _RtfText:
+    def __init__(self) -> None:
+        self.flow = Flow()
+        self._groups = [_Group()]
+        self._field = _RtfField()
+        self._equation: Equation | None = None
+        self._gathered = [""]  # A form's choices lie inside its field's instruction.
+        self._property = ""
+        self._is_optional = self._in_row = self._is_header = self._merged_up = False
+        self._merged_cells: list[bool] = []
+        self._column = self._notes = 0
+
+    def feed(self, token: Token) -> None:
+        kind, value, number = token
+        if kind == "{":
+            self._groups.append(replace(self._groups[-1], opened=""))
+        elif kind == "}" and len(self._groups) > 1:
+            self._close(self._groups[-1].opened)
+            self._groups.pop()
+        elif kind == "text":
+            self._write(value)
+        elif self._groups[-1].destination != "skip":
+            self._word(value, number)
+        self._is_optional = value == "*" and kind == "word"
+
+    def _word(self, word: str, number: int | None) -> None:
+        group = self._groups[-1]
+        if word in _CHARACTERS:
+            self._write(_CHARACTERS[word])
+        elif word in _SWITCHES:
+            group.hiding = group.hiding - {word} if number == 0 else group.hiding | {word}
+        elif word in ("super", "up", "sub", "dn", "nosupersub"):
+            group.script = (
+                None if number == 0 or word == "nosupersub" else "super" if word in ("super", "up") else "sub"
+            )
+        elif word.startswith("ff") and number is not None:
+            self._field.numbers[word] = number
+        elif word == "plain":
+            group.hiding, group.script = frozenset(), None
+        elif word == "chftn":
+            self._notes += not any(outer.opened == "footnote" for outer in self._groups)
+            self._write(f"[{self._notes}]")
+        elif not self._open(word, group):
+            self._paragraph_word(word, number, group)
+
+    def _open(self, word: str, group: _Group) -> bool:
+        """Begins the destination that `word` names, if it names one."""
+        if word in _NOT_SHOWN or word == "pict":
+            group.destination = "picture" if word == "pict" else "skip"
+        elif not group.opened and (word == "moMath" or (self._equation and word[0] == "m")):
+            group.opened = word
+            if self._equation:
+                self._equation.feed(("start", "t" if word == "mr" else word[1:], {}))
+            else:
+                self._equation = Equation()
+        elif word in _GATHERED and not group.opened:
+            group.destination, group.opened = "gather", word
+            self._gathered.append("")
+        elif word in _ASIDES and not group.opened:
+            group.destination, group.opened, group.script = "", word, None
+            self.flow.begin_aside()
+        elif word == "field" and not group.opened:
+            group.opened, self._field = word, _RtfField()
+        elif word == "fldrslt":
+            is_replaced = re.match(r"\s*(PAGE|NUMPAGES|FORMCHECKBOX|FORMDROPDOWN)\b", self._field.instruction)
+            group.destination = "skip" if is_replaced else group.destination
+        elif word == "upr":  # The same text twice, first without Unicode.
+            group.destination = "picture"
+        elif word in _CONTAINERS:
+            group.destination = "" if word == "ud" else "picture" if word == "formfield" else group.destination
+        elif self._is_optional and word != "moMathPara":
+            group.destination = "skip"
+        else:
+            return False
+        return True
+
+    def _close(self, opened: str) -> None:
+        gathered = self._gathered.pop().strip() if opened in _GATHERED else ""
+        if opened in _ASIDES:
+            self.flow.end_aside()
+        elif opened in ("listtext", "pntext"):
+            self.flow.mark_item(gathered if re.search(r"\w[.)]|\d|\w\w", gathered) else BULLET if gathered else "")
+        elif opened == "fldinst":
+            self._field.instruction = gathered
+            self.flow.begin_link(marks.field_address(gathered))
+        elif opened == "ffl":
+            self._field.choices.append(gathered)
+        elif opened == "sn":
+            self._property = gathered
+        elif opened == "sv" and self._property == "wzDescription" and (text := marks.picture(gathered)):
+            self.flow.write_apart(f"{text} ")
+        elif opened == "field":
+            self.flow.end_link()
+            self.flow.write_apart("" if self._groups[-1].hiding else _form_value(self._field))
+            self._field = _RtfField()
+        elif opened.startswith("m") and self._equation:
+            written = self._equation.feed(("end", opened, {}))
+            if written is not None:
+                self._equation = None
+                self.flow.write_apart(written)
+
+    def _paragraph_word(self, word: str, number: int | None, group: _Group) -> None:
+        match word:
+            case "pard":
+                group.level, group.in_table = None, False
+            case "outlinelevel" if number is not None and 0 <= number < 9:
+                group.level = number + 1
+            case "intbl":
+                group.in_table = True
+            case "par" | "sect" | "page" if not group.destination:
+                self.flow.mark_heading(group.level)
+                self.flow.end_paragraph()
+            case "trowd":
+                self._merged_cells, self._is_header = [], False
+            case "trhdr":
+                self._is_header = True
+            case "clvmrg":
+                self._merged_up = True
+            case "cellx":
+                self._merged_cells.append(self._merged_up)
+                self._merged_up = False
+                check_columns(len(self._merged_cells))
+            case "cell":
+                self._enter_row()
+                self.flow.end_cell(merged_up=any(self._merged_cells[self._column : self._column + 1]))
+                self._column += 1
+            case "row":
+                self.flow.mark_header(self._is_header)
+                self.flow.end_row()
+                self._in_row = False
+
+    def _enter_row(self) -> None:
+        if not self._in_row:
+            self.flow.begin_row(keep_text=True)
+            self._in_row, self._column = True, 0
+
+    def _write(self, text: str) -> None:
+        group = self._groups[-1]
+        if group.destination == "gather":
+            self._gathered[-1] = (self._gathered[-1] + text)[:4096]
+        elif group.destination or group.hiding:
+            return
+        elif self._equation:
+            self._equation.feed(("text", text, {}))
+        else:
+            if group.in_table:
+                self._enter_row()
+            self.flow.write(text, group.script)
+
+
+def _form_value(form: _RtfField) -> str:
+    result = form.numbers.get("ffres", _UNSET)
+    result = form.numbers.get("ffdefres", 0) if result == _UNSET else result
+    if "FORMCHECKBOX" in form.instruction:
+        return marks.TICKED if result else marks.UNTICKED
+    return form.choices[result] if 0 <= result < len(form.choices) else ""

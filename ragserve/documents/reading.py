@@ -1,0 +1,222 @@
+"""Chooses a file's reader, and reads the file, with the documents inside it, into one stream of blocks.
+
+A reader is a module with `read(source: SourceFile) -> Iterator[Part]`, imported when its first file turns up.
+"""
+
+import codecs
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path, PurePath
+
+from ragserve.documents import limits, sandbox
+from ragserve.documents.blocks import Block, HeaderCells, Heading, Paragraph, Row, Warn
+from ragserve.documents.cleaning import without_encoded_data
+from ragserve.documents.errors import UnreadableError, blamed, unknown_type
+from ragserve.documents.limits import MAX_ATTACHMENT_DEPTH, check_depth, check_size
+from ragserve.documents.mail.mbox import is_mailbox
+from ragserve.documents.markup.archive import OLE_SIGNATURE, ZIP_SIGNATURE, open_archive
+from ragserve.documents.office import legacy
+from ragserve.documents.pdf import ocr
+from ragserve.documents.source import InnerFile, Metadata, Part, ReadOptions, SourceFile
+from ragserve.documents.tables.shapes import separate_tables
+
+Describe = Callable[[Mapping[str, str]], None]
+
+_MAX_WARNINGS = 20
+READER_VERSION = 2
+"""Raise it whenever a reader comes to give other text for the same file."""
+
+_SUFFIXES = {
+    "mail.eml": ".eml .mht .mhtml",
+    "mail.mbox": ".mbox .mbx",
+    "mail.msg": ".msg",
+    "office.docx": ".docx .docm .dotx",
+    "office.legacy": ".doc .dot .ppt .pps",
+    "office.opendocument": ".odt .ods .odp .ott .ots .otp",
+    "office.pptx": ".pptx .pptm .ppsx",
+    "office.rtf": ".rtf",
+    "office.xls": ".xls",
+    "office.xlsx": ".xlsx .xlsm .xltx",
+    "pdf.picture": ".png .jpg .jpeg .tif .tiff .bmp .gif .webp",
+    "pdf.reader": ".pdf",
+    "text.csv": ".csv .tsv .tab .psv",
+    "text.epub": ".epub",
+    "text.json": ".json .jsonl .ndjson",
+    "text.markdown": ".md .markdown .mdx .qmd .rmd",
+    "text.notebook": ".ipynb",
+    "text.plain": """
+        .txt .text .log .rst .adoc .asciidoc .org .tex .bib .srt .vtt .diff .patch .ics .vcf
+        .cfg .conf .ini .jsonc .properties .toml .yaml .yml .graphql .proto .sql .tf .cmake .gradle .mk .nix
+        .asm .c .cc .clj .cpp .cs .cu .cuh .cxx .dart .erl .ex .exs .f90 .fs .go .groovy .h .hh .hpp .hs .java .jl
+        .kt .kts .lisp .lua .m .ml .mm .php .pl .pm .py .pyi .pyx .r .rb .rs .s .scala .sol .swift .v .vb .vhd .zig
+        .cjs .css .js .jsx .less .mjs .scss .svelte .ts .tsx .vue .bash .bat .cmd .fish .ps1 .sh .zsh
+    """,
+    "text.webpage": ".html .htm .xhtml",
+    "text.xml": ".xml .rss .atom",
+}
+_READERS = {suffix: reader for reader, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
+_ARCHIVES = ("office.docx", "office.opendocument", "office.pptx", "office.xlsx", "text.epub")
+_SMALL_BYTES = 512 * 1024
+_IN_PROCESS_BYTES = (
+    # These hold a chunk at a time, or start a child of their own.
+    dict.fromkeys(("mail.mbox", "office.legacy", "pdf.picture", "pdf.reader", "text.plain"), limits.MAX_FILE_BYTES)
+    # These take memory in proportion to their content, and a process would cost more than a small file does.
+    | dict.fromkeys((*_ARCHIVES, "mail.eml", "office.rtf", "text.csv", "text.json"), _SMALL_BYTES)
+    | dict.fromkeys(("text.markdown", "text.notebook", "text.webpage", "text.xml"), _SMALL_BYTES)
+)
+"""The most content that a reader may be given in this process. One that is not listed always runs in the sandbox."""
+_MEDIA = re.compile(r"(?i)\.(?:png|jpe?g|gif|tiff?|bmp|[ew]mf|mp[34]|[ot]tf|woff2?)$")
+_BARE_WORKBOOKS = (b"\x09\x00", b"\x09\x02", b"\x09\x04", b"\x09\x08")
+_NEWER_READERS = {
+    ".doc": "office.docx",
+    ".dot": "office.docx",
+    ".ppt": "office.pptx",
+    ".pps": "office.pptx",
+    ".xls": "office.xlsx",
+}
+
+
+def read_blocks(
+    path: Path, warn: Warn, options: ReadOptions | None = None, describe: Describe | None = None
+) -> Iterator[Block]:
+    """The blocks of any file. `describe` is told its metadata. Whatever goes wrong is an `UnreadableError`."""
+    warnings: dict[str, None] = {}
+    unlisted = 0
+
+    def collect(warning: str) -> None:
+        nonlocal unlisted
+        if len(warnings) < _MAX_WARNINGS:
+            warnings[warning] = None
+        else:
+            unlisted += 1
+
+    with blamed(), path.open("rb") as file:
+        source = SourceFile(file, path.name, collect, options or ReadOptions())
+        yield from separate_tables(_blocks(source, describe, depth=0))
+    for warning in warnings:
+        warn(warning)
+    if unlisted:
+        warn(f"{unlisted} more part(s) of it could not be read as they should be")
+
+
+def _blocks(source: SourceFile, describe: Describe | None, depth: int) -> Iterator[Block]:
+    check_depth(depth, MAX_ATTACHMENT_DEPTH)
+    for part in _parts(source):
+        match part:
+            case InnerFile():
+                yield from _inner_blocks(part, source, depth + 1)
+            case Metadata(fields):
+                if describe:
+                    describe(fields)
+            case Row(cells, page):
+                readable = map(without_encoded_data, cells)
+                yield Row(HeaderCells(readable) if isinstance(cells, HeaderCells) else list(readable), page)
+            case _:
+                text = without_encoded_data(part.text)
+                yield part if len(text) == len(part.text) else replace(part, text=text)
+
+
+def _inner_blocks(inner: InnerFile, parent: SourceFile, depth: int) -> Iterator[Block]:
+    """An attachment becomes a section under its name, and a mailbox's message a page. A bad one costs only itself."""
+    is_attachment = inner.page is None
+    label = f"attachment {inner.name}" if is_attachment else f"message {inner.page}"
+    source = SourceFile(inner.content, inner.name, lambda text: parent.warn(f"{label}: {text}"), parent.options)
+    if is_attachment:
+        yield Heading(inner.name, 1)
+    try:
+        page = None
+        for block in _blocks(source, None, depth):
+            if isinstance(block, Heading) and is_attachment:
+                yield Heading("" if block.text == source.stem else block.text, block.level + 2)
+                continue
+            if block.page != page and isinstance(block, Row):  # Each sheet or page has its own tables.
+                yield Paragraph("", inner.page)
+            page = block.page
+            yield replace(block, page=inner.page)
+    except UnreadableError as error:
+        if error.cause != "empty":
+            source.warn(str(error))
+
+
+def reader_version(name: str, options: ReadOptions) -> str:
+    """Changes when reading the same file again could give other text: after an upgrade, or with a new setting."""
+    reader = _READERS.get(PurePath(name).suffix.lower())
+    holds_anything = reader in (None, "mail.eml", "mail.msg", "mail.mbox")
+    has_ocr = (holds_anything or reader in ("pdf.reader", "pdf.picture")) and ocr.why_unavailable(options) is None
+    has_office = (holds_anything or reader == "office.legacy") and legacy.find_libreoffice() is not None
+    is_text = reader not in (
+        "pdf.reader",
+        "pdf.picture",
+        "office.docx",
+        "office.pptx",
+        "office.xlsx",
+        "office.opendocument",
+    )
+    encoding = f"encoding={codecs.lookup(options.encoding).name if options.encoding else 'auto'}" * is_text
+    return " ".join(filter(None, [str(READER_VERSION), "ocr" * has_ocr, "office" * has_office, encoding]))
+
+
+def supersedes(version: str, earlier: str, any_encoding: bool = False) -> bool:
+    """Whether a file is worth reading again. Losing OCR or LibreOffice is no reason: it could only lose text."""
+    gains = set(version.split()) - set(earlier.split())
+    return any(not (any_encoding and gain.startswith("encoding=")) for gain in gains)
+
+
+def check_type(path: Path) -> None:
+    """Raises `UnreadableError` for a file that no reader would start on. It reads only the first bytes."""
+    with blamed(), path.open("rb") as file:
+        _reader_for(SourceFile(file, path.name, lambda _: None))
+
+
+def _parts(source: SourceFile) -> Iterator[Part]:
+    """What one document's reader gives, with its inner files unread. Raises only `UnreadableError`."""
+    with blamed():
+        check_size("the file", source.size_bytes(), limits.MAX_FILE_BYTES)
+        reader = _reader_for(source)
+        if reader in _IN_PROCESS_BYTES and _content_bytes(reader, source) <= _IN_PROCESS_BYTES[reader]:
+            yield from import_module(f"{__package__}.{reader}").read(source)
+        else:
+            yield from sandbox.read(f"{__package__}.{reader}", source)
+
+
+def _content_bytes(reader: str, source: SourceFile) -> int:
+    """How much there is to parse. An archive's pictures are never unpacked."""
+    size_bytes = source.size_bytes()
+    if reader in _ARCHIVES:
+        with open_archive(source) as archive:
+            size_bytes = sum(member.file_size for member in archive.infolist() if not _MEDIA.search(member.filename))
+    source.file.seek(0)
+    return size_bytes
+
+
+def _reader_for(source: SourceFile) -> str:
+    head, suffix = source.head(2048), source.suffix
+    if not head:
+        raise UnreadableError("empty", "it has no content")
+    if head.startswith(b"%PDF-"):  # Downloads often lose their suffix, as in 2504.15302.
+        return "pdf.reader"
+    if head.startswith(b"{\\rtf"):
+        return "office.rtf"
+    if suffix in _NEWER_READERS and not head.startswith((OLE_SIGNATURE, *_BARE_WORKBOOKS)):
+        return _export_reader(head, suffix)
+    if suffix in _READERS:
+        return _READERS[suffix]
+    if not suffix[1:2].isalpha():  # README, Makefile, server.log.1; mail programs give mailboxes no suffix either.
+        return "mail.mbox" if head.startswith(b"From ") and is_mailbox(head) else "text.plain"
+    raise unknown_type(f"{suffix} files are not read")
+
+
+def _export_reader(head: bytes, suffix: str) -> str:
+    """Programs export all sorts of things under the suffixes of Office 97-2003, since Office opens them anyway."""
+    if head.startswith(ZIP_SIGNATURE):
+        return _NEWER_READERS[suffix]
+    start = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").lower()
+    if b"<workbook" in start or b"<w:worddocument" in start[:300] or b"<pkg:package" in start:
+        raise unknown_type("it is an Office 2003 XML file")
+    if start.startswith(b"<"):
+        return "text.webpage"
+    if b"mime-version:" in start:
+        return "mail.eml"
+    return "text.csv" if suffix == ".xls" else "office.legacy"
