@@ -33,7 +33,7 @@ from ragserve.units import GIB
 AIMS = {"share_of_bandwidth": 0.7, "share_of_link": 0.9, "times_sooner_than_accelerate": 5}
 TESTS = (
     *(f"tests/kernels/test_{name}.py" for name in ("steps", "cuda", "check")),
-    *(f"tests/generation/test_{name}.py" for name in ("graphs", "host", "parity")),
+    *(f"tests/generation/{name}.py" for name in ("running/test_graphs", "running/test_host", "test_parity")),
     "tests/device/test_contract.py",
 )
 # Under 4 GiB the dense shape is streamed. The most telling runs come first, as time may run out.

@@ -19,8 +19,8 @@ from ragserve.device import open_device
 from ragserve.device.base import Device
 from ragserve.generation.loading import measure_budget
 from ragserve.generation.probe import measure, warm_up
-from ragserve.generation.runner import DeviceRunner
-from ragserve.generation.state import work_of
+from ragserve.generation.running.runner import DeviceRunner
+from ragserve.generation.scheduling.state import work_of
 from ragserve.models.sizes import model_shape
 from ragserve.placement.costs import PassCosts
 from ragserve.placement.forecast import Workload

@@ -12,10 +12,10 @@ import psutil
 from benchmarks.servers import Child, free_port
 from ragserve.evaluation.load import Submit
 from ragserve.generation.protocol import Completion, Generator
-from ragserve.generation.remote import RemoteGenerator
+from ragserve.generation.remote.generator import RemoteGenerator
 from ragserve.pipeline.prompt import INSTRUCTIONS
 from ragserve.records import Answer, Message, Sampling, Timings, Usage, no_progress
-from ragserve.worker import relay
+from ragserve.threads import relay
 
 SLOTS, SLOT_TOKENS, THREADS = 8, 1280, psutil.cpu_count(logical=False)
 

@@ -9,8 +9,8 @@ from ragserve.device.cpu import CpuDevice
 from ragserve.generation.engine import Engine
 from ragserve.generation.loading import load_engine, measure_budget
 from ragserve.generation.probe import probe, warm_up
-from ragserve.generation.runner import DeviceRunner
-from ragserve.generation.sequence import Chunk, Sequence
+from ragserve.generation.running.runner import DeviceRunner
+from ragserve.generation.scheduling.sequence import Chunk, Sequence
 from ragserve.kernels.carry import Carry
 from ragserve.models.source import ModelSource
 from ragserve.placement.layout import Tuning, pages_for

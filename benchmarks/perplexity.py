@@ -17,9 +17,9 @@ from benchmarks.llama_cpp import gguf
 from benchmarks.saved import load_results, save_results
 from benchmarks.served import LARGE, parser_for
 from ragserve.device.cpu import CpuDevice
-from ragserve.generation.drafts import Guess
-from ragserve.generation.runner import DeviceRunner
-from ragserve.generation.sequence import Chunk, Sequence
+from ragserve.generation.running.runner import DeviceRunner
+from ragserve.generation.scheduling.sequence import Chunk, Sequence
+from ragserve.generation.speculation.prompt_lookup import Guess
 from ragserve.models.source import ModelSource, chat_format
 from ragserve.placement.layout import Placement, Tier, pages_for
 from ragserve.records import Quantization, Sampling, no_progress
@@ -28,8 +28,8 @@ from ragserve.weights.fetching import open_checkpoint
 WINDOW, WINDOWS = 512, 10
 
 
-def ours(model: str, text: str, form: Quantization | None = None, small_pages: bool = False) -> float:
-    device, source = CpuDevice(), ModelSource.of(open_checkpoint(model, no_progress), WINDOW, form, small_pages)
+def ours(model: str, text: str, form: Quantization | None = None, int8_kv: bool = False) -> float:
+    device, source = CpuDevice(), ModelSource.of(open_checkpoint(model, no_progress), WINDOW, form, int8_kv)
     tokens, weights = chat_format(source.checkpoint).backend.encode(text).ids, source.load(no_progress)
     runner, losses, half = DeviceRunner(device, weights), [], WINDOW // 2 + 1
     placement = Placement((Tier.RAM,) * len(weights.blocks), True, 0, 0, WINDOW, pages_for(WINDOW))
@@ -70,7 +70,7 @@ def main() -> None:
             rows[form] = {"ragserve": ours(model, text, form)}
         else:
             path = str(gguf(arguments.llama_cpp, model, form))
-            rows[form] = {"ragserve": ours(path, text), "ragserve, 8-bit KV": ours(path, text, small_pages=True)}
+            rows[form] = {"ragserve": ours(path, text), "ragserve, 8-bit KV": ours(path, text, int8_kv=True)}
             rows[form]["llama.cpp"] = theirs(arguments.llama_cpp, model, text, form)
         save_results("perplexity", results)
         print(form, rows[form], flush=True)

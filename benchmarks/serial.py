@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 from ragserve import RagPipeline
 from ragserve.profiler.trials import local_generator
-from ragserve.worker import relay
+from ragserve.threads import relay
 
 
 @contextmanager

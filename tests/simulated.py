@@ -16,10 +16,10 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ragserve.buffers import map_pages
 from ragserve.device.base import DeviceMemory, Precision
 from ragserve.kernels.cpu import cpu_kernels
 from ragserve.kernels.reference import REFERENCE
+from ragserve.memory.buffers import map_pages
 from ragserve.units import GIB
 from tests.simulated_graph import RaceError, SimulatedGraph, tensors_in
 

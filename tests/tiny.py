@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, Gemma3Config, Gemma3ForConditionalGeneration
 
 from ragserve.generation.loading import load_engine
-from ragserve.generation.sequence import Sequence
+from ragserve.generation.scheduling.sequence import Sequence
 from ragserve.models.source import ModelSource
 from ragserve.placement.budget import Budget
 from ragserve.placement.costs import Machine
@@ -179,11 +179,9 @@ class Rig:
 
 
 @contextmanager
-def rig(
-    folder, device, pattern=None, budget=None, tuning=None, quantize=None, draft=None, small_pages=False, **changes
-):
+def rig(folder, device, pattern=None, budget=None, tuning=None, quantize=None, draft=None, int8_kv=False, **changes):
     """With a `pattern` the placement is fixed, and otherwise the real planner works within `budget`."""
-    source = ModelSource.of(open_checkpoint(str(folder), no_progress), 256, quantize, small_pages)
+    source = ModelSource.of(open_checkpoint(str(folder), no_progress), 256, quantize, int8_kv)
     shape = source.shape(device)
     budget = budget or Budget(GIB, GIB if device.memory() else None)
     planner = Planner(shape, MACHINE, budget, tuning=tuning or Tuning())

@@ -24,8 +24,8 @@ from ragserve.errors import UsageError
 from ragserve.records import Answer, IngestReport, Progress
 
 if TYPE_CHECKING:
-    from ragserve.client import Client
     from ragserve.pipeline import RagPipeline
+    from ragserve.server.client import Client
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class Invocation:
         return RagPipeline(self.arguments.config, progress=self.progress, **self.flags | overrides)
 
     def client(self) -> Client:
-        from ragserve.client import Client
+        from ragserve.server.client import Client
 
         given = [name for name, value in self.flags.items() if value is not None]
         if unused := [name for name in given if name not in (*QuestionSettings.model_fields, "api_key")]:
@@ -176,7 +176,7 @@ def _ask(call: Invocation) -> Result:
 
 
 def _serve(call: Invocation) -> Result:
-    from ragserve.server import serve
+    from ragserve.server.lifecycle import serve
 
     serving = threading.Event()
 
@@ -204,12 +204,12 @@ def _mcp(call: Invocation) -> Result:
     if call.arguments.url:
         import asyncio
 
-        from ragserve.server import mcp_protocol
+        from ragserve.server.mcp import protocol
 
         with call.client() as client:
-            asyncio.run(mcp_protocol.serve_stdio(client.call_tool))
+            asyncio.run(protocol.serve_stdio(client.call_tool))
     else:
-        from ragserve.server.mcp import serve_stdio
+        from ragserve.server.mcp.routes import serve_stdio
 
         with call.pipeline() as rag:
             serve_stdio(rag, call.arguments.key_name)

@@ -8,9 +8,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ragserve.buffers import HostBuffer
 from ragserve.kernels.table import Kernels
 from ragserve.kernels.trials import Trial
+from ragserve.memory.buffers import HostBuffer
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -8,11 +8,11 @@ from contextlib import AbstractContextManager, suppress
 import torch
 from torch import Tensor
 
-from ragserve.buffers import HostBuffer, map_pages
 from ragserve.device.base import Event, Graph, Precision, Stream
 from ragserve.kernels.cpu import cpu_kernels
 from ragserve.kernels.reference import REFERENCE
 from ragserve.kernels.trials import Trial
+from ragserve.memory.buffers import HostBuffer, map_pages
 from ragserve.units import MIB
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3

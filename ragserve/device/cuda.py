@@ -11,7 +11,6 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from ragserve.buffers import HostBuffer, map_pages
 from ragserve.device.base import DeviceMemory, Event, Graph, Precision, Stream, is_out_of_memory
 from ragserve.device.energy import EnergyMeter
 from ragserve.errors import DeviceError, first_line
@@ -20,6 +19,7 @@ from ragserve.kernels.cuda.card import Card
 from ragserve.kernels.cuda.check import checked_kernels
 from ragserve.kernels.reference import REFERENCE
 from ragserve.kernels.trials import Trial
+from ragserve.memory.buffers import HostBuffer, map_pages
 from ragserve.units import MIB, format_size
 
 log = logging.getLogger(__name__)

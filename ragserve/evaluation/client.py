@@ -20,7 +20,7 @@ def bench(
     **question_settings: Any,
 ) -> LoadReport:
     """Like `replay`, against the server at `url`. Settings that are left out, or None, stay the server's own."""
-    from ragserve.client import Client
+    from ragserve.server.client import Client
 
     given = {name: value for name, value in question_settings.items() if value is not None}
     settings = validated(QuestionSettings, given).model_dump(exclude_unset=True)

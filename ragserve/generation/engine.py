@@ -8,16 +8,16 @@ from queue import Empty, SimpleQueue
 from typing import Any, Protocol
 
 from ragserve.errors import BudgetError, GeneratorError, RagserveError
-from ragserve.generation.pages import Move, SpillError
-from ragserve.generation.scheduler import Scheduler
-from ragserve.generation.sequence import Chunk, Sequence
-from ragserve.generation.state import work_of
+from ragserve.generation.scheduling.pages import Move, SpillError
+from ragserve.generation.scheduling.scheduler import Scheduler
+from ragserve.generation.scheduling.sequence import Chunk, Sequence
+from ragserve.generation.scheduling.state import work_of
 from ragserve.placement.adaptation import DWELL_S, Adapter, Upstream
 from ragserve.placement.footprint import footprint
 from ragserve.placement.layout import Placement, Split, StateKind
 from ragserve.records import Counters, Progress, no_progress
+from ragserve.threads import settle
 from ragserve.units import format_size
-from ragserve.worker import settle
 
 log = logging.getLogger(__name__)
 

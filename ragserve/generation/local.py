@@ -6,17 +6,17 @@ from concurrent.futures import Future
 from dataclasses import replace
 
 from ragserve.errors import CancelledError, GeneratorError, RagserveError, UsageError
-from ragserve.generation import sequence
 from ragserve.generation.engine import Engine
 from ragserve.generation.lending import PlanLender
 from ragserve.generation.protocol import Completion, Generator, GeneratorCosts, GeneratorStatus, OnText, unheard
-from ragserve.generation.runner import DeviceRunner
+from ragserve.generation.running.runner import DeviceRunner
+from ragserve.generation.scheduling import sequence
 from ragserve.generation.text import Reply, TextStream
 from ragserve.models.chat import ChatFormat
 from ragserve.placement.adaptation import Upstream
 from ragserve.placement.planner import Planner
 from ragserve.records import FinishReason, Message, Sampling
-from ragserve.worker import Worker, relay
+from ragserve.threads import Worker, relay
 
 log = logging.getLogger(__name__)
 

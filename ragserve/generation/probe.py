@@ -19,7 +19,7 @@ import torch
 
 from ragserve.device import explained_if_full
 from ragserve.device.base import Device
-from ragserve.generation.host import HostExecutor
+from ragserve.generation.running.host import HostExecutor
 from ragserve.hub import cache_folder
 from ragserve.kernels.samples import scattered_batch
 from ragserve.kernels.table import Rotation, page_shape

@@ -36,7 +36,7 @@ class Architecture(Generic[Spec]):
     config: ModelConfig
     tensors: Mapping[str, Spec]
     max_context: int
-    small_pages: bool = False
+    int8_kv: bool = False
 
     def check(self, name: str) -> None:
         """Refuses tensors that do not match the configuration, and any that the decoder would ignore."""
@@ -121,7 +121,7 @@ class Architecture(Generic[Spec]):
 
     def quantized(self, quantize: Quantization | None) -> "Architecture[TensorSpec]":
         changed = {key: TensorSpec(to, matrix.shape) for key, (matrix, to) in self.conversions(quantize).items()}
-        return Architecture(self.config, {**self.tensors, **changed}, self.max_context, self.small_pages)
+        return Architecture(self.config, {**self.tensors, **changed}, self.max_context, self.int8_kv)
 
     @property
     def stored_dtype(self) -> torch.dtype | None:
@@ -143,7 +143,7 @@ class Architecture(Generic[Spec]):
 
     def precision(self, device: Device) -> Precision:
         precision = device.precision(self.stored_dtype, self.config.family.overflows_float16)
-        return Precision(precision.activations, torch.int8) if self.small_pages else precision
+        return Precision(precision.activations, torch.int8) if self.int8_kv else precision
 
     def state(self, precision: Precision) -> dict[StateKind, StateParts]:
         state: dict[StateKind, StateParts] = {kind: {} for kind in StateKind}

@@ -37,16 +37,14 @@ class ModelSource:
     quantize: Quantization | None
 
     @classmethod
-    def of(
-        cls, checkpoint: Checkpoint, max_context: int, quantize: Quantization | None, small_pages: bool = False
-    ) -> Self:
+    def of(cls, checkpoint: Checkpoint, max_context: int, quantize: Quantization | None, int8_kv: bool = False) -> Self:
         name = checkpoint.name
         if isinstance(checkpoint, GgufCheckpoint):
             config = from_gguf.read_config(checkpoint.header, name)
             tensors: dict[str, TensorSpec] = {**in_gguf(config, checkpoint.header.tensors)}
         else:
             config, tensors = from_json.read_config(checkpoint.folder, name)
-        stored = Architecture(config, tensors, min(max_context, config.max_positions), small_pages)
+        stored = Architecture(config, tensors, min(max_context, config.max_positions), int8_kv)
         stored.check(name)
         if slow := sorted({tensor.format.name for tensor in tensors.values() if tensor.format not in FORMATS}):
             log.warning(
@@ -71,7 +69,7 @@ class ModelSource:
             tensors = in_gguf(config, tensors)
         else:
             tensors = in_safetensors(config, HEAD not in self.stored.tensors, tensors)
-        model = Architecture(config, tensors, self.stored.max_context, self.stored.small_pages)
+        model = Architecture(config, tensors, self.stored.max_context, self.stored.int8_kv)
         model.check(self.checkpoint.name)
         if wanted := model.conversions(self.quantize):
             return replace(model, tensors=tensors | converted(wanted, cache_folder() / "quantized", progress))

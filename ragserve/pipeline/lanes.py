@@ -15,7 +15,7 @@ from typing import Any, Generic, Literal, TypeVar
 from ragserve.errors import RagserveError
 from ragserve.memory import Account, Lease
 from ragserve.slices import Interrupted, sliced, unsliced
-from ragserve.worker import settle
+from ragserve.threads import settle
 
 T = TypeVar("T")
 Lane = Literal["arrived", "light", "heavy", "running"]

@@ -25,8 +25,8 @@ from ragserve.placement.costs import RetrievalCosts
 from ragserve.placement.planner import Planner
 from ragserve.records import FailedPart, Progress, Query
 from ragserve.retrieval import KnowledgeBase
+from ragserve.threads import Worker
 from ragserve.words import forget_texts
-from ragserve.worker import Worker
 
 if TYPE_CHECKING:
     from ragserve.models.chat import ChatFormat
@@ -171,7 +171,7 @@ class Parts:
         return open_checkpoint(self._settings.model, self._progress)
 
     def _connect(self) -> tuple[Generator, str]:
-        from ragserve.generation.remote import RemoteGenerator
+        from ragserve.generation.remote.generator import RemoteGenerator
 
         settings = self._settings
         key = settings.generator_key.get_secret_value() if settings.generator_key else None

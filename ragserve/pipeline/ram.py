@@ -14,8 +14,8 @@ from ragserve.memory.guard import WATCH_S, Guard
 from ragserve.memory.reading import providing
 from ragserve.memory.shares import INGEST_BYTES, READERS_BYTES, SLACK_BYTES
 from ragserve.placement.budget import rss_bytes
+from ragserve.threads import Worker
 from ragserve.units import MIB, format_size, round_up
-from ragserve.worker import Worker
 
 if TYPE_CHECKING:
     from ragserve.generation.lending import PlanLender

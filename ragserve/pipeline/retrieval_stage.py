@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from ragserve.batching import choose_compression, search_batch
 from ragserve.compression import KEEP_FLOOR, kept_text
 from ragserve.errors import KnowledgeBaseError
 from ragserve.generation.protocol import Completion, Generator
+from ragserve.generation.scheduling.batching import choose_compression, search_batch
 from ragserve.memory import Account
 from ragserve.memory.shares import generating_bytes, retrieving_bytes
 from ragserve.pipeline.context import Context, ContextBuilder, Need
@@ -26,7 +26,7 @@ from ragserve.placement.adaptation import Upstream
 from ragserve.placement.costs import RetrievalCosts
 from ragserve.records import Explanation, IndexShape
 from ragserve.retrieval import Findings, KnowledgeBase
-from ragserve.worker import relay, settle
+from ragserve.threads import relay, settle
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ragserve.buffers import HostBuffer
 from ragserve.device.base import Stream
+from ragserve.memory.buffers import HostBuffer
 from ragserve.weights.matrix import Matrix
 from ragserve.weights.reader import ALIGNMENT, read_into, room_for
 from ragserve.weights.stored import Extent, StoredTensor

@@ -20,9 +20,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ragserve.buffers import HostBuffer
 from ragserve.device.base import Device
 from ragserve.errors import CancelledError
+from ragserve.memory.buffers import HostBuffer
 from ragserve.placement.layout import Placement, Tier
 from ragserve.prefetch.blocks import Block
 from ragserve.prefetch.ring import Ring, Slot

@@ -121,7 +121,7 @@ def preview(settings: Settings, described: str | None, users: int | None, progre
 def described_shape(architecture: Architecture[TensorSpec], hardware: Hardware) -> ModelShape:
     on_gpu, stored = hardware.gpu_bytes is not None, architecture.stored_dtype or torch.bfloat16
     kernels = replace(REFERENCE, expands=lambda matrix: matrix.transposed, gathers_pages=False, replayable=on_gpu)
-    precision = Precision(stored if on_gpu else torch.float32, torch.int8 if architecture.small_pages else stored)
+    precision = Precision(stored if on_gpu else torch.float32, torch.int8 if architecture.int8_kv else stored)
     return model_shape(architecture, precision, kernels)
 
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle
 
-from ragserve.generation import sequence
 from ragserve.generation.engine import Engine
-from ragserve.generation.pages import Move, Store
-from ragserve.generation.scheduler import Scheduler
-from ragserve.generation.state import work_of
+from ragserve.generation.scheduling import sequence
+from ragserve.generation.scheduling.pages import Move, Store
+from ragserve.generation.scheduling.scheduler import Scheduler
+from ragserve.generation.scheduling.state import work_of
 from ragserve.placement.adaptation import Adapter, Upstream
 from ragserve.placement.costs import PassCosts
 from ragserve.placement.layout import PAGE_TOKENS, Placement, Split, StateKind, Tier

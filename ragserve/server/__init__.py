@@ -1,5 +1,1 @@
-"""The HTTP server: ragserve's own routes, OpenAI's chat protocol, metrics and the web page."""
-
-from ragserve.server.lifecycle import serve
-
-__all__ = ["serve"]
+"""The HTTP server. `lifecycle.py` runs it, and `app.py` lists its routes."""

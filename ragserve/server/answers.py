@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, Literal
 from aiohttp import web
 
 from ragserve.records import Answer, Message, SearchMode, Source
-from ragserve.server.faults import HttpError, as_http_error
-from ragserve.server.holding import cover_response, hold_for_answer
-from ragserve.server.keys import Caller
+from ragserve.server.http.errors import HttpError, as_http_error
+from ragserve.server.http.holding import cover_response, hold_for_answer
+from ragserve.server.http.keys import Caller
+from ragserve.server.http.wire import dropping_stalled_reader, json_response
 from ragserve.server.metrics import Metrics
 from ragserve.server.question_log import QuestionLog
-from ragserve.server.wire import dropping_stalled_reader, json_response
 
 if TYPE_CHECKING:
     from ragserve.pipeline import RagPipeline

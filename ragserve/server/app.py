@@ -7,25 +7,25 @@ from typing import TYPE_CHECKING
 from aiohttp import web
 
 from ragserve.records import Answer, IngestReport, Source
-from ragserve.server import page
-from ragserve.server.access import Access
-from ragserve.server.admission import Admission
 from ragserve.server.answers import Answers
-from ragserve.server.chat import RAG_MODEL, ChatRoutes
-from ragserve.server.chat_schema import ChatCompletion, ChatRequest, ModelCard, ModelList
-from ragserve.server.chat_sources import Links
-from ragserve.server.embeddings import EmbeddingList, EmbeddingRequest, EmbeddingRoutes
-from ragserve.server.faults import report_faults
-from ragserve.server.keys import Keyring
-from ragserve.server.mcp import McpRoutes, RpcMessage
+from ragserve.server.http.access import Access
+from ragserve.server.http.admission import Admission
+from ragserve.server.http.errors import report_faults
+from ragserve.server.http.keys import Keyring
+from ragserve.server.http.wire import json_response
+from ragserve.server.mcp.routes import McpRoutes, RpcMessage
 from ragserve.server.metrics import Metrics
-from ragserve.server.monitoring import Health, MonitoringRoutes, ServerStatus
+from ragserve.server.openai.chat import RAG_MODEL, ChatRoutes
+from ragserve.server.openai.chat_schema import ChatCompletion, ChatRequest, ModelCard, ModelList
+from ragserve.server.openai.chat_sources import Links
+from ragserve.server.openai.embeddings import EmbeddingList, EmbeddingRequest, EmbeddingRoutes
 from ragserve.server.openapi import Route, describe
-from ragserve.server.originals import OriginalRoutes
-from ragserve.server.query import QueryRequest, QueryRoutes, SearchRequest
 from ragserve.server.question_log import QuestionLog
-from ragserve.server.uploads import Document, DocumentRoutes, Removal
-from ragserve.server.wire import json_response
+from ragserve.server.routes import page
+from ragserve.server.routes.documents import Document, DocumentRoutes, Removal
+from ragserve.server.routes.monitoring import Health, MonitoringRoutes, ServerStatus
+from ragserve.server.routes.originals import OriginalRoutes
+from ragserve.server.routes.query import QueryRequest, QueryRoutes, SearchRequest
 
 if TYPE_CHECKING:
     from ragserve.pipeline import RagPipeline

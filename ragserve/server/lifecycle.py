@@ -19,14 +19,14 @@ from aiohttp.http import HttpProcessingError
 
 from ragserve.config import Settings
 from ragserve.errors import UsageError
-from ragserve.loop_thread import LoopThread
 from ragserve.retrieval.sources import UPLOADS_FOLDER
-from ragserve.server import limits
-from ragserve.server.admission import Admission
 from ragserve.server.app import build_app
-from ragserve.server.connections import Connections
-from ragserve.server.keys import Keyring, Places
+from ragserve.server.http import limits
+from ragserve.server.http.admission import Admission
+from ragserve.server.http.connections import Connections
+from ragserve.server.http.keys import Keyring, Places
 from ragserve.server.question_log import QuestionLog
+from ragserve.threads import LoopThread
 
 if TYPE_CHECKING:
     from ragserve.pipeline import RagPipeline

@@ -12,7 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from ragserve.records import Answer, Plan, Status
-from ragserve.server.faults import CLIENT_LEFT
+from ragserve.server.http.errors import CLIENT_LEFT
 
 _SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320)
 _SHARES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.75, 1)

@@ -8,7 +8,7 @@ from aiohttp.typedefs import Handler
 from pydantic import TypeAdapter
 
 from ragserve import __version__
-from ragserve.server.faults import ErrorBody
+from ragserve.server.http.errors import ErrorBody
 
 Json = dict[str, Any]
 

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 
 import torch
 
-from ragserve.buffers import HostBuffer, map_pages
 from ragserve.errors import ModelError
+from ragserve.memory.buffers import HostBuffer, map_pages
 from ragserve.units import round_up
 from ragserve.weights.matrix import Matrix
 from ragserve.weights.stored import Extent, StoredTensor, WeightFile

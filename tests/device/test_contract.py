@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from ragserve.generation.kv_cache import KvCache
-from ragserve.generation.pages import Move, Store
+from ragserve.generation.running.kv_cache import KvCache
+from ragserve.generation.scheduling.pages import Move, Store
 from ragserve.kernels.samples import random_matrix
 from ragserve.units import MIB
 from ragserve.weights.formats import BF16, Q4_K, Q8_0

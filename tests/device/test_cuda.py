@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import ragserve.device
 from ragserve.device import cuda, open_device
 from ragserve.errors import DeviceError
-from ragserve.generation.pages import Move, Store
+from ragserve.generation.scheduling.pages import Move, Store
 from ragserve.placement.layout import StateKind
 from ragserve.units import GIB, MIB
 from tests import tiny

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from ragserve.device.cpu import CpuDevice
 from ragserve.errors import BudgetError, GeneratorError, ModelError
-from ragserve.generation.drafts import Guess
 from ragserve.generation.lending import PlanLender
-from ragserve.generation.sequence import Sequence
+from ragserve.generation.scheduling.sequence import Sequence
+from ragserve.generation.speculation.prompt_lookup import Guess
 from ragserve.models.source import ModelSource
 from ragserve.placement.budget import Budget
 from ragserve.placement.footprint import footprint
@@ -256,7 +256,7 @@ def test_sampled_tokens_follow_the_models_distribution_with_guesses_in_the_pass(
 
 @pytest.mark.parametrize("kv_pages", [32, 14], ids=["beside it", "in its pages"])
 def test_a_short_prompt_passes_a_long_one_that_has_started(tiny_llama, monkeypatch, kv_pages):
-    monkeypatch.setattr("ragserve.generation.scheduler._LONG_PROMPT_TOKENS", 100)
+    monkeypatch.setattr("ragserve.generation.scheduling.scheduler._LONG_PROMPT_TOKENS", 100)
     folder, theirs = tiny_llama
     with tiny.rig(folder, CpuDevice(exact=True), "rr", pass_tokens=32, kv_pages=kv_pages) as rig:
         long = rig.submit(tiny.prompt(220), 3)

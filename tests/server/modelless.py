@@ -9,7 +9,7 @@ import pytest
 from benchmarks.embedders import WordEmbedder
 from ragserve import RagPipeline
 from ragserve.generation.protocol import Completion, Generator, estimate_tokens
-from ragserve.generation.remote import RemoteGenerator
+from ragserve.generation.remote.generator import RemoteGenerator
 from ragserve.pipeline import parts
 from ragserve.retrieval import knowledge_base
 from ragserve.server.lifecycle import Server, listen

@@ -9,7 +9,8 @@ from queue import SimpleQueue
 import pytest
 
 from ragserve.errors import UsageError
-from ragserve.server import limits, serve
+from ragserve.server.http import limits
+from ragserve.server.lifecycle import serve
 from tests.server.client import PATIENCE_S, Client, events_in, finish, until
 from tests.server.fakes import FakePipeline
 

@@ -1,0 +1,1 @@
+"""Generation on another OpenAI-compatible server."""

@@ -1,0 +1,150 @@
+"""Generation on another OpenAI-compatible server. One thread runs an event loop that owns every connection."""
+
+import asyncio
+import re
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import closing
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+from ragserve.errors import CancelledError, GeneratorError, UsageError
+from ragserve.generation.protocol import Completion, Generator, OnText, estimate_tokens, unheard
+from ragserve.generation.remote.discovery import Served, discover, find_vocabulary
+from ragserve.generation.remote.endpoint import Endpoint
+from ragserve.generation.remote.reply import RemoteReply, opens_thought
+from ragserve.generation.text import Reply
+from ragserve.models import thinking
+from ragserve.models.chat import alternating
+from ragserve.models.vocabulary import Vocabulary
+from ragserve.records import Message, Sampling
+from ragserve.threads import LoopThread
+
+SILENCE_S = 300.0  # A busy server may say nothing while a request waits in its queue.
+
+# The server applies its own chat template, so leave generous room for what that adds.
+_TEMPLATE_TOKENS, _TURN_TOKENS = 32, 8
+_OLLAMA_SPARE_TOKENS = 96  # For the longest templates, since it cuts a prompt where others refuse it.
+_LEAST_READ = 0.75  # A server that counts less than this share of a prompt has cut it.
+_SURE_TOKENS = 256
+_TAKE_TEMPLATE_OPTIONS = ("vllm", "llamacpp", "sglang")  # Stricter servers refuse a field that they do not know.
+_SENT_IF_SET = ("seed", "stop", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
+_COMMON_MARKERS = r"<[|｜][^\s|｜<>]+[|｜]?>|<\w+\|>|</?s>|</?think>|<(?:start|end)_of_turn>|\[/?INST\]"
+# The parts of a request that can be done without, by the words with which servers refuse them.
+_DISPENSABLE = {
+    "system": re.compile(r"(?i)system (?:role|message|prompt)|roles must alternate"),
+    "reasoning_effort": re.compile(r"(?i)support thinking|reasoning.effort"),
+    "max_tokens": re.compile(r"(?i)maximum context length|max_tokens.{0,40} too large"),
+}
+
+
+class RemoteGenerator(Generator):
+    """Counts tokens with the `vocabulary`, or by an estimate without one. Reported usage is the server's own."""
+
+    def __init__(self, endpoint: Endpoint, served: Served, vocabulary: Vocabulary | None, max_context: int) -> None:
+        self.model = served.model
+        spare_tokens = _OLLAMA_SPARE_TOKENS if served.engine == "ollama" else 0
+        self.max_context = min(max_context, served.window - spare_tokens) if served.window else max_context
+        self._endpoint, self._served = endpoint, served
+        self._tokenizer = vocabulary.tokenizer if vocabulary else None
+        added = self._tokenizer.get_added_tokens_decoder().values() if self._tokenizer else ()
+        self._markers = re.compile("|".join([_COMMON_MARKERS, *(re.escape(t.content) for t in added if t.special)]))
+        self._refused: set[str] = set()
+        self._always_reasons = False
+        self._opens_thought = {on: opens_thought(vocabulary, "low" if on else "none") for on in (False, True)}
+        self._loop = LoopThread("the remote generator")
+
+    @classmethod
+    def connect(cls, url: str, key: str | None, model: str, max_context: int, *, is_named: bool = True) -> Self:
+        """Unless it `is_named` by the user, `model` is only a default, and says nothing of the server's tokenizer."""
+        url = url.rstrip("/").removesuffix("/chat/completions")
+        endpoint = Endpoint(url if urlsplit(url).path else f"{url}/v1", key)
+        with closing(LoopThread("the model listing")) as loop:
+            served = loop.run(discover(endpoint, model))
+        return cls(endpoint, served, find_vocabulary(served, model if is_named else None), max_context)
+
+    def count_tokens(self, texts: Sequence[str]) -> list[int]:
+        if self._tokenizer is None:
+            return estimate_tokens(texts)
+        return [len(self._tokenizer.encode(self._as_plain(text), add_special_tokens=False)) for text in texts]
+
+    def prompt_tokens(self, messages: Sequence[Message]) -> int:
+        contents = sum(self.count_tokens([message.content for message in messages]))
+        return contents + _TURN_TOKENS * len(messages) + _TEMPLATE_TOKENS
+
+    def submit(
+        self, messages: Sequence[Message], sampling: Sampling, on_text: OnText, on_reasoning: OnText = unheard
+    ) -> Future[Completion]:
+        return self._loop.submit(self._complete(messages, sampling, on_text, on_reasoning))
+
+    def close(self) -> None:
+        self._loop.close()
+
+    def _as_plain(self, text: str) -> str:
+        """Servers read a template's markers as control tokens wherever they stand; a zero-width space breaks them."""
+        return self._markers.sub(lambda marker: f"{marker[0][0]}\u200b{marker[0][1:]}", text)
+
+    async def _complete(
+        self, messages: Sequence[Message], sampling: Sampling, on_text: OnText, on_reasoning: OnText
+    ) -> Completion:
+        is_on, prompt_tokens = sampling.reasoning_effort != "none", self.prompt_tokens(messages)
+        without = set(self._refused)
+        while True:
+            stream = RemoteReply(self._endpoint, Reply("", (), on_text, on_reasoning), self._opens_thought[is_on])
+            try:
+                finish_reason = await stream.read(self._body(messages, sampling, prompt_tokens, without), SILENCE_S)
+                break
+            except (UsageError, GeneratorError) as error:
+                named = {part for part, words in _DISPENSABLE.items() if words.search(str(error))}
+                if stream.has_begun or named <= without:
+                    raise
+                without |= named
+            except asyncio.CancelledError:
+                if self._loop.closed:
+                    raise CancelledError("the generator was closed before the answer was complete") from None
+                raise
+        self._refused |= without - {"max_tokens"}
+        self._opens_thought[is_on] = stream.opens_thought
+        self._always_reasons |= bool(stream.reasoning) and not is_on
+        read_tokens = stream.usage.get("prompt_tokens") or prompt_tokens
+        self._check_all_was_read(prompt_tokens - _TURN_TOKENS * len(messages) - _TEMPLATE_TOKENS, read_tokens)
+        written_tokens = stream.usage.get("completion_tokens") or sum(
+            self.count_tokens([stream.reasoning, stream.text])
+        )
+        # Passes and queueing happen out of sight.
+        return Completion(stream.text, finish_reason, read_tokens, written_tokens, 0, 0.0, stream.reasoning)
+
+    def _body(
+        self, messages: Sequence[Message], sampling: Sampling, prompt_tokens: int, without: set[str]
+    ) -> dict[str, Any]:
+        engine, is_on = self._served.engine, sampling.reasoning_effort != "none"
+        turns = alternating(messages) if "system" in without else messages
+        wanted_tokens = sampling.max_tokens + (sampling.reasoning_tokens if is_on or self._always_reasons else 0)
+        body = {
+            "model": self.model,
+            "messages": [{"role": turn.role, "content": self._as_plain(turn.content)} for turn in turns],
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            "max_tokens": max(1, min(wanted_tokens, self.max_context - prompt_tokens)),
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            **{name: value for name in _SENT_IF_SET if (value := getattr(sampling, name)) != getattr(Sampling, name)},
+        }
+        if is_on or engine == "ollama":
+            body["reasoning_effort"] = thinking.LEVELS[sampling.reasoning_effort] if is_on else "none"
+        if engine in _TAKE_TEMPLATE_OPTIONS:
+            body["chat_template_kwargs"] = {"enable_thinking": is_on}
+        if engine == "llamacpp" and "repetition_penalty" in body:
+            body["repeat_penalty"] = body.pop("repetition_penalty")
+        return {name: value for name, value in body.items() if name not in without}
+
+    def _check_all_was_read(self, sent_tokens: int, read_tokens: int) -> None:
+        """An answer to part of a prompt would cite passages that the model never saw."""
+        fills_window = self._served.engine == "ollama" and read_tokens >= (self._served.window or 0) - 1
+        # No window is shorter than `_SURE_TOKENS`. A server that counts fewer has left out what it had cached.
+        if fills_window or (self._tokenizer and _SURE_TOKENS <= read_tokens < _LEAST_READ * sent_tokens):
+            self.max_context = min(self.max_context, int(_LEAST_READ * min(sent_tokens, read_tokens)))
+            raise GeneratorError(
+                f"{self._endpoint} cut the prompt to {read_tokens} tokens, so its answer is not used; ask again, "
+                "and set max_context to that server's window or raise the window there"
+            )

@@ -1,0 +1,125 @@
+"""The host as a second executor: a few tokens go down to weights in RAM, where many would bring the weights up.
+
+The generation thread owns it and makes every copy. A thread of its own computes, beside the launches for the GPU.
+Two waits order the work. The host reads nothing before its download has finished, and nothing is uploaded before the
+host has written it. A buffer is free to be written by then, as the download was queued behind its last upload.
+"""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ragserve.device.base import Device
+from ragserve.kernels.table import Activation, ExpertBiases, ExpertWeights, Routes
+from ragserve.memory.buffers import HostBuffer
+from ragserve.units import round_up
+from ragserve.weights.matrix import Matrix
+
+_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class _Staged:
+    """Room for a tensor in host memory that the device copies at full speed."""
+
+    data: HostBuffer
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def tensor(self) -> Tensor:
+        return torch.from_numpy(self.data).view(self.dtype).view(self.shape)
+
+
+class HostExecutor:
+    """`kernels` is the device's table, but for products, which it takes with matrices that lie in RAM."""
+
+    def __init__(self, device: Device) -> None:
+        self.kernels = replace(device.kernels, products=self._products)
+        self.multiplied_bytes = 0
+        self._started: list[Future[None]] = []
+        self._copies: dict[int, Tensor] = {}
+        self._device, self._thread = device, ThreadPoolExecutor(1, "ragserve-host")
+        self._buffers = {"down": device.allocate_host(0), "up": device.allocate_host(0)}
+
+    def copies_of(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Of tensors that live as long as the model and never change. Each is downloaded once."""
+        for tensor in tensors:
+            if id(tensor) not in self._copies:
+                self._copies[id(tensor)] = torch.from_numpy(self._download(tensor)[0].numpy().copy())
+        return [self._copies[id(tensor)] for tensor in tensors]
+
+    def download(self, x: Tensor, routes: Routes) -> tuple[Tensor, Routes]:
+        """Copies on the host, which are valid until the next call. The routes' weights stay behind."""
+        x, experts, pairs, bounds = self._download(x, routes.experts, routes.pairs, routes.bounds)
+        return x, Routes(routes.weights, experts, pairs, bounds)
+
+    def start_experts(
+        self, x: Tensor, experts: ExpertWeights, biases: ExpertBiases, routes: Routes, activation: Activation
+    ) -> Callable[[Tensor], None]:
+        """As `feed_experts`, with all on the host. What it returns waits, and sets those rows of a device tensor."""
+        bounds, every_pair = routes.bounds.numpy(), routes.pairs.numpy()
+        pairs = np.concatenate([every_pair[bounds[number] : bounds[number + 1]] for number in experts.matrices])
+        self.multiplied_bytes += sum(matrix.data.nbytes for own in experts.matrices.values() for matrix in own)
+        staged = self._stage("up", [((len(pairs), x.shape[1]), x.dtype), (pairs.shape, torch.int64)])
+
+        def compute() -> None:
+            out = torch.empty(len(every_pair), x.shape[1])
+            self._device.host_kernels.feed_experts(x.float(), experts, biases, routes, activation, out)
+            staged[0].tensor().copy_(out[staged[1].tensor().copy_(torch.from_numpy(pairs))])
+
+        def finish(outputs: Tensor) -> None:
+            rows, places = self._upload(computing, staged)
+            outputs.index_copy_(0, places, rows)
+
+        computing = self._start(compute)
+        return finish
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def settle(self) -> None:
+        """Waits for any work that a failed pass has left, which may be reading weights."""
+        wait(self._started)
+
+    def _products(self, x: Tensor, matrices: Sequence[Matrix]) -> list[Tensor]:
+        [inputs] = self._download(x)
+        self.multiplied_bytes += sum(matrix.data.nbytes for matrix in matrices)
+        staged = self._stage("up", [((len(x), matrix.rows), x.dtype) for matrix in matrices])
+
+        def compute() -> None:
+            for room, output in zip(staged, self._device.host_kernels.products(inputs.float(), matrices), strict=True):
+                room.tensor().copy_(output)
+
+        return self._upload(self._start(compute), staged)
+
+    def _start(self, compute: Callable[[], None]) -> Future[None]:
+        self._started = [self._thread.submit(torch.inference_mode()(compute))]
+        return self._started[0]
+
+    def _download(self, *tensors: Tensor) -> list[Tensor]:
+        self.settle()
+        staged, stream = self._stage("down", [(tuple(t.shape), t.dtype) for t in tensors]), self._device.compute
+        for room, tensor in zip(staged, tensors, strict=True):
+            stream.download(room.data, tensor.contiguous().view(-1).view(torch.uint8))
+        stream.record().synchronize()
+        return [room.tensor() for room in staged]
+
+    def _upload(self, computing: Future[None], staged: list[_Staged]) -> list[Tensor]:
+        computing.result()
+        tensors = [torch.empty(room.shape, dtype=room.dtype, device=self._device.torch_device) for room in staged]
+        for room, tensor in zip(staged, tensors, strict=True):
+            self._device.compute.upload(tensor.view(-1).view(torch.uint8), room.data)
+        return tensors
+
+    def _stage(self, way: str, forms: list[tuple[tuple[int, ...], torch.dtype]]) -> list[_Staged]:
+        sizes = [int(np.prod(shape)) * dtype.itemsize for shape, dtype in forms]
+        *starts, size_bytes = accumulate((round_up(size, _ALIGNMENT) for size in sizes), initial=0)
+        if size_bytes > len(self._buffers[way]):
+            self._buffers[way] = self._device.allocate_host(2 * size_bytes)
+        buffer = self._buffers[way]
+        return [_Staged(buffer[at : at + size], *form) for at, size, form in zip(starts, sizes, forms, strict=True)]

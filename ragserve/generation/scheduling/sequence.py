@@ -1,0 +1,98 @@
+"""One request as the scheduler sees it, and its part in one pass."""
+
+import hashlib
+import secrets
+from array import array
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from ragserve.generation.scheduling.pages import Key
+from ragserve.generation.speculation.prompt_lookup import Guess, Lookup
+from ragserve.kernels.carry import Carry
+from ragserve.placement.layout import PAGE_TOKENS
+from ragserve.records import FinishReason, Sampling
+
+
+class Sequence:
+    """The generation thread owns it once it is submitted. `on_token` returns whether that token ends the answer."""
+
+    def __init__(self, prompt: list[int], sampling: Sampling, on_token: Callable[[int], bool]) -> None:
+        self.tokens = list(prompt)
+        self.prompt_tokens = len(prompt)
+        self.sampling = sampling
+        self.seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
+        self.on_token = on_token
+        self.future: Future[FinishReason] = Future()
+        self.lookup = Lookup(self.tokens)
+        self.forget()
+        self.long_rope = False
+        self.salt = b""
+        self.passes = 0
+        self.arrived_at = self.due_at = 0.0
+        self.started_at: float | None = None
+        self._keys: list[Key] = []
+
+    def forget(self) -> None:
+        """Back to holding nothing."""
+        self.cached = 0  # Tokens that the state has taken in.
+        self.pages: list[int] = []
+        self.window_pages: list[int] = []
+        self.window_start = 0  # The number, in the sequence, of the first of `window_pages`.
+        self.slot: int | None = None
+        self.borrowed: list[int] = []  # Snapshots that the next pass reads or writes.
+        self.snapshot_at = 0
+        self.new_tokens = 0  # How many tokens the latest pass gave.
+
+    @property
+    def output(self) -> list[int]:
+        return self.tokens[self.prompt_tokens :]
+
+    @property
+    def output_tokens(self) -> int:
+        return len(self.tokens) - self.prompt_tokens
+
+    @property
+    def outstanding(self) -> int:
+        return len(self.tokens) - self.cached
+
+    @property
+    def decoding(self) -> bool:
+        return self.outstanding <= max(self.new_tokens, 1) and self.output_tokens > 0
+
+    def key(self, page: int) -> Key:
+        """The name of a full page. It covers all that the page's contents depend on."""
+        while len(self._keys) <= page:
+            start = len(self._keys) * PAGE_TOKENS
+            before = self._keys[-1] if self._keys else self.salt
+            text = before + array("q", self.tokens[start : start + PAGE_TOKENS]).tobytes()
+            self._keys.append(hashlib.blake2b(text, digest_size=16).digest())
+        return self._keys[page] + bytes([self.long_rope])
+
+
+@dataclass
+class Chunk:
+    """A pass computes `count` of the sequence's outstanding tokens, and then its `guesses`."""
+
+    sequence: Sequence
+    count: int
+    guesses: list[Guess]
+    carry: Carry | None = None
+
+    @property
+    def tokens(self) -> list[int]:
+        start = self.sequence.cached
+        return self.sequence.tokens[start : start + self.count] + [guess.token for guess in self.guesses]
+
+    @property
+    def size(self) -> int:
+        return self.count + len(self.guesses)
+
+    @property
+    def end(self) -> int:
+        return self.sequence.cached + self.size
+
+    @property
+    def sampled_tokens(self) -> int:
+        """How many of its last tokens are sampled."""
+        return 1 + len(self.guesses) if self.count == self.sequence.outstanding else 0

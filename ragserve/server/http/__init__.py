@@ -1,0 +1,1 @@
+"""What every request passes through: keys, admission, limits, bodies and errors."""

@@ -1,0 +1,102 @@
+"""Reads bodies and writes responses, each within its bounds of size and time."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import asdict
+from functools import partial
+from typing import Any, TypeVar
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from pydantic import BaseModel, ValidationError
+from pydantic_core import from_json
+
+from ragserve.config import suggestion
+from ragserve.server.http import limits
+from ragserve.server.http.errors import HttpError
+from ragserve.server.http.holding import hold, parsed_bytes
+from ragserve.units import format_size
+
+Body = TypeVar("Body", bound=BaseModel)
+
+_dumps = partial(json.dumps, default=asdict)
+
+
+async def read_chunks(request: web.Request, limit_bytes: int) -> AsyncIterator[bytes]:
+    too_large = HttpError(413, f"the body is larger than this route's limit of {format_size(limit_bytes)}")
+    if (request.content_length or 0) > limit_bytes:
+        raise too_large
+    if request.headers.get("Content-Encoding", "identity").lower() != "identity":
+        raise HttpError(415, "compressed bodies are not accepted; send it without Content-Encoding")
+    size_bytes = 0
+    try:
+        while chunk := await asyncio.wait_for(request.content.readany(), limits.STALL_S):
+            size_bytes += len(chunk)
+            if size_bytes > limit_bytes:
+                raise too_large
+            yield chunk
+    except TimeoutError:
+        raise HttpError(408, f"the body stopped arriving for {limits.STALL_S:g} s; send it again") from None
+    except (HttpProcessingError, web.RequestPayloadError):
+        raise HttpError(400, "the body's HTTP framing is broken; send it again") from None
+
+
+async def read_json(request: web.Request, model: type[Body]) -> Body:
+    """The body as `model`. A field that is null counts as not given."""
+    raw, declared_bytes = bytearray(), request.content_length or 0
+    hold(declared_bytes if declared_bytes <= limits.JSON_BYTES else 0)
+    async for chunk in read_chunks(request, limits.JSON_BYTES):
+        if not declared_bytes:
+            hold(len(chunk))
+        raw += chunk
+    hold(parsed_bytes(raw))
+    try:
+        values = from_json(raw.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings=False)
+    except ValueError as error:
+        raise HttpError(400, f"the body is not valid JSON in UTF-8: {error}") from None
+    if not isinstance(values, dict):
+        raise HttpError(400, "the body must be a JSON object")
+    if _is_deeper(values, limits.JSON_DEPTH):
+        raise HttpError(400, f"the body nests more than {limits.JSON_DEPTH} levels deep")
+    try:
+        return model.model_validate({name: value for name, value in values.items() if value is not None})
+    except ValidationError as error:
+        problem = error.errors(include_input=False)[0]
+        param = ".".join(map(str, problem["loc"]))[:200]
+        if problem["type"] == "extra_forbidden":
+            reason = f"not a parameter that this server supports{suggestion(param, model.model_fields)}"
+        else:
+            reason = problem["msg"].removeprefix("Value error, ")
+        raise HttpError(400, f"{param}: {reason}", param=param) from None
+
+
+def _is_deeper(value: Any, depth: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return depth == 0 or any(_is_deeper(child, depth - 1) for child in children)
+
+
+def json_response(value: object) -> web.Response:
+    """`value` may hold dataclasses."""
+    return web.json_response(value, dumps=_dumps)
+
+
+def sse(value: object, event: str | None = None) -> str:
+    """One server-sent event. JSON escapes every line break, so no text can end the event early."""
+    name = f"event: {event}\n" if event else ""
+    return f"{name}data: {_dumps(value)}\n\n"
+
+
+@asynccontextmanager
+async def dropping_stalled_reader(request: web.Request) -> AsyncIterator[None]:
+    """Closes the connection, and frees its buffer, if the writes inside have to wait too long."""
+    try:
+        async with asyncio.timeout(limits.STALL_S):
+            yield
+    except TimeoutError:
+        if request.transport is not None:
+            request.transport.abort()
+        raise ConnectionResetError("the client stopped reading") from None

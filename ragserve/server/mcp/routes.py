@@ -1,0 +1,87 @@
+"""Serves the agents' tools at POST /mcp, or over standard input and output."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import Mapping
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Literal
+
+from aiohttp import web
+from pydantic import BaseModel, ConfigDict, Field
+
+from ragserve.config import suggestion
+from ragserve.errors import BusyError, UsageError
+from ragserve.retrieval.sources import UPLOADS_FOLDER
+from ragserve.scope import EVERYTHING
+from ragserve.server.answers import Answers
+from ragserve.server.http.holding import holding
+from ragserve.server.http.keys import Caller, Places, caller_of
+from ragserve.server.http.wire import read_json
+from ragserve.server.mcp.tools import Tools
+from ragserve.server.metrics import Metrics
+from ragserve.server.question_log import QuestionLog
+from ragserve.units import MIB
+
+if TYPE_CHECKING:
+    from ragserve.pipeline import RagPipeline
+
+_SDK_BYTES = 40 * MIB
+_ROOM_TRIES, _ROOM_WAIT_S = 20, 0.25
+
+
+class RpcMessage(BaseModel):
+    """A JSON-RPC message of the Model Context Protocol, which its SDK checks."""
+
+    model_config = ConfigDict(extra="allow")
+
+    jsonrpc: Literal["2.0"]
+    id: Any = Field(None, examples=[1])
+    method: Any = Field(None, examples=["tools/list"])
+
+
+class McpRoutes:
+    def __init__(self, pipeline: RagPipeline, answers: Answers, log: QuestionLog) -> None:
+        self._pipeline, self._answers, self._log = pipeline, answers, log
+        self._has_sdk = False
+
+    async def mcp(self, request: web.Request) -> web.Response:
+        """The Model Context Protocol, as streamable HTTP without sessions."""
+        body = json.dumps((await read_json(request, RpcMessage)).model_dump(exclude_unset=True)).encode()
+        if not self._has_sdk:
+            await self._import_sdk()
+        from ragserve.server.mcp.protocol import respond
+
+        return await respond(Tools(self._pipeline, self._answers, self._log, caller_of(request)).call, request, body)
+
+    async def _import_sdk(self) -> None:
+        """Only a server that agents use pays for the SDK. Being refused its bytes has the guard make room for them."""
+        for _ in range(_ROOM_TRIES):
+            if (obstacle := self._pipeline.memory.obstacle(_SDK_BYTES)) is None:
+                await asyncio.to_thread(import_module, "ragserve.server.mcp.protocol")
+                self._has_sdk = True
+                return
+            await asyncio.sleep(_ROOM_WAIT_S)
+        raise BusyError(obstacle)
+
+
+def serve_stdio(pipeline: RagPipeline, key_name: str | None) -> None:
+    """Serves the folders of the key with this name, or else everything, until standard input closes."""
+    from ragserve.server.mcp import protocol
+
+    settings = pipeline.settings
+    pipeline.count()  # A missing index is reported at the start, and not by every tool.
+    places = Places(pipeline.documents() if key_name else (), settings.index.expanduser().resolve() / UPLOADS_FOLDER)
+    keys = {key.name: key for key in settings.keys}
+    if key_name is not None and key_name not in keys:
+        raise UsageError(f"no key is named {key_name!r}{suggestion(key_name, keys)}; give the --config that lists it")
+    caller = Caller(None, EVERYTHING, False, None) if key_name is None else places.caller(keys[key_name])
+    log = QuestionLog(settings.question_log)
+    answers = Answers(pipeline, Metrics(pipeline.status, lambda: 0), log)
+
+    async def call(name: str, arguments: Mapping[str, Any]) -> str:
+        with holding(pipeline.memory):
+            return await Tools(pipeline, answers, log, caller).call(name, arguments)
+
+    asyncio.run(protocol.serve_stdio(call))

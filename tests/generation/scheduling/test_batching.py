@@ -1,0 +1,96 @@
+import random
+from dataclasses import replace
+from statistics import fmean
+
+import pytest
+
+from ragserve.evaluation import poisson
+from ragserve.generation.scheduling.batching import Job, choose_compression, guess_gain_s, prefill_budget, search_batch
+from ragserve.placement.costs import PassCosts, RetrievalCosts, Work
+from ragserve.placement.forecast import Workload
+from ragserve.placement.layout import ExpertShape, Tuning
+from ragserve.profiler.simulation import Exchange, simulate
+from ragserve.units import MIB
+from tests.placement.shapes import MODEL, on_cpu, on_gpu
+
+CHOICES = ((1.0, False), (0.5, False), (0.25, True))
+
+
+def costs_of(planner):
+    return PassCosts(planner.model, planner.machine, planner.best(Workload(16)))
+
+
+COMPUTE_BOUND, TRANSFER_BOUND, FAST = costs_of(on_cpu(32)), costs_of(on_gpu(4, 4)), costs_of(on_gpu(24, 32))
+
+
+def exchanges(*sizes):
+    rng = random.Random(0)
+    return [Exchange.invented(prompt, answer, 0.0, rng) for prompt, answer in sizes]
+
+
+def test_a_pass_takes_all_that_fits_when_it_waits_on_weights_and_little_when_compute_is_the_limit():
+    jobs = [Job(0, 10)] * 3 + [Job(250, 15)] * 4
+    assert prefill_budget(jobs, 0, 1000, TRANSFER_BOUND) == 1000
+    assert 0 < prefill_budget(jobs, 0, 1000, COMPUTE_BOUND) <= 48
+
+
+def test_a_longer_backlog_gets_more_of_each_pass():
+    jobs = [Job(0, 10)] * 4 + [Job(250, 15)]
+    alone, busy = (prefill_budget(jobs, upstream, 1000, COMPUTE_BOUND) for upstream in (0, 30))
+    assert 0 < 4 * alone < busy
+
+
+def test_with_experts_a_prompt_goes_whole_and_waits_only_for_answers_that_end_soon():
+    experts = ExpertShape(64, 4, (8 * MIB,) * 32, 32 * 14_000_000)
+    model = replace(MODEL, block_bytes=(40 * MIB,) * 35, layer_weights=700_000_000, experts=experts)
+    costs = costs_of(replace(on_cpu(32), model=model))
+    assert [prefill_budget([Job(0, left), Job(800, 15)], 0, 1000, costs) for left in (10, 5000)] == [0, 800]
+
+
+def test_guesses_are_long_when_the_pass_waits_on_weights_and_none_when_compute_is_the_limit():
+    assert guess_gain_s(0.03, Work(100, 100), 16, False, TRANSFER_BOUND) > 0
+    assert guess_gain_s(0.4, Work(16, 16), 16, False, COMPUTE_BOUND) < 0
+
+
+def test_searches_are_batched_as_far_as_their_fixed_cost_repays():
+    assert [search_batch(waiting, 0.1, 0.01) for waiting in (1, 8, 40)] == [1, 8, 28]
+    assert search_batch(8, 0.001, 0.1) == 1
+
+
+@pytest.mark.parametrize(
+    ("costs", "others", "expected"),
+    [
+        (FAST, 0, (1.0, False)),
+        (TRANSFER_BOUND, 0, (1.0, False)),
+        (FAST, 60, (0.5, False)),
+        (COMPUTE_BOUND, 0, (0.25, True)),
+    ],
+)
+def test_context_is_cut_only_where_it_costs_latency_and_scored_only_where_that_pays(costs, others, expected):
+    assert choose_compression(CHOICES, 600, others, costs, RetrievalCosts(), Workload()) == expected
+
+
+def test_short_jobs_go_first():
+    long, short = simulate(on_cpu(32), exchanges((1500, 5), (60, 5)), [0.0, 0.0])
+    assert short < long / 3
+
+
+def test_a_long_job_does_not_starve_in_an_endless_overload_of_short_ones():
+    work = exchanges(*[(100, 2)] * 3, (400, 2), *[(100, 2)] * 200)
+    arrivals = [0.0] * 4 + [2.5 * number for number in range(200)]
+    latencies = simulate(on_cpu(32), work, arrivals)
+    assert latencies[3] < arrivals[-1] / 2 and latencies[-1] > latencies[4]
+
+
+@pytest.mark.parametrize(
+    ("planner", "rate"),
+    [(on_cpu(32), 0.07), (on_cpu(32), 0.11), (on_gpu(12, 32), 1.0), (on_gpu(24, 32), 8.0)],
+    ids=["cpu", "busy cpu", "streaming gpu", "busy gpu"],
+)
+def test_the_adaptive_policy_keeps_up_with_every_fixed_batch_size(planner, rate):
+    work, arrivals = exchanges(*[(100 + 40 * (n % 8), 10 + 7 * (n % 5)) for n in range(30)]), poisson(rate, 30)
+    means = {
+        batch: fmean(simulate(replace(planner, tuning=Tuning(batch=batch)), work, arrivals))
+        for batch in (None, 1, 4, 32)
+    }
+    assert means[None] <= 1.05 * min(means.values()) and means[None] < 0.9 * max(means.values())
