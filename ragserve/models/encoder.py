@@ -21,8 +21,7 @@ from ragserve.kernels.table import Activation, Batch, Kernels, Rotation, Scores,
 from ragserve.memory import heap
 from ragserve.models.rotary import Rotary
 from ragserve.placement.layout import PAGE_TOKENS
-from ragserve.weights.converting import in_8_bits
-from ragserve.weights.matrix import Matrix
+from ragserve.weights.matrix import Matrix, in_8_bits
 from ragserve.weights.reader import read_matrix, read_rows
 from ragserve.weights.safetensors import SINGLE_FILE, read_headers
 from ragserve.weights.stored import StoredTensor

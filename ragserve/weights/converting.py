@@ -10,12 +10,11 @@ from typing import BinaryIO
 
 import torch
 from filelock import FileLock
-from torch import Tensor
 
 from ragserve.errors import ModelError
 from ragserve.records import Progress
 from ragserve.units import format_size, round_up
-from ragserve.weights.formats import F32, Q8_0, Format
+from ragserve.weights.formats import Format
 from ragserve.weights.matrix import Matrix
 from ragserve.weights.reader import read_matrix
 from ragserve.weights.stored import StoredTensor, TensorSpec, WeightFile
@@ -39,17 +38,6 @@ class Scattered(StoredTensor):
 
 
 Wanted = Mapping[str, tuple[StoredTensor, Format]]
-
-
-def in_8_bits(weights: Tensor) -> Matrix:
-    """Float32 [rows, columns] as Q8_0, made in memory, unless its rows are not whole blocks."""
-    rows, columns = weights.shape
-    if columns % Q8_0.block_weights:
-        return Matrix(F32, weights.clone().flatten().view(torch.uint8), rows, columns)
-    blocks = weights.view(-1, Q8_0.block_weights)
-    scales = (blocks.abs().amax(1, keepdim=True) / 127).clamp_(min=2.0**-14).half()
-    codes = (blocks / scales).round_().to(torch.int8)
-    return Matrix(Q8_0, torch.cat([scales.view(torch.uint8), codes.view(torch.uint8)], 1).flatten(), rows, columns)
 
 
 def converted(matrices: Wanted, folder: Path, progress: Progress) -> dict[str, StoredTensor]:

@@ -69,6 +69,7 @@ class Layout:
     """The block's scale and offset are float16, at those bytes. With `exponent_scale` the scale is 2 ** (byte - 128).
 
     A block's offset is subtracted if it has `group_offsets`, and otherwise added.
+    A `mixed` block holds its weights times Hadamard's matrix, which is its own inverse.
     """
 
     codes: Field
@@ -78,6 +79,7 @@ class Layout:
     group_scales: Field | None = None
     group_offsets: Field | None = None
     exponent_scale: bool = False
+    mixed: bool = False
 
 
 @dataclass(frozen=True)
@@ -180,6 +182,12 @@ IQ4_XS = Format(
     ),
 )
 MXFP4 = Format("MXFP4", 39, 32, 17, Layout(Field(_packed(1, 4, 16), table=_DOUBLED_E2M1), 0, exponent_scale=True))
+
+Q8_MIXED = Format(
+    "Q8_MIXED", -2, 128, 130, Layout(Field(_packed(2, 8, 128), signed=True), 0, group_weights=128, mixed=True)
+)
+"""Ours, for encoders on a CPU. Inputs are mixed as well before they are rounded, which spreads an outlier over its
+block. So one scale serves four times as many values as in Q8_0, and products are both quicker and more accurate."""
 
 PLAIN = (F32, F16, BF16)
 QUANTIZED = (Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4)

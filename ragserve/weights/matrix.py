@@ -1,11 +1,12 @@
 """A weight matrix in memory, in its stored format, and its plain dequantisation: every kernel's oracle."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ragserve.weights.formats import Bits, Field, Format, Layout
+from ragserve.weights.formats import F32, Q8_MIXED, Bits, Field, Format, Layout
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,26 @@ def _dequantized(blocks: Tensor, layout: Layout, block_weights: int) -> Tensor:
         if layout.group_offsets:
             offset = -offset * _numbers(blocks, layout.group_offsets, groups)
         weights += offset[..., None]
-    return weights
+    return mixed(weights) if layout.mixed else weights
+
+
+def mixed(blocks: Tensor) -> Tensor:
+    """Each block, the last dimension, times Hadamard's matrix with rows of unit length."""
+    hadamard = blocks.new_ones(1, 1)
+    while len(hadamard) < blocks.shape[-1]:
+        hadamard = torch.cat([torch.cat([hadamard, sign * hadamard], 1) for sign in (1, -1)])
+    return blocks @ (hadamard / math.sqrt(len(hadamard)))
+
+
+def in_8_bits(weights: Tensor) -> Matrix:
+    """Float32 [rows, columns] as Q8_MIXED, unless its rows are not whole blocks."""
+    rows, columns = weights.shape
+    if columns % Q8_MIXED.block_weights:
+        return Matrix(F32, weights.clone().flatten().view(torch.uint8), rows, columns)
+    blocks = mixed(weights.view(-1, Q8_MIXED.block_weights))
+    scales = (blocks.abs().amax(1, keepdim=True) / 127).clamp_(min=2.0**-14).half()
+    codes = blocks.div_(scales).round_().to(torch.int8)
+    return Matrix(Q8_MIXED, torch.cat([scales.view(torch.uint8), codes.view(torch.uint8)], 1).flatten(), rows, columns)
 
 
 def _float16(blocks: Tensor, at: int) -> Tensor:

@@ -82,8 +82,6 @@ class Integers:
     codes, then what the weights' zero takes from their products, their sum, and their scale.
     """
 
-    slab_weights = 256
-
     def __init__(self, instructions: InstructionSet, format: Format, layout: Layout) -> None:
         self.block_weights, self.block_bytes, self.tile = (
             format.block_weights,
@@ -91,6 +89,7 @@ class Integers:
             instructions.integer_tile,
         )
         self.group_weights = size = layout.group_weights
+        self.slab_weights = max(256, 4 * size)
         self._instructions, self._layout, self._quads = instructions, layout, size // 4
         self._has_offset = layout.offset_at is not None
         self.operands, self.record_bytes = self._quads + 1 + self._has_offset, size + 12
@@ -101,6 +100,12 @@ class Integers:
 
     def write_records(self, inputs: Value, records: Value) -> None:
         code, size = inputs.code, self.group_weights
+        if self._layout.mixed:
+            values, inputs = code.load(inputs, F32, size), code.scratch(4 * size)
+            for step in (2**bit for bit in range(size.bit_length() - 1)):
+                signs = code.constant([-1.0 if at & step else 1.0 for at in range(size)], F32)
+                values = code.multiply_add(values, signs, values.pick([at ^ step for at in range(size)]))
+            code.store(inputs, values * size**-0.5)
         largest = Variable(code.constant(1e-30, F32, size))
         with code.loop(0, self.block_weights, size) as at:
             largest.value = code.max(code.on_floats("fabs", code.load(inputs + at * 4, F32, size)), largest.value)

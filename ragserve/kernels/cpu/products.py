@@ -18,7 +18,7 @@ from ragserve.kernels.cpu.blocks import BlockColumn
 from ragserve.kernels.cpu.instructions import InstructionSet
 from ragserve.kernels.cpu.ir import F32, I32, Code, Value, Variable, divide_up
 from ragserve.kernels.cpu.jit import compiled
-from ragserve.weights.formats import FORMATS, Format
+from ragserve.weights.formats import FORMATS, Q8_MIXED, Format
 from ragserve.weights.matrix import Matrix
 
 _JOB_ROWS = 64
@@ -32,9 +32,8 @@ Place = Callable[[Value], Value]
 
 
 def expands(instructions: InstructionSet, matrix: Matrix) -> bool:
-    return (
-        matrix.format not in FORMATS or matrix.transposed or matrix.columns % 32 > 0 or matrix.rows < instructions.lanes
-    )
+    is_known = matrix.format in FORMATS or matrix.format == Q8_MIXED
+    return not is_known or matrix.transposed or matrix.columns % 32 > 0 or matrix.rows < instructions.lanes
 
 
 def products(instructions: InstructionSet, x: Tensor, matrices: Sequence[Matrix]) -> list[Tensor]:
@@ -116,8 +115,8 @@ class Product:
     def first_record(self, slab: Value, token: Value) -> Value:
         return self._records + (slab * self.tokens + token) * _slab_record_bytes(self.arithmetic)
 
-    def write(self, token: Value, row: Value, values: Value) -> None:
-        self._code.store(self._out + (token * self.rows + row) * 4, values)
+    def place(self, token: Value, row: Value) -> Value:
+        return self._out + (token * self.rows + row) * 4
 
 
 class _Prefetcher:
@@ -170,7 +169,7 @@ def _from_blocks(code: Code, instructions: InstructionSet, format: Format) -> No
                     record = first_record + (block * product.block_groups + group) * arithmetic.record_bytes
                     arithmetic.multiply([arithmetic.unpack(column, group)], [record], [[total]])
             result.value = arithmetic.finish(total.value, first_record, result.value)
-        product.write(token, row, result.value)
+        code.store(product.place(token, row), result.value)
 
 
 class Panel:
@@ -190,19 +189,15 @@ class Panel:
         groups = product.block_groups
         block_steps = divide_up(tokens, tile_tokens) * groups + self._vectors * self._prefetcher.steps_for(groups)
         self._prefetcher.start(then, self.rows, product.blocks * block_steps)
-        with code.loop(0, tokens) as token:
-            code.store(self._result_address(token, 0), code.constant(0, F32, self.rows))
+        rows = [product.whole_vector(first_row + vector * lanes) for vector in range(self._vectors)]
         with code.loop(0, product.slabs) as slab:
             self._unpack(weights, first_row, slab)
             with code.loop(0, tokens, tile_tokens) as at:
                 count = code.min(tokens - at, tile_tokens)
                 for size in range(1, tile_tokens + 1):
                     with code.when((count >= size) & (count <= size)):
-                        self._multiply(slab, at, [product.first_record(slab, source(at + n)) for n in range(size)])
-        with code.loop(0, tokens) as token:
-            for vector in range(self._vectors):
-                values = code.load(self._result_address(token, vector), F32, lanes)
-                product.write(target(token), product.whole_vector(first_row + vector * lanes), values)
+                        records = [product.first_record(slab, source(at + n)) for n in range(size)]
+                        self._multiply(slab, at, records, lambda token, vector: product.place(target(token), rows[vector]))
 
     def _result_address(self, token: Value, vector: int) -> Value:
         return self._results + (token * self._vectors + vector) * 4 * self._lanes
@@ -217,8 +212,11 @@ class Panel:
                 for index in range(product.arithmetic.operands):
                     code.store(self._address(block * product.block_groups + group, index, vector), operands(index))
 
-    def _multiply(self, slab: Value, at: Value, first_records: list[Value]) -> None:
-        """Adds the slab's products for the tokens with these records, which are the job's from `at` on."""
+    def _multiply(self, slab: Value, at: Value, first_records: list[Value], place: Callable[[Value, int], Value]) -> None:
+        """Adds the slab's products for the tokens with these records, which are the job's from `at` on.
+
+        The last slab's sums go straight to their `place` in the output, so that arithmetic hides those writes.
+        """
         code, product, arithmetic = self._code, self._product, self._product.arithmetic
         totals = [[Variable(code.constant(0, F32, self._lanes)) for _ in first_records] for _ in range(self._vectors)]
         with code.loop(0, product.blocks_in(slab) * product.block_groups) as group:
@@ -228,7 +226,9 @@ class Panel:
         for vector, own in enumerate(totals):
             for token, (total, first_record) in enumerate(zip(own, first_records, strict=True)):
                 address = self._result_address(at + token, vector)
-                code.store(address, arithmetic.finish(total.value, first_record, code.load(address, F32, self._lanes)))
+                earlier = code.where(slab > 0, code.load(address, F32, self._lanes), 0.0)
+                address = code.where(slab + 1 < product.slabs, address, place(at + token, vector))
+                code.store(address, arithmetic.finish(total.value, first_record, earlier))
 
     def _operands(self, group: Value, vector: int) -> Operands:
         return lambda index: self._code.load(self._address(group, index, vector), I32, self._lanes)
