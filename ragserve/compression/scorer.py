@@ -11,21 +11,18 @@ from typing import TYPE_CHECKING
 
 from ragserve.errors import ModelError, first_line
 from ragserve.hub import fetch_helper
+from ragserve.models.encoder_tokens import MAX_TOKENS, PairTokenizer, Tokens
 from ragserve.records import Progress, no_progress
 from ragserve.slices import batches, pause
 from ragserve.units import round_up
 
 if TYPE_CHECKING:
     import torch
-    from tokenizers import Encoding, Tokenizer
-
-    from ragserve.models.encoder import Tokens
 
 Scorer = Callable[[Sequence[tuple[str, str]]], Sequence[float]]
 """Gives each (question, text) pair a logit, or gives no scores at all where it cannot read the text."""
 
-_PAIR_TOKENS, _QUESTION_TOKENS = 384, 96  # The most that is read.
-_BATCH_TOKENS = 512
+_PAIR_TOKENS = 384  # The most that is read.
 _READ_CHARS = 12 * _PAIR_TOKENS
 # oneDNN keeps a kernel for every shape it meets, so lengths are rounded up to keep the shapes few.
 _LENGTH_STEP = 16
@@ -51,14 +48,12 @@ def load_scorer(name: str, progress: Progress = no_progress) -> Scorer:
 
 
 def _load_encoder(folder: Path) -> Scorer:
-    from ragserve.models.encoder import Encoder, Tokens, load_tokenizer
+    from ragserve.models.encoder import Encoder
 
     encoder = Encoder.load(folder)
     if encoder.logits([Tokens([0])]).numel() != 1:
         raise ValueError(_NOT_A_SCORER)
-    tokenizer = load_tokenizer(folder)
-    unknown = next((n for n in map(tokenizer.token_to_id, ("[UNK]", "<unk>")) if n is not None), None)
-    return _CrossEncoder(encoder.logits, tokenizer, unknown, encoder.max_tokens, padded=False)
+    return _CrossEncoder(encoder.logits, PairTokenizer.load(folder), encoder.max_tokens, padded=False)
 
 
 def _load_with_library(folder: Path) -> Scorer:
@@ -79,7 +74,7 @@ def _load_with_library(folder: Path) -> Scorer:
     )
 
     @torch.inference_mode()
-    def logits(pairs: Sequence["Tokens"]) -> torch.Tensor:
+    def logits(pairs: Sequence[Tokens]) -> torch.Tensor:
         places = torch.arange(round_up(len(pairs[0].ids), _LENGTH_STEP))
         real = places < torch.tensor([[len(pair.ids)] for pair in pairs])  # [pairs, width]
         inputs = {
@@ -91,10 +86,8 @@ def _load_with_library(folder: Path) -> Scorer:
         }
         return model(**{name: inputs[name] for name in tokenizer.model_input_names}).logits
 
-    backend = tokenizer.backend_tokenizer
-    backend.no_padding()
-    backend.no_truncation()
-    return _CrossEncoder(logits, backend, tokenizer.unk_token_id, tokenizer.model_max_length, padded=True)
+    pair_tokenizer = PairTokenizer.of(tokenizer.backend_tokenizer, tokenizer.unk_token_id)
+    return _CrossEncoder(logits, pair_tokenizer, tokenizer.model_max_length, padded=True)
 
 
 class _CrossEncoder:
@@ -102,27 +95,26 @@ class _CrossEncoder:
 
     def __init__(
         self,
-        logits: Callable[[Sequence["Tokens"]], "torch.Tensor"],
-        tokenizer: "Tokenizer",
-        unknown: int | None,
+        logits: Callable[[Sequence[Tokens]], "torch.Tensor"],
+        tokenizer: PairTokenizer,
         max_tokens: int,
         padded: bool,
     ) -> None:
-        self._logits, self._tokenizer, self._unknown, self._padded = logits, tokenizer, unknown, padded
-        self._room = min(max_tokens, _PAIR_TOKENS) - tokenizer.num_special_tokens_to_add(is_pair=True)
+        self._logits, self._tokenizer, self._padded = logits, tokenizer, padded
+        self._max_tokens = min(max_tokens, _PAIR_TOKENS)
         self._lock = threading.Lock()  # Held for one batch, and never across a pause.
-        tokenizer.encode_special_tokens = True  # A [SEP] in a document is text.
 
     def __call__(self, pairs: Sequence[tuple[str, str]]) -> list[float]:
-        uses = Counter(text[:_READ_CHARS] for pair in pairs for text in pair)
+        uses = Counter(text for pair in pairs for text in pair)
         if not pairs or sum(count * self._spelling_margin(text) for text, count in uses.items()) < 0:
             return []
-        rows = [self._pair(question, text) for question, text in pairs]
+        tokens = {text: self._split(text) for text in uses}
+        rows = [self._tokenizer.pair(tokens[question], tokens[text], self._max_tokens) for question, text in pairs]
         lengths = [len(row.ids) for row in rows]
-        if sum(row.ids.count(self._unknown) for row in rows) > _MAX_UNKNOWN_SHARE * sum(lengths):
+        if sum(row.ids.count(self._tokenizer.unknown) for row in rows) > _MAX_UNKNOWN_SHARE * sum(lengths):
             return []
         scores: dict[int, float] = {}
-        for batch in batches(lengths, _BATCH_TOKENS, self._padded):
+        for batch in batches(lengths, MAX_TOKENS, self._padded):
             pause()
             with self._lock:
                 scores.update(zip(batch, self._logits([rows[row] for row in batch])[:, 0].tolist(), strict=True))
@@ -130,19 +122,9 @@ class _CrossEncoder:
 
     def _spelling_margin(self, text: str) -> float:
         """Below zero for words that the vocabulary can only spell out."""
-        words = _LETTERS.findall(text)
-        return len("".join(words).encode()) - _MIN_BYTES_PER_TOKEN * len(self._encode(" ".join(words)))
+        words = _LETTERS.findall(text[:_READ_CHARS])
+        return len("".join(words).encode()) - _MIN_BYTES_PER_TOKEN * len(self._split(" ".join(words)))
 
-    def _encode(self, text: str) -> "Encoding":
+    def _split(self, text: str) -> "array[int]":
         pause()
-        return self._tokenizer.encode(text[:_READ_CHARS], add_special_tokens=False)
-
-    def _pair(self, question: str, text: str) -> "Tokens":
-        """An array takes a thirtieth of the memory of an `Encoding`."""
-        from ragserve.models.encoder import Tokens
-
-        first, second = self._encode(question), self._encode(text)
-        first.truncate(min(_QUESTION_TOKENS, self._room // 2))
-        second.truncate(self._room - len(first))
-        pair = self._tokenizer.post_process(first, second)
-        return Tokens(array("i", pair.ids), pair.type_ids.count(0))
+        return array("i", self._tokenizer.split(text[:_READ_CHARS]))

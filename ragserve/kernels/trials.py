@@ -126,10 +126,12 @@ class Attending:
     windowed: bool
     capped: bool
     has_sinks: bool
+    ahead: int = 0
 
     def results(self, kernels: Kernels, noise: Noise) -> Iterator[Tensor]:
         heads, window, softcap = self.heads, 50 if self.windowed else None, 3.0 if self.capped else None
-        scores = Scores(heads.size**-0.5, window, softcap, noise(heads.heads).float() if self.has_sinks else None)
+        sinks = noise(heads.heads).float() if self.has_sinks else None
+        scores = Scores(heads.size**-0.5, window, softcap, sinks, self.ahead)
         for sizes in _BATCHES:
             batch = scattered_batch(sizes, 16, noise.device)
             cache = heads.empty_cache(batch)

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from tokenizers import Tokenizer
 from torch import Tensor
 from torch.nn import functional
 
@@ -19,15 +18,13 @@ from ragserve.kernels.cpu import cpu_kernels
 from ragserve.kernels.reference import ACTIVATIONS
 from ragserve.kernels.table import Activation, Batch, Kernels, Rotation, Scores, Span, page_shape
 from ragserve.memory import heap
+from ragserve.models.encoder_tokens import MAX_TOKENS, Tokens
 from ragserve.models.rotary import Rotary
 from ragserve.placement.layout import PAGE_TOKENS
 from ragserve.weights.matrix import Matrix, in_8_bits
 from ragserve.weights.reader import read_matrix, read_rows
 from ragserve.weights.safetensors import SINGLE_FILE, read_headers
 from ragserve.weights.stored import StoredTensor
-
-MAX_TOKENS = 512
-"""The most that is read of one text, which bounds the activations."""
 
 
 @dataclass(frozen=True)
@@ -79,14 +76,6 @@ FAMILIES = {
     "modernbert": Family("model.", _MODERN_BERT, pre_norm=True),
 }
 _ACTIVATIONS: dict[str, Activation] = {"gelu": "gelu", "silu": "silu"}
-
-
-@dataclass(frozen=True)
-class Tokens:
-    """One text, or one pair. The tokens from `second_at` on are of the second segment."""
-
-    ids: Sequence[int]
-    second_at: int = MAX_TOKENS
 
 
 @dataclass(frozen=True)
@@ -244,15 +233,3 @@ def _packed(lengths: Sequence[int]) -> Batch:
     tables = map(torch.from_numpy, (spans, pages, first_pages.repeat(tokens) * PAGE_TOKENS + positions, positions))
     span_table, page_table, slots, rotations = tables
     return Batch([Span(*row) for row in spans.tolist()], span_table, page_table, slots, rotations, (), span_table[:0])
-
-
-def load_tokenizer(folder: Path) -> Tokenizer:
-    """It neither pads nor truncates. Raises if transformers would make another of the same files."""
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    heap.trim()  # Parsing a large vocabulary takes several times what it keeps.
-    lower_case = json.loads((folder / "tokenizer_config.json").read_bytes()).get("do_lower_case", True)
-    if getattr(tokenizer.normalizer, "lowercase", lower_case) != lower_case:
-        raise ValueError("its tokenizer's files disagree")
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return tokenizer

@@ -11,20 +11,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
+from tokenizers import Tokenizer, normalizers
 
 from ragserve.errors import ModelError, first_line
 from ragserve.hub import fetch_helper
+from ragserve.models.encoder_tokens import MAX_TOKENS, Tokens, load_tokenizer
 from ragserve.records import Progress
 from ragserve.retrieval.database import Vectors
 from ragserve.slices import batches, pause
 from ragserve.units import round_up
 
 if TYPE_CHECKING:
-    from tokenizers import Tokenizer
-
     from ragserve.models.encoder import Encoder
 
-_BATCH_TOKENS = 512  # It bounds the activations, and larger batches are no faster on a CPU.
 _WIDTH_STEP = 16  # oneDNN keeps a kernel for each shape that it meets, so batches come in few widths.
 _PASSAGE_TOKENS = 256  # Longer passages blur their vector and fill the generator's window.
 _READ_CHARS_PER_TOKEN = 32  # The tokenizer takes memory for all that it is given, however little of it the model reads.
@@ -35,7 +34,7 @@ _E5 = re.compile(r"(?<![a-z0-9])e5-(small|base|large)(?!.*instruct)", re.IGNOREC
 
 
 class Embedder(Protocol):
-    tokenizer: "Tokenizer"
+    tokenizer: Tokenizer
     max_tokens: int
     passage_tokens: int
     """The most tokens that are embedded whole: title, text and special tokens."""
@@ -48,7 +47,7 @@ class Embedder(Protocol):
 class Network(Protocol):
     """A loaded model. Its tokenizer neither pads nor truncates."""
 
-    tokenizer: "Tokenizer"
+    tokenizer: Tokenizer
     max_tokens: int
     prompts: dict[str, str | None]
 
@@ -94,7 +93,7 @@ class PooledEncoder:
     """The commonest kind of embedder: an encoder of a known family, and then the first token or the mean."""
 
     def __init__(
-        self, encoder: "Encoder", tokenizer: "Tokenizer", max_tokens: int, prompts: dict[str, str | None], mean: bool
+        self, encoder: "Encoder", tokenizer: Tokenizer, max_tokens: int, prompts: dict[str, str | None], mean: bool
     ) -> None:
         self.tokenizer, self.max_tokens, self.prompts = tokenizer, max_tokens, prompts
         self._encoder, self._mean = encoder, mean
@@ -103,9 +102,6 @@ class PooledEncoder:
     @classmethod
     def load(cls, folder: Path) -> "PooledEncoder":
         """Raises, in any of several ways, unless the folder asks for nothing that this class does not do."""
-        from tokenizers import normalizers
-
-        from ragserve.models.encoder import Encoder, load_tokenizer
 
         def read(name: str) -> Any:
             return json.loads((folder / name).read_bytes())
@@ -124,7 +120,11 @@ class PooledEncoder:
             and not general.get("truncate_dim")
         ):
             raise ValueError("it is more than an encoder with pooling")
-        encoder, tokenizer = Encoder.load(folder), load_tokenizer(folder)
+        tokenizer = load_tokenizer(folder)  # First, so that its peak of memory is not on top of torch's.
+
+        from ragserve.models.encoder import Encoder
+
+        encoder = Encoder.load(folder)
         if options["do_lower_case"]:
             tokenizer.normalizer = normalizers.Sequence(
                 [normalizers.Lowercase(), *filter(None, [tokenizer.normalizer])]
@@ -134,10 +134,8 @@ class PooledEncoder:
         return loaded
 
     def encode(self, texts: list[str], prefix: str, task: str) -> Iterator[tuple[list[int], Vectors]]:
-        from ragserve.models.encoder import Tokens
-
         rows = [Tokens(self._tokenize(prefix + text)) for text in texts]
-        for batch in batches([len(row.ids) for row in rows], _BATCH_TOKENS, padded=False):
+        for batch in batches([len(row.ids) for row in rows], MAX_TOKENS, padded=False):
             pause()
             with self._lock:
                 pooled = self._encoder.pooled([rows[row] for row in batch], self._mean).numpy()
@@ -173,7 +171,7 @@ class LibraryEncoder:
             pause()
             lengths.append(round_up(min(len(self.tokenizer.encode(prefix + text)), self.max_tokens), step))
         encode = self._model.encode_query if task == "query" else self._model.encode_document
-        for batch in batches(lengths, _BATCH_TOKENS, padded=True):
+        for batch in batches(lengths, MAX_TOKENS, padded=True):
             pause()
             with self._lock, torch.autocast("cpu", torch.bfloat16, enabled=bf16):
                 vectors = encode(

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from ragserve.compression import Compressor, kept_text, load_scorer
@@ -6,6 +7,7 @@ from ragserve.hub import fetch_helper
 from ragserve.records import Source
 
 NAME = "cross-encoder/ms-marco-MiniLM-L6-v2"
+MULTILINGUAL = "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1"
 QUESTION = "How long is parental leave?"
 ANSWER = "New mothers and fathers may take sixteen weeks off."
 OTHERS = ["The canteen opens at noon.", "Visitors sign in at the front desk and wear a badge at all times.", "Hi."]
@@ -22,6 +24,22 @@ def test_batched_scores_match_sentence_transformers(scorer):
     pairs = [(QUESTION, text) for text in [*OTHERS, ANSWER, "Parental leave lasts a year. " * 20, *OTHERS * 4]]
     expected = CrossEncoder(str(fetch_helper(NAME)), device="cpu").predict(pairs)
     assert scorer(pairs) == pytest.approx(expected.tolist(), abs=0.15)
+
+
+def test_a_multilingual_scorer_matches_sentence_transformers_and_keeps_their_order():
+    from sentence_transformers import CrossEncoder
+
+    texts = [
+        ANSWER,
+        "员工可以休十六周的育儿假。",
+        "Отпуск длится\n шестнадцать недель. 𓀀",
+        "Die Kantine öffnet um 12 Uhr.",
+    ]
+    pairs = [("Wie lange dauert die Elternzeit?", text) for text in texts]
+    expected = CrossEncoder(str(fetch_helper(MULTILINGUAL)), device="cpu").predict(pairs)
+    scores = np.array(load_scorer(MULTILINGUAL)(pairs))
+    assert scores == pytest.approx(expected, abs=0.2)
+    assert scores.argsort().tolist() == expected.argsort().tolist()
 
 
 def test_a_scorer_that_is_of_no_known_family_runs_on_transformers(scorer, monkeypatch):

@@ -14,7 +14,7 @@ from ragserve.kernels.cpu import cpu_kernels, instructions, jit
 from ragserve.kernels.reference import REFERENCE
 from ragserve.kernels.samples import random_matrix
 from ragserve.weights.formats import F32, FORMATS, Q4_0, Q4_K, Q8_0, QUANTIZED
-from ragserve.weights.matrix import Matrix
+from ragserve.weights.matrix import Matrix, in_8_bits
 
 gguf = pytest.importorskip("gguf")
 PATHS = [option.name for option in instructions.supported()]
@@ -84,6 +84,19 @@ def test_no_byte_is_read_before_or_after_a_matrix(format):
         for x in torch.randn(4, matrix.columns).split([1, 3]):
             ours, expected = cpu_kernels("auto").products(x, [Matrix(format, placed, 21, matrix.columns), matrix])
             assert torch.equal(ours, expected)
+
+
+@every_path
+def test_mixed_blocks_lose_little_beside_an_outlier(path):
+    torch.manual_seed(0)
+    weights, x = torch.randn(50, 640), torch.randn(7, 640)
+    x[:, ::128], weights[:, ::128] = 100, 0  # Rounded as it stands, the rest of x would be a fifth wrong.
+    matrix = in_8_bits(weights)
+    assert relative_error(matrix.dense(torch.float32), weights) < 0.01
+    [product] = cpu_kernels(path).products(x, [matrix])
+    assert not cpu_kernels(path).expands(matrix)
+    assert relative_error(product, x @ weights.T) < 0.1
+    assert torch.equal(cpu_kernels(path).products(x[-1:], [matrix])[0], product[-1:])
 
 
 def test_matrices_of_several_formats_share_one_input():

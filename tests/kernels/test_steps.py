@@ -38,8 +38,10 @@ def test_gates_agree_even_far_from_zero(table, activation, tokens, width):
         (torch.float16, 2, 1, 64, Rotary(64, 1e4, interleaved=True), Scores(0.125)),
         (torch.bfloat16, 1, 3, 96, Rotary(48, 1e4), Scores(0.2, window=21)),
         (torch.float32, 2, 4, 16, None, Scores(0.5, window=280, softcap=2.0)),
+        (torch.float32, 2, 1, 32, Rotary(32, 1e4), Scores(0.2, window=9, ahead=8)),
+        (torch.float32, 1, 2, 32, None, Scores(0.2, ahead=512)),
     ],
-    ids=["plain", "window", "softcap"],
+    ids=["plain", "window", "softcap", "both-ways-in-a-window", "both-ways"],
 )
 def test_attention_agrees_on_scattered_pages(table, dtype, kv_heads, sharing, head_size, rotary, scores):
     kernels, device = table

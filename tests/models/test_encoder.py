@@ -9,7 +9,8 @@ import transformers
 from ragserve.kernels.cpu import cpu_kernels
 from ragserve.kernels.cpu.instructions import supported
 from ragserve.kernels.reference import REFERENCE
-from ragserve.models.encoder import Encoder, Tokens
+from ragserve.models.encoder import Encoder
+from ragserve.models.encoder_tokens import Tokens
 
 SIZES = {"vocab_size": 99, "hidden_size": 128, "num_attention_heads": 4, "intermediate_size": 256, "num_labels": 1}
 MODERN = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")} | {"local_attention": 16}

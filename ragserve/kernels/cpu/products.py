@@ -197,7 +197,9 @@ class Panel:
                 for size in range(1, tile_tokens + 1):
                     with code.when((count >= size) & (count <= size)):
                         records = [product.first_record(slab, source(at + n)) for n in range(size)]
-                        self._multiply(slab, at, records, lambda token, vector: product.place(target(token), rows[vector]))
+                        self._multiply(
+                            slab, at, records, lambda token, vector: product.place(target(token), rows[vector])
+                        )
 
     def _result_address(self, token: Value, vector: int) -> Value:
         return self._results + (token * self._vectors + vector) * 4 * self._lanes
@@ -212,7 +214,9 @@ class Panel:
                 for index in range(product.arithmetic.operands):
                     code.store(self._address(block * product.block_groups + group, index, vector), operands(index))
 
-    def _multiply(self, slab: Value, at: Value, first_records: list[Value], place: Callable[[Value, int], Value]) -> None:
+    def _multiply(
+        self, slab: Value, at: Value, first_records: list[Value], place: Callable[[Value, int], Value]
+    ) -> None:
         """Adds the slab's products for the tokens with these records, which are the job's from `at` on.
 
         The last slab's sums go straight to their `place` in the output, so that arithmetic hides those writes.

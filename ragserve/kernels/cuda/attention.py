@@ -95,9 +95,9 @@ def rotate_and_store(
     return out
 
 
-@triton.jit(do_not_specialize=["table_pages", "window", "splits"])
+@triton.jit(do_not_specialize=["table_pages", "window", "ahead", "splits"])
 def attend_kernel(
-    queries, out, parts, cache, sinks, spans, tables, table_pages, window, splits, scale, softcap,
+    queries, out, parts, cache, sinks, spans, tables, table_pages, window, ahead, splits, scale, softcap,
     heads: tl.constexpr, capped: tl.constexpr, tile_queries: tl.constexpr, tile_keys: tl.constexpr,
 ):  # fmt: skip
     """The heads that share keys are so many more queries. The softmax is kept running over tiles of keys.
@@ -116,7 +116,8 @@ def attend_kernel(
         query = tl.load(queries + own[:, None] * heads.size + at[None, :], at[None, :] < heads.size, other=0.0)
         query_at = (position + token)[:, None]
 
-        last = position + (tl.minimum(first + tile_queries, count) - 1) // heads.sharing
+        last = position + (tl.minimum(first + tile_queries + ahead * heads.sharing, count) - 1) // heads.sharing
+        seen_to = tl.minimum(query_at + ahead, last)
         begin, end = tl.maximum(position + first // heads.sharing - window + 1, 0) // tile_keys, last // tile_keys + 1
         stretch = (end - begin + splits - 1) // splits
         largest, mass = tl.full((tile_queries,), -1e30, tl.float32), tl.zeros((tile_queries,), tl.float32)
@@ -137,7 +138,7 @@ def attend_kernel(
                 scores *= tl.load(_scales(sheet, place, heads))[None, :]
             if capped:
                 scores = softcap - 2 * softcap / (tl.exp(tl.minimum(2 * scores / softcap, 80.0)) + 1)
-            scores = tl.where((key_at[None, :] <= query_at) & (key_at[None, :] > query_at - window), scores, -3e38)
+            scores = tl.where((key_at[None, :] <= seen_to) & (key_at[None, :] > query_at - window), scores, -3e38)
             top = tl.maximum(largest, tl.max(scores, 1))
             weights, shrink = tl.exp(scores - top[:, None]), tl.exp(largest - top)
             largest, mass, sheet = top, mass * shrink + tl.sum(weights, 1), sheet + heads.sheet_values
@@ -183,7 +184,7 @@ def attend(card: Card, queries: Tensor, cache: Tensor, batch: Batch, scores: Sco
         parts = queries.new_empty(queries.numel() // heads.size, splits, heads.size + 4, dtype=torch.float32)
     attend_kernel[-(-most // tile_queries) * splits, heads.kv_heads, sequences](
         *(queries, out, parts, cache, scores.sinks, batch.span_table, batch.pages, batch.pages.stride(0)),
-        *(scores.window or 2**30, splits, scores.scale, scores.softcap or 0.0),
+        *(scores.window or 2**30, scores.ahead, splits, scores.scale, scores.softcap or 0.0),
         *(heads, scores.softcap is not None, tile_queries, tile_keys),
         num_warps=4 if heads.padded <= 128 and card.has_tensor_cores(queries.dtype) else 8,
         maxnreg=255,  # Left to itself, the assembler spills a little to fit one more program.

@@ -1,0 +1,78 @@
+"""Text as an encoder's tokens. Nothing here needs torch."""
+
+import json
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from ragserve.memory import heap
+
+MAX_TOKENS = 512
+"""The most that is read of one text, or computed at once on a CPU, which bounds the activations."""
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """One text, or one pair. The tokens from `second_at` on are of the second segment."""
+
+    ids: Sequence[int]
+    second_at: int = MAX_TOKENS
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    """It neither pads nor truncates. Raises if transformers would make another of the same files."""
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    heap.trim()  # Parsing a large vocabulary takes five times what it keeps.
+    lower_case = json.loads((folder / "tokenizer_config.json").read_bytes()).get("do_lower_case", True)
+    if getattr(tokenizer.normalizer, "lowercase", lower_case) != lower_case:
+        raise ValueError("its tokenizer's files disagree")
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
+@dataclass(frozen=True)
+class PairTokenizer:
+    """`split` gives a text's own tokens, and takes a [SEP] in it for text. `marks` go before, between and after."""
+
+    split: Callable[[str], list[int]]
+    marks: Sequence[list[int]]
+    unknown: int | None
+    has_segments: bool = False
+
+    @classmethod
+    def load(cls, folder: Path) -> "PairTokenizer":
+        kind = json.loads((folder / "tokenizer_config.json").read_bytes()).get("tokenizer_class", "")
+        if not (kind.startswith("XLMRoberta") and (file := folder / "sentencepiece.bpe.model").exists()):
+            tokenizer = load_tokenizer(folder)
+            return cls.of(tokenizer, next(filter(None, map(tokenizer.token_to_id, ("[UNK]", "<unk>"))), None))
+        from sentencepiece import SentencePieceProcessor
+
+        # `tokenizers` would hold this vocabulary in 272 MiB, and this takes 39. XLM-R numbers the pieces one higher.
+        pieces = SentencePieceProcessor(str(file))
+        return cls(lambda text: [n + 1 if n else 3 for n in pieces.encode(text)], ([0], [2, 2], [2]), unknown=3)
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, unknown: int | None) -> "PairTokenizer":
+        tokenizer.encode_special_tokens = True
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        sample, seen = tokenizer.encode("a", "b"), 0
+        marks: list[list[int]] = [[], [], []]
+        for token, text in zip(sample.ids, sample.sequence_ids, strict=True):
+            if text is None:
+                marks[seen].append(token)
+            else:
+                seen = text + 1
+        has_segments = any(sample.type_ids)
+        return cls(lambda text: tokenizer.encode(text, add_special_tokens=False).ids, marks, unknown, has_segments)
+
+    def pair(self, first: Sequence[int], second: Sequence[int], max_tokens: int) -> Tokens:
+        """The first gets a quarter of `max_tokens` at most, and the second the rest."""
+        before, between, after = self.marks
+        opening = [*before, *first[: max_tokens // 4], *between]
+        ids = array("i", [*opening, *second[: max_tokens - len(opening) - len(after)], *after])
+        return Tokens(ids, len(opening) if self.has_segments else len(ids))
