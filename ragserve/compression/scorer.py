@@ -14,7 +14,6 @@ from ragserve.hub import fetch_helper
 from ragserve.models.encoder_tokens import MAX_TOKENS, PairTokenizer, Tokens
 from ragserve.records import Progress, no_progress
 from ragserve.slices import batches, pause
-from ragserve.units import round_up
 
 if TYPE_CHECKING:
     import torch
@@ -24,8 +23,6 @@ Scorer = Callable[[Sequence[tuple[str, str]]], Sequence[float]]
 
 _PAIR_TOKENS = 384  # The most that is read.
 _READ_CHARS = 12 * _PAIR_TOKENS
-# oneDNN keeps a kernel for every shape it meets, so lengths are rounded up to keep the shapes few.
-_LENGTH_STEP = 16
 _MAX_UNKNOWN_SHARE = 0.15
 # Bytes of letters to a token: over 4 in a language of the vocabulary, 2.7 for German in an English one (where scores
 # still help), and 2 or less for an alphabet that it can only spell out.
@@ -47,13 +44,18 @@ def load_scorer(name: str, progress: Progress = no_progress) -> Scorer:
         ) from error
 
 
+def work_bytes_of(scorer: Scorer) -> int:
+    """The most that its activations take, as far as that is known."""
+    return scorer.work_bytes or 0 if isinstance(scorer, _CrossEncoder) else 0
+
+
 def _load_encoder(folder: Path) -> Scorer:
     from ragserve.models.encoder import Encoder
 
     encoder = Encoder.load(folder)
     if encoder.logits([Tokens([0])]).numel() != 1:
         raise ValueError(_NOT_A_SCORER)
-    return _CrossEncoder(encoder.logits, PairTokenizer.load(folder), encoder.max_tokens, padded=False)
+    return _CrossEncoder(encoder.logits, PairTokenizer.load(folder), encoder.max_tokens, encoder.work_bytes)
 
 
 def _load_with_library(folder: Path) -> Scorer:
@@ -75,7 +77,7 @@ def _load_with_library(folder: Path) -> Scorer:
 
     @torch.inference_mode()
     def logits(pairs: Sequence[Tokens]) -> torch.Tensor:
-        places = torch.arange(round_up(len(pairs[0].ids), _LENGTH_STEP))
+        places = torch.arange(pairs[0].room)  # oneDNN keeps a kernel for every shape, so they are kept few.
         real = places < torch.tensor([[len(pair.ids)] for pair in pairs])  # [pairs, width]
         inputs = {
             "input_ids": torch.tensor(
@@ -87,20 +89,20 @@ def _load_with_library(folder: Path) -> Scorer:
         return model(**{name: inputs[name] for name in tokenizer.model_input_names}).logits
 
     pair_tokenizer = PairTokenizer.of(tokenizer.backend_tokenizer, tokenizer.unk_token_id)
-    return _CrossEncoder(logits, pair_tokenizer, tokenizer.model_max_length, padded=True)
+    return _CrossEncoder(logits, pair_tokenizer, tokenizer.model_max_length, None)
 
 
 class _CrossEncoder:
-    """`logits` takes a batch of pairs, the longest first."""
+    """`logits` takes a batch of pairs, the longest first. `work_bytes` is None for the library, which pads them."""
 
     def __init__(
         self,
         logits: Callable[[Sequence[Tokens]], "torch.Tensor"],
         tokenizer: PairTokenizer,
         max_tokens: int,
-        padded: bool,
+        work_bytes: int | None,
     ) -> None:
-        self._logits, self._tokenizer, self._padded = logits, tokenizer, padded
+        self._logits, self._tokenizer, self.work_bytes = logits, tokenizer, work_bytes
         self._max_tokens = min(max_tokens, _PAIR_TOKENS)
         self._lock = threading.Lock()  # Held for one batch, and never across a pause.
 
@@ -110,11 +112,11 @@ class _CrossEncoder:
             return []
         tokens = {text: self._split(text) for text in uses}
         rows = [self._tokenizer.pair(tokens[question], tokens[text], self._max_tokens) for question, text in pairs]
-        lengths = [len(row.ids) for row in rows]
-        if sum(row.ids.count(self._tokenizer.unknown) for row in rows) > _MAX_UNKNOWN_SHARE * sum(lengths):
+        unknown = sum(row.ids.count(self._tokenizer.unknown) for row in rows)
+        if unknown > _MAX_UNKNOWN_SHARE * sum(len(row.ids) for row in rows):
             return []
         scores: dict[int, float] = {}
-        for batch in batches(lengths, MAX_TOKENS, self._padded):
+        for batch in batches([row.room for row in rows], MAX_TOKENS, padded=self.work_bytes is None):
             pause()
             with self._lock:
                 scores.update(zip(batch, self._logits([rows[row] for row in batch])[:, 0].tolist(), strict=True))

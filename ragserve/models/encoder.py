@@ -4,7 +4,8 @@ transformers would run them too, but takes longer to import than torch does. An 
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ragserve.device.base import Device
 from ragserve.kernels.cpu import cpu_kernels
 from ragserve.kernels.reference import ACTIVATIONS
 from ragserve.kernels.table import Activation, Batch, Kernels, Rotation, Scores, Span, page_shape
+from ragserve.kernels.trials import Attending, Heads, Storing, Trial
 from ragserve.memory import heap
 from ragserve.models.encoder_tokens import MAX_TOKENS, Tokens
 from ragserve.models.rotary import Rotary
-from ragserve.placement.layout import PAGE_TOKENS
+from ragserve.placement.layout import PAGE_TOKENS, pages_for
+from ragserve.weights.formats import PLAIN
 from ragserve.weights.matrix import Matrix, in_8_bits
 from ragserve.weights.reader import read_matrix, read_rows
 from ragserve.weights.safetensors import SINGLE_FILE, read_headers
@@ -76,12 +80,9 @@ FAMILIES = {
     "modernbert": Family("model.", _MODERN_BERT, pre_norm=True),
 }
 _ACTIVATIONS: dict[str, Activation] = {"gelu": "gelu", "silu": "silu"}
+_GPU_BATCH_TOKENS = 4096
 
-
-@dataclass(frozen=True)
-class _Layer:
-    scores: Scores
-    rotation: Rotation | None
+_Layer = tuple[Scores, Rotation | None]
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,8 @@ class Encoder:
     _words: StoredTensor
     _matrices: Mapping[str, Matrix]
     _vectors: Mapping[str, Tensor]
+    batch_tokens: int = MAX_TOKENS
+    _computing: Callable[[], AbstractContextManager[object]] = torch.inference_mode
 
     @classmethod
     def load(cls, folder: Path) -> "Encoder":
@@ -131,30 +134,75 @@ class Encoder:
         return min(self.config["max_position_embeddings"] - self._first_position, MAX_TOKENS)
 
     @property
+    def work_bytes(self) -> int:
+        """The most that a batch's activations take: nine as wide as the model, with the pages, and three wide ones."""
+        return self.batch_tokens * 4 * (9 * self.config["hidden_size"] + 3 * self.config["intermediate_size"])
+
+    @property
     def _first_position(self) -> int:
         return self.config["pad_token_id"] + 1 if self._family.positions_follow_padding else 0
 
-    @torch.inference_mode()
+    def bytes_on(self, device: Device) -> int:
+        """What `on` takes of a GPU's memory."""
+        weights = sum(m.rows * m.columns for m in self._matrices.values()) + sum(
+            map(torch.numel, self._vectors.values())
+        )
+        return weights * _dtype_on(device).itemsize + replace(self, batch_tokens=_GPU_BATCH_TOKENS).work_bytes
+
+    def trials(self, device: Device) -> tuple[list[Trial], torch.dtype]:
+        """What `on` will ask of a GPU's kernels."""
+        count, dtype = self.config["num_attention_heads"], _dtype_on(device)
+        heads = Heads(count, count, self.config["hidden_size"] // count, dtype)
+        return [
+            Storing(heads, heads.size * self._family.pre_norm, False),
+            Attending(heads, True, False, False, 49),
+        ], dtype
+
+    def on(self, device: Device) -> "Encoder":
+        """A copy that computes on a GPU, where plain 16-bit products are the quickest for so many tokens."""
+        place, dtype = device.torch_device, _dtype_on(device)
+        format = next(format for format in PLAIN if format.dtype == dtype)
+
+        def moved(tensor: Tensor) -> Tensor:
+            with device.computing():
+                return tensor.to(place, copy=True)
+
+        matrices = {
+            key: replace(matrix, format=format, data=moved(matrix.dense(dtype).flatten().view(torch.uint8)))
+            for key, matrix in self._matrices.items()
+        }
+        vectors = {key: moved(vector.to(dtype)) for key, vector in self._vectors.items()}
+        layers = [(scores, own and replace(own, table=moved(own.table))) for scores, own in self._layers]
+        copy = replace(self, _matrices=matrices, _vectors=vectors, _layers=layers)
+        return replace(copy, kernels=device.kernels, batch_tokens=_GPU_BATCH_TOKENS, _computing=device.computing)
+
     def pooled(self, texts: Sequence[Tokens], mean: bool) -> Tensor:
-        """Each text's last hidden state, [texts, width]: that of its first token, or the `mean` of all."""
+        """Each text's last hidden state, float32 [texts, width]: that of its first token, or the `mean` of all."""
+        with self._computing():
+            hidden = self._hidden_states(texts, only_first=not mean).float()
+            if mean:
+                hidden = torch.stack([own.mean(0) for own in hidden.split([len(text.ids) for text in texts])])
+            return hidden.cpu()
+
+    def _hidden_states(self, texts: Sequence[Tokens], only_first: bool) -> Tensor:
         kernels, heads = self.kernels, self.config["num_attention_heads"]
-        batch = _packed([len(text.ids) for text in texts])
+        batch = _packed([len(text.ids) for text in texts], self._vectors["first_norm"].device)
         residual = hidden = self._norm("first_norm", self._embedded(texts, batch))
         shape = page_shape(heads, PAGE_TOKENS, hidden.shape[1] // heads, hidden.dtype)
-        cache = hidden.new_zeros(sum(-(-span.tokens // PAGE_TOKENS) for span in batch.spans), *shape)
-        for number, layer in enumerate(self._layers):
+        cache = hidden.new_zeros(sum(pages_for(span.tokens) for span in batch.spans), *shape)
+        for number, (scores, rotation) in enumerate(self._layers):
             is_last = number + 1 == len(self._layers)
             queries, keys, values = self._linear(hidden, number, "query", "key", "value")
-            queries = kernels.rotate_and_store(queries, keys, values, cache, batch, layer.rotation)
-            attended = kernels.attend(queries, cache, batch, layer.scores)
+            queries = kernels.rotate_and_store(queries, keys, values, cache, batch, rotation)
+            branch = kernels.attend(queries, cache, batch, scores)
             del queries, keys, values
-            if is_last and not mean:  # Nothing reads the other tokens again.
-                attended, residual = attended[batch.span_table[:, 0]], residual[batch.span_table[:, 0]]
-            [branch] = self._linear(attended, number, "output")
+            if is_last and only_first:  # Nothing reads the other tokens again.
+                branch, residual = branch[batch.span_table[:, 0]], residual[batch.span_table[:, 0]]
+            [branch] = self._linear(branch, number, "output")
             residual, hidden = self._add(residual, branch, f"{number}.attended_norm")
             norm = "last_norm" if is_last and self._family.pre_norm else f"{number}.fed_norm"
             residual, hidden = self._add(residual, self._feed_forward(hidden, number), norm)
-        return torch.stack([own.mean(0) for own in hidden.split([s.tokens for s in batch.spans])]) if mean else hidden
+        return hidden
 
     def logits(self, texts: Sequence[Tokens]) -> Tensor:
         """A classifier's output, [texts, labels]."""
@@ -171,10 +219,11 @@ class Encoder:
         distinct, places = np.unique(np.concatenate([text.ids for text in texts]), return_inverse=True)
         rows = np.empty((len(distinct), self._words.size_bytes // self._words.shape[0]), np.uint8)
         read_rows(self._words, dict(enumerate(distinct.tolist())), rows)
-        hidden = self._words.rows(0, len(rows)).matrix(torch.from_numpy(rows)).dense(torch.float32)[places]
+        words = self._words.rows(0, len(rows)).matrix(torch.from_numpy(rows)).dense(torch.float32)
+        hidden = words[places].to(self._vectors["first_norm"])
         if "positions" in self._family.names:
-            segments = np.concatenate([np.arange(len(text.ids)) >= text.second_at for text in texts])
-            hidden += self._vectors["segments"][segments.astype(np.int64)]
+            second_at = torch.tensor(np.repeat([text.second_at for text in texts], [len(text.ids) for text in texts]))
+            hidden += self._vectors["segments"][(batch.rotations >= second_at.to(hidden.device)).long()]
             hidden += self._vectors["positions"][batch.rotations + self._first_position]
         return hidden
 
@@ -202,12 +251,16 @@ class Encoder:
         return functional.layer_norm(hidden, weight.shape, weight, bias, epsilon)
 
 
+def _dtype_on(device: Device) -> torch.dtype:
+    return device.precision(None, overflows_float16=True).activations
+
+
 def _layers_of(config: dict[str, Any]) -> list[_Layer]:
     """ModernBERT's layers alternate between the whole text and a window, each with rotary positions of its own."""
     size, count = config["hidden_size"] // config["num_attention_heads"], config["num_hidden_layers"]
     whole = Scores(size**-0.5, ahead=MAX_TOKENS)
     if "local_attention" not in config:
-        return [_Layer(whole, None)] * count
+        return [(whole, None)] * count
     reach, layers = config["local_attention"] // 2, {}
     for kind, old_key, scores in (
         ("full_attention", "global_rope_theta", whole),
@@ -217,19 +270,19 @@ def _layers_of(config: dict[str, Any]) -> list[_Layer]:
         if rope.get("rope_type", "default") != "default":
             raise ValueError("its positions are stretched")
         table = torch.from_numpy(Rotary(size, rope["rope_theta"]).table(size, MAX_TOKENS, {}))
-        layers[kind] = _Layer(scores, Rotation(table, size, interleaved=False))
+        layers[kind] = scores, Rotation(table, size, interleaved=False)
     every = config.get("global_attn_every_n_layers", 3)
     kinds = config.get("layer_types") or ["sliding_attention" if n % every else "full_attention" for n in range(count)]
     return [layers[kind] for kind in kinds]
 
 
-def _packed(lengths: Sequence[int]) -> Batch:
+def _packed(lengths: Sequence[int], device: torch.device) -> Batch:
     """Texts end to end, each of which begins a page."""
     tokens, page_counts = np.array(lengths), -(-np.array(lengths) // PAGE_TOKENS)
     firsts, first_pages = tokens.cumsum() - tokens, page_counts.cumsum() - page_counts
     positions = np.arange(tokens.sum()) - firsts.repeat(tokens)
     spans = np.stack([firsts, tokens, 0 * tokens], 1)
     pages = first_pages[:, None] + np.arange(page_counts.max())
-    tables = map(torch.from_numpy, (spans, pages, first_pages.repeat(tokens) * PAGE_TOKENS + positions, positions))
-    span_table, page_table, slots, rotations = tables
+    tables = spans, pages, first_pages.repeat(tokens) * PAGE_TOKENS + positions, positions
+    span_table, page_table, slots, rotations = (torch.from_numpy(table).to(device) for table in tables)
     return Batch([Span(*row) for row in spans.tolist()], span_table, page_table, slots, rotations, (), span_table[:0])

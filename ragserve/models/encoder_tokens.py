@@ -9,6 +9,8 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from ragserve.memory import heap
+from ragserve.placement.layout import PAGE_TOKENS
+from ragserve.units import round_up
 
 MAX_TOKENS = 512
 """The most that is read of one text, or computed at once on a CPU, which bounds the activations."""
@@ -20,6 +22,11 @@ class Tokens:
 
     ids: Sequence[int]
     second_at: int = MAX_TOKENS
+
+    @property
+    def room(self) -> int:
+        """What it takes of a batch, in which its keys and values fill whole pages."""
+        return round_up(len(self.ids), PAGE_TOKENS)
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:

@@ -22,6 +22,7 @@ from ragserve.slices import batches, pause
 from ragserve.units import round_up
 
 if TYPE_CHECKING:
+    from ragserve.device.base import Device
     from ragserve.models.encoder import Encoder
 
 _WIDTH_STEP = 16  # oneDNN keeps a kernel for each shape that it meets, so batches come in few widths.
@@ -59,21 +60,28 @@ class Network(Protocol):
 
 
 class SentenceEmbedder:
-    def __init__(self, encoder: Network, query_prefix: str, passage_prefix: str) -> None:
-        self._encoder = encoder
+    def __init__(self, network: Network, query_prefix: str, passage_prefix: str) -> None:
+        self.network = network
         self._query_prefix = query_prefix
         self._passage_prefix = passage_prefix
-        self.tokenizer = encoder.tokenizer
+        self.tokenizer = network.tokenizer
         prefix_tokens = len(self.tokenizer.encode(passage_prefix, add_special_tokens=False))
-        self.max_tokens = encoder.max_tokens
-        self.passage_tokens = min(encoder.max_tokens, _PASSAGE_TOKENS) - prefix_tokens
+        self.max_tokens = network.max_tokens
+        self.passage_tokens = min(network.max_tokens, _PASSAGE_TOKENS) - prefix_tokens
 
     def as_first_released(self) -> "SentenceEmbedder | None":
         """The same model as it ran for an index of format 1, if that differs: it did not know the `corpus` prompt."""
-        prompts = self._encoder.prompts
+        prompts = self.network.prompts
         if self._passage_prefix != prompts.get("corpus") or prompts.get("document") or prompts.get("passage"):
             return None
-        return SentenceEmbedder(self._encoder, self._query_prefix, "")
+        return SentenceEmbedder(self.network, self._query_prefix, "")
+
+    def on(self, device: "Device") -> "SentenceEmbedder":
+        """The same model on a GPU. It must have an `encoder_of`."""
+        own = self.network
+        assert isinstance(own, PooledEncoder)
+        network = PooledEncoder(own.encoder.on(device), own.tokenizer, own.max_tokens, own.prompts, own.mean)
+        return SentenceEmbedder(network, self._query_prefix, self._passage_prefix)
 
     def embed_queries(self, texts: Sequence[str]) -> Vectors:
         return self._embed(texts, self._query_prefix, "query")
@@ -84,7 +92,7 @@ class SentenceEmbedder:
     def _embed(self, texts: Sequence[str], prefix: str, task: str) -> Vectors:
         texts = [text[: _READ_CHARS_PER_TOKEN * self.max_tokens] for text in texts]
         vectors: dict[int, Vectors] = {}
-        for batch, encoded in self._encoder.encode(texts, prefix, task):
+        for batch, encoded in self.network.encode(texts, prefix, task):
             vectors.update(zip(batch, encoded, strict=True))
         return np.array([vectors[row] for row in range(len(texts))], np.float32)
 
@@ -96,7 +104,7 @@ class PooledEncoder:
         self, encoder: "Encoder", tokenizer: Tokenizer, max_tokens: int, prompts: dict[str, str | None], mean: bool
     ) -> None:
         self.tokenizer, self.max_tokens, self.prompts = tokenizer, max_tokens, prompts
-        self._encoder, self._mean = encoder, mean
+        self.encoder, self.mean = encoder, mean
         self._lock = threading.Lock()  # Held for one batch, so a question waits for one batch of an ingest at most.
 
     @classmethod
@@ -135,10 +143,10 @@ class PooledEncoder:
 
     def encode(self, texts: list[str], prefix: str, task: str) -> Iterator[tuple[list[int], Vectors]]:
         rows = [Tokens(self._tokenize(prefix + text)) for text in texts]
-        for batch in batches([len(row.ids) for row in rows], MAX_TOKENS, padded=False):
+        for batch in batches([row.room for row in rows], self.encoder.batch_tokens, padded=False):
             pause()
             with self._lock:
-                pooled = self._encoder.pooled([rows[row] for row in batch], self._mean).numpy()
+                pooled = self.encoder.pooled([rows[row] for row in batch], self.mean).numpy()
             yield batch, pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
 
     def _tokenize(self, text: str) -> "array[int]":
@@ -185,17 +193,23 @@ class LibraryEncoder:
             yield batch, vectors
 
 
+def encoder_of(embedder: Embedder) -> "Encoder | None":
+    """None for a model that sentence-transformers runs."""
+    network = embedder.network if isinstance(embedder, SentenceEmbedder) else None
+    return network.encoder if isinstance(network, PooledEncoder) else None
+
+
 def load_embedder(name: str, progress: Progress) -> Embedder:
     folder = fetch_helper(name, progress, modular=True)
     task = f"Loading {name}"
     progress(task, 0, 1)
-    encoder: Network
+    network: Network
     try:
-        encoder = PooledEncoder.load(folder)
+        network = PooledEncoder.load(folder)
     except Exception:  # sentence-transformers then runs the folder, or says what is wrong with it.
-        encoder = _load_with_library(name, folder)
+        network = _load_with_library(name, folder)
     progress(task, 1, 1)
-    return SentenceEmbedder(encoder, *_prefixes(name, encoder.prompts))
+    return SentenceEmbedder(network, *_prefixes(name, network.prompts))
 
 
 def _load_with_library(name: str, folder: Path) -> LibraryEncoder:

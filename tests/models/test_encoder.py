@@ -6,11 +6,15 @@ import pytest
 import torch
 import transformers
 
+from ragserve.device import open_device
 from ragserve.kernels.cpu import cpu_kernels
 from ragserve.kernels.cpu.instructions import supported
+from ragserve.kernels.cuda.check import agrees
 from ragserve.kernels.reference import REFERENCE
 from ragserve.models.encoder import Encoder
 from ragserve.models.encoder_tokens import Tokens
+from tests.kernels.tables import make_table
+from tests.simulated import SimulatedDevice
 
 SIZES = {"vocab_size": 99, "hidden_size": 128, "num_attention_heads": 4, "intermediate_size": 256, "num_labels": 1}
 MODERN = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")} | {"local_attention": 16}
@@ -60,3 +64,25 @@ def test_a_result_does_not_depend_on_its_batch(case, mean):
     encoder, texts, _ = case
     alone = torch.cat([encoder.pooled([text], mean) for text in texts])
     assert torch.allclose(encoder.pooled(texts, mean), alone, atol=1e-5)
+
+
+def test_a_copy_on_a_card_agrees_and_keeps_to_the_bytes_that_it_states(case):
+    encoder, texts, (_, means, _) = case
+    device = SimulatedDevice()
+    device.limit(encoder.bytes_on(device))
+    copy = encoder.on(device)
+    assert device.used_bytes > 0
+    assert torch.cosine_similarity(copy.pooled(texts, mean=True), means).min() > 0.999
+    copy.pooled([Tokens([5] * 496)] * (copy.batch_tokens // 496), mean=False)
+    del copy
+    assert device.used_bytes == 0
+
+
+@pytest.mark.parametrize("case", ["bert", "modernbert"], indirect=True)
+def test_tritons_kernels_run_an_encoder_and_pass_its_trials(case):
+    encoder, texts, (firsts, _, _) = case
+    device = open_device("auto")
+    device.kernels = make_table("triton")[0]
+    assert torch.cosine_similarity(encoder.on(device).pooled(texts[4:], mean=False), firsts[4:]).min() > 0.995
+    trials, dtype = encoder.trials(device)
+    assert all(agrees(device.kernels, trial, device.torch_device, dtype) for trial in trials)

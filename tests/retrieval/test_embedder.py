@@ -16,7 +16,7 @@ from ragserve.errors import KnowledgeBaseError, ModelError
 from ragserve.hub import fetch_helper
 from ragserve.records import Query, no_progress
 from ragserve.retrieval import KnowledgeBase
-from ragserve.retrieval.embedder import PooledEncoder, load_embedder
+from ragserve.retrieval.embedder import encoder_of, load_embedder
 from ragserve.slices import batches
 
 E5, MINILM = "intfloat/e5-small-v2", "sentence-transformers/all-MiniLM-L6-v2"
@@ -94,7 +94,7 @@ def test_vectors_are_those_of_sentence_transformers(tmp_path, file, changes, is_
     (folder / file).write_text(json.dumps(settings))
     texts = ["", "Leave", " Málaga’s 数据库 [SEP] 😊\n", "Parents get sixteen weeks. " * 60]
     embedder, reference = load_embedder(str(folder), no_progress), SentenceTransformer(str(folder), device="cpu")
-    assert isinstance(embedder._encoder, PooledEncoder) == is_plain
+    assert (encoder_of(embedder) is not None) == is_plain
     queries = reference.encode_query(texts, normalize_embeddings=True)
     assert (embedder.embed_queries(texts) @ queries.T).diagonal().min() > 0.997
     # The library documents the corpus prompt, but its own empty default for documents hides it.
