@@ -21,13 +21,13 @@ from tokenizers import Tokenizer
 
 import ragserve
 from benchmarks.saved import load_results, save_results
+from harness.store import Store
 from ragserve.compression import KEEP_FLOOR, Compressor, Scorer, kept_text, load_scorer
 from ragserve.config import MULTILINGUAL_EMBEDDER, Settings
 from ragserve.evaluation import Question, answer_in_context, contains_answer, paired_interval
 from ragserve.evaluation.beir import CORPUS, read_beir
 from ragserve.hub import fetch_helper
 from ragserve.records import Query, Source
-from ragserve.retrieval import KnowledgeBase
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 KEEP = 0.25
@@ -62,14 +62,14 @@ def count_tokens(texts: Sequence[str]) -> list[int]:
 def indexed(dataset: Path, indexes: Path) -> Path:
     """The folder of the data set's index, which is built the first time."""
     embedder = MULTILINGUAL_EMBEDDER if dataset.name.startswith("xquad") else None
-    with closing(KnowledgeBase.open(indexes / dataset.name, embedder=embedder, create=True)) as knowledge:
+    with closing(Store.open(indexes / dataset.name, embedder=embedder, create=True)) as knowledge:
         if not knowledge.documents():
             knowledge.ingest([dataset / CORPUS])
     return indexes / dataset.name
 
 
 def retrieve(dataset: Path, indexes: Path, questions: Sequence[Question]) -> list[list[Source]]:
-    with closing(KnowledgeBase.open(indexed(dataset, indexes))) as knowledge:
+    with closing(Store.open(indexed(dataset, indexes))) as knowledge:
         return knowledge.search([Query(question.text) for question in questions])
 
 

@@ -24,7 +24,7 @@ from benchmarks.saved import load_results, save_results
 from benchmarks.served import parser_for
 from benchmarks.servers import MODEL, Child, ragserve, started
 from ragserve import RagPipeline
-from ragserve.placement.budget import rss_bytes
+from ragserve.memory.heap import rss_bytes
 from ragserve.units import MIB
 
 RAM = "1400MiB"

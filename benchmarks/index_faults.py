@@ -21,18 +21,20 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
-from benchmarks.embedders import WordEmbedder
 from benchmarks.saved import save_results
+from harness.embedders import WordEmbedder
+from harness.store import Store
+from ragserve import ingest
 from ragserve.errors import KnowledgeBaseError
 from ragserve.records import Query
-from ragserve.retrieval import KnowledgeBase, database, writer
+from ragserve.retrieval import database, writer
 from ragserve.retrieval.partitions import Layout
 
 ROOT = Path(__file__).parents[1]
 LAYOUT = Layout(target_size=16, probes=4)
 PRIVATE_MOUNTS = ["unshare", "--map-root-user", "--mount"]
 PHASES = ("ingest", "remove", "compaction")
-COMPACTION = {"finish", "rebalance"}
+COMPACTION = {"compact", "rebalance"}
 
 
 class Scenario:
@@ -62,7 +64,7 @@ class Scenario:
         return shutil.copytree(self.start, index)
 
     def run(self, operation: str, index: Path) -> None:
-        with closing(KnowledgeBase(index, "words", WordEmbedder, layout=LAYOUT)) as knowledge:
+        with closing(Store(index, "words", WordEmbedder, layout=LAYOUT)) as knowledge:
             if operation == "remove":
                 knowledge.remove([self.documents / "archive"])
             else:
@@ -77,7 +79,7 @@ class Scenario:
             if found.get(source) not in (self.old.get(source), new.get(source))
         ]
         texts = {text for passages in found.values() for _, text in passages}
-        with closing(KnowledgeBase(index, "words", WordEmbedder, layout=LAYOUT)) as knowledge:
+        with closing(Store(index, "words", WordEmbedder, layout=LAYOUT)) as knowledge:
             for mode in ("dense", "keyword"):
                 if {source.text for source in knowledge.search([Query("note", 10_000, mode=mode)])[0]} != texts:
                     faults.append(f"{mode} search does not find exactly the stored passages")
@@ -119,12 +121,12 @@ def stored_passages(index: Path) -> list:
 def answers(index: Path) -> list:
     """Every passage's score in both kinds of search. Partitions may be drawn otherwise, so all of them are read."""
     queries = [Query("note abc fed gag", 10_000, mode=mode) for mode in ("dense", "keyword")]
-    with closing(KnowledgeBase(index, "words", WordEmbedder, layout=LAYOUT)) as knowledge:
+    with closing(Store(index, "words", WordEmbedder, layout=LAYOUT)) as knowledge:
         return [sorted((s.source, s.text, round(s.score, 5)) for s in found) for found in knowledge.search(queries)]
 
 
 def problems(index: Path) -> list[str]:
-    return list(KnowledgeBase(index, "words", WordEmbedder, layout=LAYOUT).info().problems)
+    return list(Store(index, "words", WordEmbedder, layout=LAYOUT).info().problems)
 
 
 def commit_often() -> None:
@@ -136,13 +138,13 @@ def operation_of(phase: str, point: int) -> str:
 
 
 def run_traced(scenario: Scenario, operation: str, index: Path, phase: str, at_line: Callable[[], None]) -> None:
-    """Calls `at_line` before each line that ragserve.retrieval runs, or only those in clustering and compaction."""
-    package = str(Path(writer.__file__).parent)
+    """Calls `at_line` before each line of the ingest and the index, or only those in clustering and compaction."""
+    packages = tuple(str(Path(module.__file__).parent) for module in (writer, ingest))
     compacting = 0
 
     def trace(frame, event, _):
         nonlocal compacting
-        if not frame.f_code.co_filename.startswith(package):
+        if not frame.f_code.co_filename.startswith(packages):
             return None
         if frame.f_code.co_name in COMPACTION:
             compacting += (event == "call") - (event == "return")
@@ -185,7 +187,7 @@ def die_at(scenario: Scenario, operation: str, index: Path, phase: str, line: in
 
 def in_new_process(function: Callable, *arguments) -> int | None:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["ragserve.retrieval", "benchmarks.embedders"])
+    context.set_forkserver_preload(["harness.store", "harness.embedders"])
     process = context.Process(target=function, args=arguments)
     process.start()
     process.join()

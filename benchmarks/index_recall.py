@@ -18,14 +18,15 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.saved import save_results
+from harness.store import Store
 from ragserve.config import DEFAULT_EMBEDDER
 from ragserve.documents import Passage
 from ragserve.evaluation.beir import read_beir
 from ragserve.evaluation.quality import open_dataset
 from ragserve.records import Query, no_progress
-from ragserve.retrieval import KnowledgeBase, database
+from ragserve.retrieval import database
 from ragserve.retrieval.embedder import load_embedder
-from ragserve.retrieval.knowledge_base import DEFAULT_BYTES, DEFAULT_LAYOUT
+from ragserve.retrieval.folder import DEFAULT_LAYOUT
 from ragserve.retrieval.partitions import Layout
 from ragserve.retrieval.writer import Document
 
@@ -76,16 +77,15 @@ def read_corpus(dataset: Path, embedder: RememberingEmbedder) -> Corpus:
 @contextmanager
 def indexed(
     ingests: list[list[list[Passage]]], embedder: RememberingEmbedder, layout: Layout = DEFAULT_LAYOUT
-) -> Iterator[tuple[KnowledgeBase, Path]]:
+) -> Iterator[tuple[Store, Path]]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         database.create(folder)
-        with closing(KnowledgeBase(folder, DEFAULT_EMBEDDER, lambda _: embedder, layout=layout)) as knowledge:
+        with closing(Store(folder, DEFAULT_EMBEDDER, lambda _: embedder, layout=layout)) as knowledge:
             for run, documents in enumerate(ingests):
-                with knowledge.writing(DEFAULT_BYTES, no_progress) as (_, writer):
+                with knowledge.writing() as writer:
                     for number, passages in enumerate(documents):
                         writer.put(passages, partial(Document, f"/{run}/{number}", f"{run} {number}".encode(), 0))
-                    writer.finish()
             yield knowledge, folder
 
 
@@ -106,7 +106,7 @@ def partition_recall(
             # A result counts if it is as near as the tenth nearest, since passages can tie.
             tenth = np.partition(embedder.embed_queries(texts) @ vectors.T, -TOP_K)[:, -TOP_K] - 1e-6
             recalls[name] = [sum(s.score >= low for s in each) / TOP_K for each, low in zip(found, tenth, strict=True)]
-        shape = knowledge.shape()
+        shape = knowledge.index.shape()
     recalls["all"] = [recall for each in recalls.values() for recall in each]
     return {
         "passages": len(vectors),

@@ -20,12 +20,12 @@ from pathlib import Path
 import faiss
 import numpy as np
 
-from benchmarks.embedders import TopicEmbedder
 from benchmarks.saved import load_results, save_results
+from harness.embedders import TopicEmbedder
+from harness.store import Store
 from ragserve.documents import Passage
-from ragserve.records import Query, no_progress
-from ragserve.retrieval import KnowledgeBase, database
-from ragserve.retrieval.knowledge_base import DEFAULT_BYTES
+from ragserve.records import Query
+from ragserve.retrieval import database
 from ragserve.retrieval.partitions import Layout
 from ragserve.retrieval.writer import Document
 from ragserve.units import MIB
@@ -48,12 +48,11 @@ def build(folder: Path, data: Path, passages: int) -> dict:
     random = np.random.default_rng(0)
     database.create(folder)
     started = time.process_time()
-    with KnowledgeBase(folder, "topics", TopicEmbedder).writing(DEFAULT_BYTES, no_progress) as (_, writer):
+    with Store(folder, "topics", TopicEmbedder).writing() as writer:
         for number in range(passages // PASSAGES_PER_DOCUMENT):
             rows = words[random.integers(len(words), size=(PASSAGES_PER_DOCUMENT, length))].tolist()
             describe = partial(Document, f"/synthetic/{number}.txt", str(number).encode(), 0)
             writer.put((Passage(" ".join(row), "", None) for row in rows), describe)
-        writer.finish()
     return {
         "cpu_s": time.process_time() - started,
         "peak_rss_mib": peak_rss_mib(),
@@ -79,8 +78,8 @@ def search(folder: Path, data: Path) -> dict:
 def timed(folder: Path, queries: list[Query], drop_each: bool, **options) -> dict:
     """Asks one question at a time of a newly opened index. Only the partition cache outlives a drop."""
     times = []
-    with closing(KnowledgeBase(folder, "topics", TopicEmbedder, **options)) as knowledge:
-        knowledge.warm_up()
+    with closing(Store(folder, "topics", TopicEmbedder, **options)) as knowledge:
+        knowledge.index.warm_up()
         for query in queries:
             if drop_each or not times:
                 drop_page_cache(folder)
@@ -91,9 +90,9 @@ def timed(folder: Path, queries: list[Query], drop_each: bool, **options) -> dic
             "questions": len(queries),
             "median_ms": float(np.median(times)),
             "p95_ms": float(np.percentile(times, 95)),
-            "partitions": knowledge.shape().partitions,
-            "partitions_searched": (knowledge.cache_hits + knowledge.cache_misses) / len(queries),
-            "partitions_read": knowledge.cache_misses / len(queries),
+            "partitions": knowledge.index.shape().partitions,
+            "partitions_searched": (knowledge.cache.hits + knowledge.cache.misses) / len(queries),
+            "partitions_read": knowledge.cache.misses / len(queries),
         }
 
 
@@ -110,7 +109,7 @@ def recall(folder: Path, data: Path) -> float:
             best.add_result(scores, np.array([row[0] for row in rows])[positions])
         select = "SELECT text FROM passages WHERE id IN (SELECT value FROM json_each(?))"
         exact = [{row[0] for row in db.execute(select, (database.as_json(ids),))} for ids in best.I]
-    with closing(KnowledgeBase(folder, "topics", TopicEmbedder)) as knowledge:
+    with closing(Store(folder, "topics", TopicEmbedder)) as knowledge:
         found = knowledge.search([Query(text, TOP_K, mode="dense") for text in questions])
     hits = sum(source.text in truth for truth, sources in zip(exact, found, strict=True) for source in sources)
     return hits / (TOP_K * len(questions))

@@ -14,13 +14,13 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.embedders import TopicEmbedder
 from benchmarks.index_scale import PASSAGES_PER_DOCUMENT, TOP_K, texts_of
 from benchmarks.saved import save_results
+from harness.embedders import TopicEmbedder
+from harness.store import Store
 from ragserve.documents import Passage
-from ragserve.records import Query, no_progress
-from ragserve.retrieval import KnowledgeBase, database
-from ragserve.retrieval.knowledge_base import DEFAULT_BYTES
+from ragserve.records import Query
+from ragserve.retrieval import database
 from ragserve.retrieval.writer import Document
 from ragserve.scope import EVERYTHING, Scope
 
@@ -32,23 +32,22 @@ def build(index: Path, words: np.ndarray, length: int, folders: list[str]) -> No
     names = [(folder, number) for folder, count in DOCUMENTS.items() for number in range(count)]
     order = sorted(enumerate(names), key=lambda each: (0, each[0]) if each[1][1] % 10 else (1, each[0] * 37 % 101))
     database.create(index)
-    with KnowledgeBase(index, "topics", TopicEmbedder).writing(DEFAULT_BYTES, no_progress) as (_, writer):
+    with Store(index, "topics", TopicEmbedder).writing() as writer:
         for seed, (folder, number) in order:
             if folder in folders:
                 rows = words[np.random.default_rng(seed).integers(len(words), size=(PASSAGES_PER_DOCUMENT, length))]
                 describe = partial(Document, f"/{folder}/{number}.txt", str(seed).encode(), 0)
                 writer.put((Passage(" ".join(row), "", None) for row in rows.tolist()), describe)
-        writer.finish()
 
 
-def ask(knowledge: KnowledgeBase, scope: Scope, question: str) -> tuple[float, list[str]]:
+def ask(knowledge: Store, scope: Scope, question: str) -> tuple[float, list[str]]:
     started = time.perf_counter()
     with knowledge.view(scope) as view:
         [found] = view.find([Query(question, TOP_K)], respell=False)
     return 1000 * (time.perf_counter() - started), [source.text for source in found.sources]
 
 
-def compare(whole: KnowledgeBase, alone: KnowledgeBase, folder: str, questions: list[str]) -> dict[str, float]:
+def compare(whole: Store, alone: Store, folder: str, questions: list[str]) -> dict[str, float]:
     scope = Scope.of(f"/{folder}")
     turns = [(ask(whole, scope, question), ask(alone, EVERYTHING, question)) for question in questions]
     scoped_ms, alone_ms = (float(np.median([turn[side][0] for turn in turns])) for side in (0, 1))
@@ -74,8 +73,8 @@ def main() -> None:
         index = arguments.folder.resolve() / name
         if not index.exists():
             build(index, words, len(words) // len(corpus), folders)
-        indexes[name] = KnowledgeBase(index, "topics", TopicEmbedder)
-        indexes[name].warm_up()
+        indexes[name] = Store(index, "topics", TopicEmbedder)
+        indexes[name].index.warm_up()
     questions, results = texts_of(arguments.data / "queries.jsonl")[:QUESTIONS], {}
     with closing(indexes.pop("whole")) as whole:
         for name, alone in indexes.items():

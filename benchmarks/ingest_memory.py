@@ -12,10 +12,14 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.embedders import TopicEmbedder, WordEmbedder
 from benchmarks.index_scale import in_new_process, peak_rss_mib, texts_of
 from benchmarks.saved import save_results
-from ragserve.retrieval import KnowledgeBase, database
+from harness.embedders import TopicEmbedder, WordEmbedder
+from harness.store import Store
+from ragserve.ingest import Editor
+from ragserve.memory.keeper import RamKeeper
+from ragserve.memory.shares import shares_for
+from ragserve.retrieval import database
 from ragserve.units import MIB
 
 WORK_BYTES = 64 * MIB
@@ -38,10 +42,10 @@ def write_text(path: Path, data: Path, size_mib: float) -> None:
 def ingest(path: Path, with_model: bool) -> dict:
     folder = path.with_name("index")
     database.create(folder)
-    knowledge = KnowledgeBase.open(folder) if with_model else KnowledgeBase(folder, "topics", SplittingEmbedder)
-    knowledge.warm_up()
+    knowledge = Store.open(folder) if with_model else Store(folder, "topics", SplittingEmbedder)
+    knowledge.index.warm_up()
     before_mib = psutil.Process().memory_info().rss / MIB
-    passages = knowledge.ingest([path], work_bytes=WORK_BYTES).passages
+    passages = Editor(knowledge.index, RamKeeper(shares_for() | {"ingest": WORK_BYTES})).ingest([path]).passages
     return {"passages": passages, "added_mib": round(peak_rss_mib() - before_mib, 1)}
 
 

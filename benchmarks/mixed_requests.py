@@ -13,7 +13,7 @@ from urllib.parse import quote
 from benchmarks.exchange import FIRM, Call, posting
 from ragserve.config import MAX_TOKENS, MAX_TOP_K
 from ragserve.documents.limits import MAX_HTML_TAG_CHARS
-from ragserve.retrieval.uploads import NAME_BYTES
+from ragserve.ingest.uploads import NAME_BYTES
 from ragserve.server.http import limits
 
 QUESTIONS = [json.loads(line)["question"] for line in (FIRM.parent / "questions.jsonl").read_text("utf-8").splitlines()]

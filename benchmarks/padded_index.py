@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.embedders import TopicEmbedder
+from harness.embedders import TopicEmbedder
+from harness.store import Store
 from ragserve.config import DEFAULT_EMBEDDER
 from ragserve.documents import Passage
 from ragserve.records import no_progress
-from ragserve.retrieval import KnowledgeBase, database
+from ragserve.retrieval import database
 from ragserve.retrieval.embedder import load_embedder
-from ragserve.retrieval.knowledge_base import DEFAULT_BYTES
 from ragserve.retrieval.writer import Document
 
 _MARK, _PER_DOCUMENT = "zzpadding", 1000
@@ -36,8 +36,8 @@ class _Padding:
 def build(folder: Path, dataset: Path, padding: int) -> None:
     database.create(folder)
     with (
-        closing(KnowledgeBase(folder, DEFAULT_EMBEDDER, _Padding)) as knowledge,
-        knowledge.writing(DEFAULT_BYTES, no_progress) as (_, writer),
+        closing(Store(folder, DEFAULT_EMBEDDER, _Padding)) as knowledge,
+        knowledge.writing() as writer,
         (dataset / "corpus.jsonl").open(encoding="utf-8") as lines,
     ):
         for row in map(json.loads, lines):
@@ -47,4 +47,3 @@ def build(folder: Path, dataset: Path, padding: int) -> None:
         for start in range(0, padding, _PER_DOCUMENT):
             passages = (Passage(f"{_MARK} {number}", "", None) for number in range(start, start + _PER_DOCUMENT))
             writer.put(passages, partial(Document, f"/padding/{start}.txt", str(start).encode(), 0))
-        writer.finish()

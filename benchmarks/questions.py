@@ -15,6 +15,7 @@ from typing import Any
 
 from benchmarks.compression import MODEL, argument_parser, indexed
 from benchmarks.saved import load_results, save_results
+from harness.store import DEFAULT_BYTES
 from ragserve import RagPipeline
 from ragserve.config import DEFAULT_EMBEDDER, MULTILINGUAL_EMBEDDER
 from ragserve.documents import Passage
@@ -25,7 +26,7 @@ from ragserve.pipeline.context import Context
 from ragserve.pipeline.prompt import instructions_for, write_messages
 from ragserve.records import no_progress
 from ragserve.retrieval import database
-from ragserve.retrieval.knowledge_base import DEFAULT_BYTES, DEFAULT_LAYOUT
+from ragserve.retrieval.folder import DEFAULT_LAYOUT
 from ragserve.retrieval.partitions import PartitionFiles
 from ragserve.retrieval.writer import Document, Writer
 
@@ -98,7 +99,6 @@ def copy_records(index: Path, folder: Path, pages: set[int]) -> None:
         writer = Writer(db, PartitionFiles(folder), DEFAULT_LAYOUT, embed, no_progress)
         passages = [Passage(text, title, page) for page, title, text, _ in rows]
         writer.put(passages, partial(Document, f"/{CORPUS}", b"", 0, name=CORPUS))
-        writer.finish()
 
 
 def refusals(data: Path, indexes: Path) -> Result:

@@ -22,16 +22,17 @@ from itertools import count
 from pathlib import Path
 from urllib.request import Request, urlopen
 
-from benchmarks.embedders import WordEmbedder
 from benchmarks.index_faults import commit_often, contents
 from benchmarks.saved import save_results
+from harness.embedders import WordEmbedder
 from ragserve import RagPipeline
-from ragserve.pipeline import watching
-from ragserve.retrieval import database, editor, knowledge_base, uploads
+from ragserve.ingest import editor, uploads, watching
+from ragserve.retrieval import database
+from ragserve.retrieval import folder as index_folder
 from ragserve.server.lifecycle import Server, listen
 
 OPERATIONS = ("upload", "replace", "remove", "watch")
-_ALL_CODE = (str(Path(editor.__file__).parent),)
+_ALL_CODE = tuple(str(Path(module.__file__).parent) for module in (editor, database))
 _FILE_CODE = (editor.__file__, uploads.__file__)  # Where the disk and the index can part ways, which is few lines.
 _PATIENCE_S = 120
 
@@ -66,12 +67,12 @@ def after(operation: str) -> Files:
 
 @contextmanager
 def pipeline(root: Path) -> Iterator[RagPipeline]:
-    plain, knowledge_base.load_embedder = knowledge_base.load_embedder, lambda name, progress: WordEmbedder()
+    plain, index_folder.load_embedder = index_folder.load_embedder, lambda name, progress: WordEmbedder()
     try:
         with RagPipeline(index=root / "index", port=0) as rag:
             yield rag
     finally:
-        knowledge_base.load_embedder = plain
+        index_folder.load_embedder = plain
 
 
 def write(root: Path, changes: dict[str, str | None]) -> None:

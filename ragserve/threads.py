@@ -1,4 +1,4 @@
-"""Threads that run a stage or an event loop, and the one way that a request ends."""
+"""Threads that run a stage or an event loop, and how work ends or is stopped."""
 
 import asyncio
 import threading
@@ -12,6 +12,14 @@ from ragserve.errors import CancelledError
 
 T = TypeVar("T")
 U = TypeVar("U")
+
+Check = Callable[[], None]
+"""Long work calls it between two steps, holding no lock. It raises `CancelledError` once the work is not wanted."""
+CHECK_INTERVAL_S = 0.05
+
+
+def carry_on() -> None:
+    """The `Check` of work that nothing stops."""
 
 
 class Worker:

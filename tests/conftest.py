@@ -64,3 +64,24 @@ def tiny_llama(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("llama")
     return folder, write_model(folder, "llama")
+
+
+@pytest.fixture
+def library(tmp_path):
+    from tests.library import Library
+
+    library = Library(tmp_path.resolve())
+    yield library
+    for index in library.opened:
+        index.close()
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, content):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return write

@@ -76,7 +76,7 @@ class Invocation:
 def dispatch(arguments: Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
-    with reporting(verbose=arguments.command == "serve") as progress:
+    with reporting(verbose=arguments.command in ("serve", "ingest")) as progress:
         result = _COMMANDS[arguments.command](Invocation(arguments, progress))
     if arguments.json and result.value is not None:
         print(json.dumps(result.value, default=dataclasses.asdict))

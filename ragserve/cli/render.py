@@ -52,15 +52,16 @@ def _counts(report: IngestReport) -> str:
 
 def ingest_notes(report: IngestReport) -> list[str]:
     """A file that cannot be read is named once, and only counted after that, unless it is the whole of the run."""
-    from ragserve.documents import describe_left_out
-
     is_all = len(report.skipped) == 1 and not (report.added or report.updated or report.unchanged)
     notes = [f"Skipped {file.source}: {file.reason}" for file in report.skipped if file.is_new or is_all]
     causes = Counter(file.cause for file in report.skipped if not (file.is_new or is_all))
     if causes:
         listed = ", ".join(f"{number:,} {cause}" for cause, number in causes.most_common())
         notes.append(f"Skipped {count(causes.total(), 'file')} as before: {listed}; `ragserve info` names them")
-    return [*notes, *report.warnings, *filter(None, [describe_left_out(report.left_out)])]
+    notes += report.warnings
+    if reasons := ", ".join(f"{number} {reason}" for reason, number in Counter(report.left_out).most_common()):
+        notes.append(f"Left out {sum(report.left_out.values())} file(s) or folder(s): {reasons}")
+    return notes
 
 
 def info(index: IndexInfo, documents: Sequence[DocumentInfo]) -> str:

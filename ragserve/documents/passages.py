@@ -2,7 +2,7 @@
 
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
@@ -45,7 +45,7 @@ def guess_blocks(text: str) -> tuple[TextBlock, ...]:
 
 def read_passages(
     path: Path, splitter: Splitter, warn: Warn, options: ReadOptions | None = None, describe: Describe | None = None
-) -> Iterator[Passage]:
+) -> Generator[Passage, None, None]:
     """The passages of a file, read as they are asked for. May raise `UnreadableError` at any point.
 
     `describe` is told what the file says of itself, such as its `title`, or a message's `date`.

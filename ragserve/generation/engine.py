@@ -1,6 +1,7 @@
-"""The generation stage: one `step` is one pass. Any thread may `submit` and `expect`; one thread owns the rest."""
+"""The generation stage: one `step` is one pass. Any thread may `submit`, `expect` and `lend`; one owns the rest."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -63,6 +64,8 @@ class Engine:
         self._applied: Placement | None = None
         self._passes = 0
         self._retreat: tuple[float, int] | None = None  # When the GPU budget was lowered, and from what.
+        self._reserved_bytes = adapter.planner.budget.reserved_ram_bytes
+        self.lend(0)
         scheduler.max_context = adapter.context_limit
 
     @property
@@ -85,6 +88,10 @@ class Engine:
     def expect(self, upstream: Upstream) -> None:
         self._upstream = upstream
 
+    def lend(self, ram_bytes: int) -> None:
+        """The next step plans with so much less RAM, and sets the loan's event once it has let go of it."""
+        self.loan = ram_bytes, threading.Event()
+
     def load(self, progress: Progress = no_progress) -> None:
         """Brings the device in line with the plan."""
         placement = self.adapter.placement
@@ -102,12 +109,16 @@ class Engine:
         sequences, upstream = self.scheduler.sequences, self._upstream
         self.adapter.observe_upstream(upstream)
         longest = max(sequences, key=lambda sequence: len(sequence.tokens), default=None)
+        lent_bytes, vacated = self.loan
+        if not vacated.is_set():
+            self._set_budget(reserved_ram_bytes=self._reserved_bytes + lent_bytes)
         try:
             self._recover()
             longest_tokens = len(longest.tokens) + _ROOM_TO_GROW_TOKENS if longest else 0
             self.adapter.review(self._clock(), len(sequences) + upstream.requests, longest_tokens)
             if sequences or self._applied:
                 self.load()
+            vacated.set()
             if sequences:
                 self._pass(upstream.requests)
         except DeviceFullError as full:

@@ -7,13 +7,14 @@ from dataclasses import replace
 
 from ragserve.errors import CancelledError, GeneratorError, RagserveError, UsageError
 from ragserve.generation.engine import Engine
-from ragserve.generation.lending import PlanLender
 from ragserve.generation.protocol import Completion, Generator, GeneratorCosts, GeneratorStatus, OnText, unheard
 from ragserve.generation.running.runner import DeviceRunner
 from ragserve.generation.scheduling import sequence
 from ragserve.generation.text import Reply, TextStream
 from ragserve.models.chat import ChatFormat
 from ragserve.placement.adaptation import Upstream
+from ragserve.placement.footprint import spare_bytes
+from ragserve.placement.layout import Tier
 from ragserve.placement.planner import Planner
 from ragserve.records import FinishReason, Message, Sampling
 from ragserve.threads import Worker, relay
@@ -22,12 +23,14 @@ log = logging.getLogger(__name__)
 
 
 class LocalGenerator(Generator):
+    """It is also the `Lender` from which the rest of the pipeline borrows RAM."""
+
     def __init__(self, chat: ChatFormat, engine: Engine, runner: DeviceRunner) -> None:
         self.engine = engine
         self.max_context = engine.adapter.context_limit
         self._chat, self._runner = chat, runner
-        self.lender = PlanLender(engine, lambda: self._worker.wake())
-        self._worker: Worker = Worker("generation", self.lender.step, self._died)
+        self.lendable_bytes = engine.adapter.planner.lendable_bytes(self.max_context)
+        self._worker = Worker("generation", self.engine.step, self._died)
 
     def status(self) -> GeneratorStatus:
         engine, adapter = self.engine, self.engine.adapter
@@ -49,6 +52,19 @@ class LocalGenerator(Generator):
         adapter = self.engine.adapter
         adapter.on_change = lambda placement: resize_cache(placement.index_bytes)
         adapter.on_change(adapter.placement)
+
+    def idle_bytes(self) -> int:
+        adapter = self.engine.adapter
+        return max(spare_bytes(adapter.planner.model, adapter.planner.budget, adapter.placement)[Tier.RAM], 0)
+
+    def lend(self, size_bytes: int) -> None:
+        self.engine.lend(size_bytes)
+        self._worker.wake()
+
+    def is_vacating(self) -> bool:
+        if self.engine.failure is not None:
+            raise self.engine.failure
+        return not self.engine.loan[1].is_set()
 
     def count_tokens(self, texts: Sequence[str]) -> list[int]:
         return self._chat.count_tokens(texts)
@@ -93,7 +109,7 @@ class LocalGenerator(Generator):
         self.engine.adapter.restart(planner)
         self.engine.scheduler.retune(planner.tuning)
         self.engine.load()
-        self._worker = Worker("generation", self.lender.step, self._died)
+        self._worker = Worker("generation", self.engine.step, self._died)
 
     def close(self) -> None:
         self._runner.interrupt()

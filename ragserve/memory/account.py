@@ -10,23 +10,22 @@ from collections.abc import Callable, Mapping
 from typing import Literal, Self
 
 from ragserve.errors import BudgetError, BusyError
-from ragserve.slices import pause
+from ragserve.threads import CHECK_INTERVAL_S, Check, carry_on
 from ragserve.units import format_size
 
 Use = Literal["requests", "answering", "ingest", "readers"]
 """Bodies and responses; searching, scoring and the state of each answer; an ingest; its readers' child processes."""
 
 HOLD_PATIENCE_S = 30.0
-_WAIT_SLICE_S = 0.05
 _KEPT_FOR_SMALLER: dict[Use, float] = {"requests": 0.25, "answering": 0.25, "ingest": 0, "readers": 0}
 
 
 class Account:
-    """`obstacle` has the last word on every lease: given its size, it says why real memory has no room, if so."""
+    """`shortage` has the last word on every lease: given its size, it says why real memory has no room, if so."""
 
     def __init__(self, shares: Mapping[Use, int]) -> None:
         self.shares = dict(shares)
-        self.obstacle: Callable[[int], str | None] = lambda size_bytes: None
+        self.shortage: Callable[[int], str | None] = lambda size_bytes: None
         self.returned_bytes = Counter[Use]()  # Totals since start-up.
         self._taken = Counter[Use]()
         self._held_since: float | None = None
@@ -52,48 +51,18 @@ class Account:
                 raise
             return None
 
-    def wait_for(self, use: Use, size_bytes: int) -> "Lease":
-        """Waits for other work to return the bytes. Like any long work, it pauses and so can be stopped."""
+    def wait_for(self, use: Use, size_bytes: int, check: Check = carry_on) -> "Lease":
+        """Waits for other work to return the bytes."""
         while (lease := self.try_take(use, size_bytes)) is None:
             with self._changed:
-                self._changed.wait(_WAIT_SLICE_S)
-            pause()
+                self._changed.wait(CHECK_INTERVAL_S)
+            check()
         return lease
 
-    def _grow(self, lease: "Lease", more_bytes: int) -> None:
-        """A lease must leave as much again, so large ones are refused first and small ones still find room."""
-        with self._changed:
-            size_bytes, share_bytes = lease.size_bytes + more_bytes, self.shares[lease.use]
-            most_kept_bytes = int(_KEPT_FOR_SMALLER[lease.use] * share_bytes)
-            if size_bytes > share_bytes - most_kept_bytes:
-                raise BudgetError(
-                    f"this needs {format_size(size_bytes)} of memory, and one request may hold "
-                    f"{format_size(share_bytes - most_kept_bytes)}; ask for less at once"
-                )
-            if share_bytes - self._taken[lease.use] - more_bytes < min(size_bytes, most_kept_bytes):
-                raise _busy(size_bytes)
-            if reason := self.obstacle(more_bytes):
-                self._held_since = self._held_since or time.monotonic()
-                raise BusyError(reason)
-            self._held_since = None
-            self._taken[lease.use] += more_bytes
-            lease.size_bytes = size_bytes
-
-    def _cover(self, lease: "Lease", size_bytes: int) -> None:
-        with self._changed:
-            if size_bytes > lease.size_bytes:
-                if self._taken[lease.use] > self.shares[lease.use]:
-                    raise _busy(size_bytes)
-                self._taken[lease.use] += size_bytes - lease.size_bytes
-                lease.size_bytes = size_bytes
-
-    def _shrink(self, lease: "Lease", size_bytes: int) -> None:
-        with self._changed:
-            returned_bytes = max(lease.size_bytes - size_bytes, 0)
-            self._taken[lease.use] -= returned_bytes
-            self.returned_bytes[lease.use] += returned_bytes
-            lease.size_bytes -= returned_bytes
-            self._changed.notify_all()
+    def _resize(self, lease: "Lease", size_bytes: int) -> None:
+        self._taken[lease.use] += size_bytes - lease.size_bytes
+        self.returned_bytes[lease.use] += max(lease.size_bytes - size_bytes, 0)
+        lease.size_bytes = size_bytes
 
 
 class Lease:
@@ -110,15 +79,39 @@ class Lease:
         self.release()
 
     def grow(self, more_bytes: int) -> None:
-        """Raises as `Account.take` does, and then holds what it held."""
-        self._account._grow(self, more_bytes)
+        """Raises as `Account.take` does, and then holds what it held.
+
+        As many bytes as it holds must stay free, so large leases are refused first and small ones still find room.
+        """
+        account, use = self._account, self.use
+        with account._changed:
+            size_bytes, share_bytes = self.size_bytes + more_bytes, account.shares[use]
+            most_kept_bytes = int(_KEPT_FOR_SMALLER[use] * share_bytes)
+            if size_bytes > share_bytes - most_kept_bytes:
+                raise BudgetError(
+                    f"this needs {format_size(size_bytes)} of memory, and one request may hold "
+                    f"{format_size(share_bytes - most_kept_bytes)}; ask for less at once"
+                )
+            if share_bytes - account._taken[use] - more_bytes < min(size_bytes, most_kept_bytes):
+                raise _busy(size_bytes)
+            if reason := account.shortage(more_bytes):
+                account._held_since = account._held_since or time.monotonic()
+                raise BusyError(reason)
+            account._held_since = None
+            account._resize(self, size_bytes)
 
     def cover(self, size_bytes: int) -> None:
         """Counts what exists already and has proved larger than the lease. One such may overdraw the share."""
-        self._account._cover(self, size_bytes)
+        with self._account._changed:
+            if size_bytes > self.size_bytes:
+                if self._account._taken[self.use] > self._account.shares[self.use]:
+                    raise _busy(size_bytes)
+                self._account._resize(self, size_bytes)
 
     def shrink_to(self, size_bytes: int) -> None:
-        self._account._shrink(self, size_bytes)
+        with self._account._changed:
+            self._account._resize(self, min(size_bytes, self.size_bytes))
+            self._account._changed.notify_all()
 
     def release(self) -> None:
         self.shrink_to(0)

@@ -4,7 +4,6 @@ import gc
 import logging
 import time
 from collections.abc import Callable
-from typing import Protocol
 
 from ragserve.memory import heap
 from ragserve.memory.account import Account
@@ -23,15 +22,11 @@ _LOG_INTERVAL_S = 30.0
 _REPAY_AFTER_S = 30.0
 
 
-class Lender(Protocol):
-    """The plan, which can do with less RAM."""
-
-    def ask(self, borrower: str, size_bytes: int) -> int:
-        """Sets this borrower's whole loan to as much of `size_bytes` as can be spared, and returns that."""
-
-
 class Guard:
-    """`rss_bytes` measures this process. A child process cannot exceed its lease, so it counts as all of that."""
+    """`rss_bytes` measures this process. A child process cannot exceed its lease, so it counts as all of that.
+
+    `borrow` sets the guard's whole loan from the plan to as much as can be spared of a size, and returns that.
+    """
 
     def __init__(
         self,
@@ -39,14 +34,14 @@ class Guard:
         ram_bytes: int,
         rss_bytes: Callable[[], int],
         shed_caches: Callable[[], None],
-        lender: Lender | None = None,
+        borrow: Callable[[int], int],
     ) -> None:
         self._account, self._ram_bytes, self._rss_bytes = account, ram_bytes, rss_bytes
-        self._shed_caches, self._lender = shed_caches, lender
+        self._shed_caches, self._borrow = shed_caches, borrow
         self._refused_bytes = self._loan_bytes = self._collected_at_bytes = self._trimmed_at_bytes = 0
         self._active_at = self._trimmed_at = self._shed_at = self._logged_at = self._short_at = float("-inf")
 
-    def obstacle(self, size_bytes: int) -> str | None:
+    def shortage(self, size_bytes: int) -> str | None:
         """Why work of this size must be held back, if it must. Any thread may call it."""
         used_bytes = self._used_bytes()
         if used_bytes + size_bytes <= self._ram_bytes - HOLD_MARGIN_BYTES:
@@ -62,10 +57,10 @@ class Guard:
             if now - self._shed_at >= _SHED_INTERVAL_S:
                 self._shed_at = now
                 self._relieve(now)
-        elif self._lender and self._loan_bytes and now - self._short_at > _REPAY_AFTER_S:
+        elif self._loan_bytes and now - self._short_at > _REPAY_AFTER_S:
             self._short_at = now
             if self._short_bytes() + self._loan_bytes + SHED_MARGIN_BYTES < 0:
-                self._loan_bytes = self._lender.ask("guard", 0)
+                self._loan_bytes = self._borrow(0)
         return False
 
     def _tidy(self, now: float) -> None:
@@ -95,8 +90,8 @@ class Guard:
             self._shed_caches()
             heap.trim()
             done.append("emptied the caches")
-        if self._lender and (short_bytes := self._short_bytes()) > 0:
-            self._loan_bytes = self._lender.ask("guard", self._loan_bytes + short_bytes + SHED_MARGIN_BYTES)
+        if (short_bytes := self._short_bytes()) > 0:
+            self._loan_bytes = self._borrow(self._loan_bytes + short_bytes + SHED_MARGIN_BYTES)
             done += [f"took {format_size(self._loan_bytes)} from the plan"] * bool(self._loan_bytes)
         if self._used_bytes() + self._refused_bytes > self._ram_bytes - HOLD_MARGIN_BYTES:
             done.append("held back new work")

@@ -4,7 +4,7 @@ import gc
 import logging
 import threading
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
@@ -13,18 +13,19 @@ from ragserve.compression import Compressor, Scorer, load_scorer
 from ragserve.config import Settings
 from ragserve.errors import BudgetError, CancelledError, GeneratorError, KnowledgeBaseError, RagserveError
 from ragserve.generation.protocol import Generator, estimate_tokens
+from ragserve.ingest import Editor
 from ragserve.memory import heap
+from ragserve.memory.keeper import RamKeeper
 from ragserve.memory.shares import shares_for
 from ragserve.pipeline.context import ContextBuilder
 from ragserve.pipeline.profile_file import Subject, read_profile
-from ragserve.pipeline.ram import IngestRoom, RamKeeper
 from ragserve.pipeline.retrieval_stage import RetrievalStage
 from ragserve.pipeline.threads import tune_threads
 from ragserve.placement.budget import ceiling, host_memory
 from ragserve.placement.costs import RetrievalCosts
 from ragserve.placement.planner import Planner
 from ragserve.records import FailedPart, Progress, Query
-from ragserve.retrieval import KnowledgeBase
+from ragserve.retrieval import Index, KnowledgeBase
 from ragserve.threads import Worker
 from ragserve.words import forget_texts
 
@@ -59,13 +60,16 @@ class Parts:
 
     def __init__(self, settings: Settings, progress: Progress) -> None:
         tune_threads()
+        heap.bound_libraries()
         self.running: Running | None = None
         self.open_knowledge: KnowledgeBase | None = None
+        self._editor: Editor | None = None
         self._ram = RamKeeper(shares_for(settings.max_requests, settings.max_context), self._shed_caches)
         self.memory = self._ram.account
         self._settings, self._progress = settings, progress
         self._profile = read_profile(settings.profile)
         self._lock = threading.RLock()
+        self._loading_scorer = threading.Lock()
         self._closing = ExitStack()
         self._closed = False
         self._checkpoint = cache(self._open_checkpoint)
@@ -73,18 +77,28 @@ class Parts:
         self._scorer = cache(lambda: load_scorer(settings.scorer, progress))
         self.compressor = Compressor(self.score, self.count_tokens)
 
-    def knowledge(self, create: bool = False) -> KnowledgeBase:
+    def knowledge(self, create: bool = False, any_embedder: bool = False) -> KnowledgeBase:
         if self.open_knowledge is not None:  # Without the lock, which loading holds for long.
             return self.open_knowledge
         with self._lock:
             self._check_open()
             if self.open_knowledge is None:
-                folder, embedder = self._settings.index, self._settings.embedder
-                self.open_knowledge = KnowledgeBase.open(
-                    folder, embedder=embedder, create=create, progress=self._progress
-                )
-                self._closing.callback(self.open_knowledge.close)
+                settings, progress = self._settings, self._progress
+                embedder = None if any_embedder else settings.embedder
+                index = Index.open(settings.index, embedder=embedder, create=create, progress=progress)
+                self._editor = Editor(index, self._ram)
+                self._editor.recover()
+                self._closing.callback(index.close)
+                self._closing.callback(self._editor.close)
+                self.open_knowledge = KnowledgeBase(index)
             return self.open_knowledge
+
+    def editor(self, create: bool = False, any_embedder: bool = False) -> Editor:
+        self.knowledge(create, any_embedder)
+        editor = self._editor
+        self._check_open()
+        assert editor is not None
+        return editor
 
     def builder(self) -> ContextBuilder:
         return ContextBuilder(self.knowledge(), self.compressor)
@@ -96,17 +110,12 @@ class Parts:
 
     def bound_memory(self) -> None:
         """Where the generator has not been loaded, shares out `ram` among the rest."""
-        if not self._ram.is_watching:
+        if not self._ram.is_started:
             with self._lock:
-                if not self._ram.is_watching:
+                if not self._ram.is_started:
                     if self._settings.ram is not None:
-                        self.knowledge().warm_up()
+                        self.knowledge().index.warm_up()
                     self._share_without_plan(self._settings.max_context, is_serving=False)
-
-    def ingesting(self) -> AbstractContextManager[IngestRoom]:
-        """Whatever writes to the index runs inside."""
-        self.bound_memory()
-        return self._ram.ingesting()
 
     def start(self, create_index: bool) -> Running:
         if self.running is not None:
@@ -127,13 +136,14 @@ class Parts:
             return self.running
 
     def close(self) -> None:
-        self._ram.wait_for_ingests()
+        self._closed = True
+        if (editor := self._editor) is not None:  # Without the lock, for which a change may be waiting.
+            editor.close()
         with self._lock:
-            self._closed = True
-            had_models = self._ram.is_watching
+            had_models = self._ram.is_started
             self._closing.close()
             self._ram.close()
-            self.running = self.open_knowledge = None
+            self.running = self.open_knowledge = self._editor = None
             for loaded in (self._scorer, self.chat, self._checkpoint):
                 loaded.cache_clear()
         if had_models:
@@ -144,20 +154,21 @@ class Parts:
     def _shed_caches(self) -> None:
         forget_texts()
         if (knowledge := self.open_knowledge) is not None:
-            knowledge.empty_cache()
+            knowledge.cache.keep_only(())
 
     def _share_without_plan(self, context_tokens: int, *, is_serving: bool) -> None:
         knowledge, settings = self.knowledge(), self._settings
         ram_bytes = ceiling("ram", settings.ram, *host_memory())
         shares = shares_for(settings.max_requests, context_tokens)
-        knowledge.set_cache_bytes(self._ram.watch_without_plan(ram_bytes, shares, is_serving=is_serving))
+        knowledge.cache.resize(self._ram.start_without_plan(ram_bytes, shares, is_serving=is_serving))
 
     def _check_open(self) -> None:
         if self._closed:
             raise CancelledError("the pipeline has been closed; make a new one")
 
     def score(self, pairs: Sequence[tuple[str, str]]) -> Sequence[float]:
-        scorer: Scorer = self._scorer()
+        with self._loading_scorer:
+            scorer: Scorer = self._scorer()
         return scorer(pairs)
 
     def _load_chat(self) -> "ChatFormat":
@@ -175,7 +186,7 @@ class Parts:
 
         settings = self._settings
         key = settings.generator_key.get_secret_value() if settings.generator_key else None
-        self.knowledge().warm_up()
+        self.knowledge().index.warm_up()
         self.score([("question", "sentence")])
         generator = RemoteGenerator.connect(
             str(settings.generator_url),
@@ -205,21 +216,21 @@ class Parts:
         chat = self.chat()
         draft = open_draft(settings.draft_model, source, chat, progress) if settings.draft_model else None
         warm_up(device, source.architecture, draft.architecture if draft else None)
-        shape, index = source.shape(device), knowledge.shape()
+        shape, index = source.shape(device), knowledge.index.shape()
         profile = self._profile.if_made_for(Subject.of(settings, device.name, index))
         machine = profile.machine or probe(device, source.architecture, source.checkpoint.local_file, progress)
 
         # Everything runs once first, so that what it takes is measured and not guessed.
-        knowledge.set_cache_bytes(0)
-        knowledge.warm_up()
+        knowledge.cache.resize(0)
+        knowledge.index.warm_up()
         knowledge.search([Query("question")])
         self.score([("question", "sentence")])
         progress("Starting", 1, 1)
         budget = measure_budget(device, shape, settings.ram, settings.gpu_memory, settings.max_requests)
         planner = Planner(shape, machine, budget, index, profile.retrieval or RetrievalCosts(), profile.tuning)
         generator = LocalGenerator(chat, *load_engine(source, device, planner, progress, draft))
-        generator.share_ram_with(knowledge.set_cache_bytes)
-        self._ram.watch_plan(budget.ram_bytes, shares_for(settings.max_requests, shape.max_context), generator.lender)
+        generator.share_ram_with(knowledge.cache.resize)
+        self._ram.start(budget.ram_bytes, shares_for(settings.max_requests, shape.max_context), generator)
         return generator, settings.model
 
 

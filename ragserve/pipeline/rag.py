@@ -1,30 +1,33 @@
 """`RagPipeline`. Every way of asking is a view of `submit`."""
 
 import asyncio
+import os
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, Self
+from typing import IO, Any, Self
 
 from ragserve.config import Settings
-from ragserve.errors import UsageError
+from ragserve.errors import CancelledError, UsageError
 from ragserve.generation.protocol import GeneratorStatus
+from ragserve.ingest import Editor, SyncOptions, preview
+from ragserve.memory.heap import rss_bytes
 from ragserve.memory.shares import retrieving_bytes
 from ragserve.pipeline.context import Context
 from ragserve.pipeline.context.conversation import Conversation
-from ragserve.pipeline.indexing import Indexing, PathLike
 from ragserve.pipeline.lookups import Lookups
 from ragserve.pipeline.parts import Parts
 from ragserve.pipeline.request import History, Request, read_history
-from ragserve.placement.budget import rss_bytes
 from ragserve.records import (
     Answer,
     Backlog,
     DocumentInfo,
     IndexInfo,
+    IngestReport,
     Progress,
     Query,
     SearchMode,
@@ -32,10 +35,14 @@ from ragserve.records import (
     Status,
     no_progress,
 )
+from ragserve.retrieval import Original
+from ragserve.retrieval.database import DATABASE_FILE
 from ragserve.scope import EVERYTHING, Scope
 
+PathLike = str | os.PathLike[str]
 
-class RagPipeline(Indexing):
+
+class RagPipeline:
     """Answers questions about an index of documents. Any thread may call it, and calls made at once share passes.
 
     Keywords are settings, and `config` is a TOML file of more. Nothing is loaded until it is needed. Methods that
@@ -44,15 +51,19 @@ class RagPipeline(Indexing):
     """
 
     def __init__(self, config: PathLike | None = None, *, progress: Progress = no_progress, **settings: Any) -> None:
-        loaded = Settings.load(None if config is None else Path(config), **settings)
-        super().__init__(loaded, Parts(loaded, progress), progress)
-        self.memory, self.lookups = self.parts.memory, Lookups(self.parts, loaded)
+        self.settings = Settings.load(None if config is None else Path(config), **settings)
+        self.parts, self._progress = Parts(self.settings, progress), progress
+        self.memory, self.lookups = self.parts.memory, Lookups(self.parts, self.settings)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def close(self) -> None:
+        """Stops the questions and changes under way, waits for them, and frees all memory."""
+        self.parts.close()
 
     def load(self) -> None:
         """Loads the models now, and not at the first question. Makes an empty index if there is none."""
@@ -63,9 +74,71 @@ class RagPipeline(Indexing):
         if self.parts.running is None:
             await asyncio.to_thread(self.parts.start, create_index=False)
 
+    def ingest(
+        self, *paths: PathLike, dry_run: bool = False, force: bool = False, restore: bool = True
+    ) -> IngestReport:
+        """Brings the index in line with these files and folders, or with none, with all that it remembers.
+
+        `dry_run` only lists the `changes`. `force` checks every file afresh, and removes what is missing however much
+        that is. Without `restore`, what `remove` dropped from inside the paths stays out.
+        """
+        settings, places = self.settings, _places(paths, must_exist=True)
+        options = SyncOptions(settings.exclude, settings.encoding, force, "all" if restore else "named")
+        if dry_run:
+            return preview(settings.index.expanduser().resolve(), places, options, self._progress)
+        return self._bounded_editor(create=bool(places)).ingest(places, options, self._progress)
+
+    def watch(self, *paths: PathLike) -> IngestReport:
+        """Ingests without `restore`, and then follows the same paths until the pipeline is closed."""
+        has_index = (self.settings.index.expanduser() / DATABASE_FILE).exists()  # A share may be mounted later.
+        places = _places(paths, must_exist=not has_index)
+        options = SyncOptions(self.settings.exclude, self.settings.encoding, restore="named")
+        return self._bounded_editor(create=bool(places)).watch(places, options, self._progress)
+
+    def remove(self, *paths: PathLike) -> int:
+        """Drops the documents at or below these paths from the index, and returns how many."""
+        return self.parts.editor().remove(_as_paths(paths))
+
+    def upload(
+        self, name: str, content: IO[bytes], *, replace: bool = True, cancelled: threading.Event | None = None
+    ) -> IngestReport:
+        """Keeps `content` in the index's folder and indexes it, or does neither. A small one passes a large one."""
+
+        def check() -> None:
+            if cancelled and cancelled.is_set():
+                raise CancelledError("the upload was stopped")
+
+        encoding = None if self.settings.encoding == "auto" else self.settings.encoding
+        return self._bounded_editor(create=True).upload(name, content, encoding, replace=replace, check=check)
+
+    def remove_upload(self, name: str) -> int:
+        return self.parts.editor().remove_upload(name)
+
+    def back_up(self, destination: PathLike) -> None:
+        """Copies the index, as of one moment, into a new folder. Others may read and change it meanwhile."""
+        self.parts.editor().back_up(_as_paths([destination])[0], self._progress)
+
+    def change_embedder(self, embedder: str) -> list[str]:
+        """Embeds the stored passages with another model, and returns any warnings. It needs none of the files."""
+        return self.parts.editor(any_embedder=True).change_embedder(embedder, self._progress)
+
+    def version(self) -> str:
+        """Changes whenever a document does. It costs one read of one row."""
+        return self.parts.knowledge().index.version()
+
+    def count(self, where: str | None = None, *, scope: Scope = EVERYTHING) -> int:
+        """How many documents this glob selects."""
+        with self.parts.knowledge().view(scope) as view:
+            return view.count(where)
+
+    def original(self, name: str, *, scope: Scope = EVERYTHING) -> Original | None:
+        """The file behind the upload of this name, or else behind the document with this id, source or path."""
+        with self.parts.knowledge().view(scope) as view:
+            return view.original(name)
+
     def info(self) -> IndexInfo:
         """Describes the index, and reads all of it to verify it."""
-        return self.parts.knowledge().info()
+        return self.parts.knowledge().index.info()
 
     def documents(self, *, scope: Scope = EVERYTHING) -> list[DocumentInfo]:
         with self.parts.knowledge().view(scope) as view:
@@ -154,7 +227,7 @@ class RagPipeline(Indexing):
         generating = running.generator.status() if running else GeneratorStatus()
         counters = generating.counters
         if knowledge is not None:
-            counters = replace(counters, partition_hits=knowledge.cache_hits, partition_misses=knowledge.cache_misses)
+            counters = replace(counters, partition_hits=knowledge.cache.hits, partition_misses=knowledge.cache.misses)
         routed = counters.expert_hits + counters.expert_misses
         failed, failure = running.failure if running else (None, None)
         return Status(
@@ -170,6 +243,11 @@ class RagPipeline(Indexing):
             leased_bytes={str(use): size_bytes for use, size_bytes in self.memory.taken.items()},
             expert_hit_rate=counters.expert_hits / routed if routed else None,
         )
+
+    def _bounded_editor(self, create: bool) -> Editor:
+        editor = self.parts.editor(create)
+        self.parts.bound_memory()
+        return editor
 
     def _request(self, question: str, history: History, overrides: dict[str, Any]) -> Request:
         settings = self.settings.for_question({name: value for name, value in overrides.items() if name != "scope"})
@@ -230,6 +308,20 @@ def _scope_in(overrides: dict[str, Any]) -> Scope:
     if not isinstance(scope, Scope):  # Not even None: a lookup that failed must not open the whole index.
         raise UsageError(f'scope is {scope!r}; give ragserve.Scope.of("folder", ...), or leave it out')
     return scope
+
+
+def _places(paths: Sequence[PathLike], must_exist: bool) -> list[Path]:
+    """A mistyped path must not make an index."""
+    places = [path.expanduser().absolute() for path in _as_paths(paths)] if paths else []
+    if must_exist and places and not any(map(os.path.lexists, places)):
+        raise UsageError(f"{paths[0]} does not exist; check the path, or use remove to drop it from the index")
+    return places
+
+
+def _as_paths(paths: Sequence[PathLike]) -> list[Path]:
+    if not paths or not all(isinstance(path, str | os.PathLike) and os.fspath(path) for path in paths):
+        raise UsageError("give one or more files or folders, each as its own argument")
+    return [Path(path) for path in paths]
 
 
 def _as_list(questions: Iterable[str]) -> list[str]:

@@ -187,7 +187,7 @@ class RetrievalStage:
             return
         self._index_checked_at = time.monotonic()
         try:
-            self._index = self._knowledge.shape()
+            self._index = self._knowledge.index.shape()
         except KnowledgeBaseError as error:
             if self.index_failure is None:
                 log.error("The index cannot be read: %s", error)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from ragserve.memory.heap import rss_bytes
 from ragserve.units import GIB, MIB, format_size, parse_size
 
 log = logging.getLogger(__name__)
@@ -45,10 +46,6 @@ def ceiling(name: str, given: str | int | None, total_bytes: int, free_bytes: in
     usable = ceiling(name, None, total_bytes, free_bytes)
     log.warning("%s is %s, but only %s is free; using %s", name, given, *map(format_size, (free_bytes, usable)))
     return usable
-
-
-def rss_bytes() -> int:
-    return psutil.Process().memory_info().rss
 
 
 def host_memory(root: Path = Path("/")) -> tuple[int, int]:

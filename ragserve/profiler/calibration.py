@@ -53,9 +53,9 @@ def calibrate(rag: RagPipeline, questions: Sequence[str], progress: Progress) ->
     generator.restart(adapter.planner)
     keep = KEEP_FLOOR if settings.keep == "auto" else settings.keep
 
-    knowledge.set_cache_bytes(0)
+    knowledge.cache.resize(0)
     cold_s = median(_timed(rag.search, question)[1] for question in questions)
-    knowledge.set_cache_bytes(adapter.placement.index_bytes)
+    knowledge.cache.resize(adapter.placement.index_bytes)
     found = [question for question in questions if rag.context(question)]
     if not found:
         raise UsageError("none of the questions finds a passage; ingest documents first, or give other questions")

@@ -27,7 +27,7 @@ from ragserve.profiler.cards import CARDS, GPU_MEMORY_SOLD, RAM_SOLD, UPGRADES, 
 from ragserve.profiler.hardware import Hardware
 from ragserve.profiler.outlook import DESCRIBED_SPEED, MEASURED_SPEED, Outlook, Range, cases, outlook, workload_for
 from ragserve.records import IndexShape, Plan, Prediction, Progress, Quantization
-from ragserve.retrieval import KnowledgeBase
+from ragserve.retrieval import Index
 from ragserve.units import GIB, MIB, parse_size
 from ragserve.weights.fetching import open_checkpoint
 from ragserve.weights.stored import TensorSpec
@@ -190,7 +190,7 @@ def _is_better(other: Prediction, now: Prediction) -> bool:
 
 def _index_shape(folder: Path) -> IndexShape:
     try:
-        with closing(KnowledgeBase.open(folder)) as knowledge:
-            return knowledge.shape()
+        with closing(Index.open(folder)) as index:
+            return index.shape()
     except KnowledgeBaseError:  # A plan is of use before anything has been ingested.
         return IndexShape()

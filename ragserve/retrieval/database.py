@@ -7,8 +7,10 @@ import secrets
 import sqlite3
 import threading
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from sqlite3 import Connection
 from typing import Any
@@ -20,13 +22,13 @@ from ragserve.errors import DiskFullError, KnowledgeBaseError
 from ragserve.records import Progress, no_progress
 from ragserve.retrieval import schema
 from ragserve.retrieval.schema import APPLICATION_ID, FORMAT, format_of
-from ragserve.slices import pause
 from ragserve.units import MIB
 
 DATABASE_FILE = "index.sqlite"
 LOCK_FILE = "writer.lock"
 WRITER_WAIT_S = 30.0
-_UPGRADE_CACHE_BYTES = 8 * MIB
+_IDLE_READERS = 2  # For a heavy question, and the light one that passes it.
+_SMALL_CACHE_BYTES = 8 * MIB
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 
 Ids = NDArray[np.int64]
@@ -39,7 +41,7 @@ def create(folder: Path) -> None:
         return
     with explained(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        with _writer_lock(folder, no_progress, WRITER_WAIT_S):
+        with writer_lock(folder):
             if not (folder / DATABASE_FILE).exists():
                 for suffix in ("-wal", "-shm", "-journal", ".new", ".new-wal", ".new-shm", ".new-journal"):
                     (folder / f"{DATABASE_FILE}{suffix}").unlink(missing_ok=True)
@@ -54,7 +56,7 @@ def upgrade(folder: Path, progress: Progress) -> None:
     with reading(folder) as db:
         is_old = format_of(db) < FORMAT
     if is_old:
-        with suppress(KnowledgeBaseError), writing(folder, _UPGRADE_CACHE_BYTES, progress, wait=False):
+        with suppress(KnowledgeBaseError), writing(folder, progress, wait=False):
             pass
 
 
@@ -67,7 +69,6 @@ class Reader:
     def __init__(self, folder: Path, *, upgraded: bool = False) -> None:
         self._folder = folder
         self._upgraded = upgraded
-        self._lock = threading.Lock()
         self._db: Connection | None = None
         self._frozen = False
         self._identity: tuple[object, ...] = ()
@@ -76,7 +77,7 @@ class Reader:
     @contextmanager
     def snapshot(self) -> Iterator[Connection]:
         """The latest committed state, which stays as it is until the block ends."""
-        with self._lock, explained(self._folder):
+        with explained(self._folder):
             try:
                 yield self._begin()
             finally:
@@ -86,7 +87,7 @@ class Reader:
     def _begin(self) -> Connection:
         while True:
             if self._db is None or self._identity != self._identify():
-                self._disconnect()
+                self.close()
                 self._db = self._connect()
             db = self._db
             db.execute("BEGIN")
@@ -99,11 +100,7 @@ class Reader:
                 db.commit()
                 self._derived_from = state
             else:
-                self._disconnect()
-
-    def close(self) -> None:
-        with self._lock:
-            self._disconnect()
+                self.close()
 
     def _connect(self) -> Connection:
         self._frozen = False
@@ -121,14 +118,45 @@ class Reader:
 
     def _identify(self) -> tuple[object, ...]:
         """Changes when the connection would miss a change: the file was replaced, or written while read unlocked."""
-        stat = _existing(self._folder).stat()
+        stat = existing(self._folder).stat()
         written = (stat.st_mtime_ns, stat.st_size, _log_bytes(self._folder)) if self._frozen else ()
         return (stat.st_dev, stat.st_ino, *written)
 
-    def _disconnect(self) -> None:
+    def close(self) -> None:
         if self._db is not None:
             self._db.close()
             self._db = self._derived_from = None
+
+
+class Readers:
+    """Gives each read a connection of its own, so that a long one holds up no other. Any thread may call it."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._idle = deque[Reader]()
+        self._most_idle = _IDLE_READERS
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def snapshot(self) -> Iterator[Connection]:
+        with self._lock:
+            reader = self._idle.pop() if self._idle else Reader(self._folder, upgraded=True)
+        try:
+            with reader.snapshot() as db:
+                yield db
+        finally:
+            self._keep(reader)
+
+    def close(self) -> None:
+        """A read under way closes its connection as it ends."""
+        self._most_idle = 0
+        self._keep()
+
+    def _keep(self, *readers: Reader) -> None:
+        with self._lock:
+            self._idle += readers
+            while len(self._idle) > self._most_idle:
+                self._idle.popleft().close()
 
 
 @contextmanager
@@ -139,16 +167,17 @@ def reading(folder: Path) -> Iterator[Connection]:
 
 
 @contextmanager
-def writing(
-    folder: Path, cache_bytes: int, progress: Progress, wait: bool = True, is_guest: bool = False
-) -> Iterator[Connection]:
-    """The only writing connection, inside a transaction. What `commit` has not covered is undone.
+def writing(folder: Path, progress: Progress = no_progress, wait: bool = True) -> Iterator[Connection]:
+    """One small change, under the writer's lock."""
+    with writer_lock(existing(folder).parent, progress, wait), transaction(folder, _SMALL_CACHE_BYTES, progress) as db:
+        yield db
+        shrink(db)
 
-    A guest writes under the lock of a thread that stands aside for it.
-    """
-    _existing(folder)
-    lock = nullcontext() if is_guest else _writer_lock(folder, progress, WRITER_WAIT_S if wait else 0)
-    with explained(folder), lock, closing(_open(folder, "mode=rw")) as db:
+
+@contextmanager
+def transaction(folder: Path, cache_bytes: int, progress: Progress) -> Iterator[Connection]:
+    """A writing connection, for whoever holds the writer's lock. What `commit` has not covered is undone."""
+    with explained(folder), closing(_open(folder, "mode=rw")) as db:
         _check_format(db, folder)
         db.execute(f"PRAGMA cache_size = -{cache_bytes // 1024}")
         db.execute("PRAGMA synchronous = FULL")  # An upload's file is put in place on the strength of a commit.
@@ -159,9 +188,12 @@ def writing(
             commit(db)
             progress("Upgrading the index", 1, 1)
         yield db
-        db.commit()
-        # A long reader, such as a backup, keeps the log from being emptied. The next writer will do it.
-        db.executescript("PRAGMA incremental_vacuum; PRAGMA busy_timeout = 200; PRAGMA wal_checkpoint(TRUNCATE)")
+
+
+def shrink(db: Connection) -> None:
+    """Commits, and frees the disk. A long reader, such as a backup, leaves the log for the next writer to empty."""
+    db.commit()
+    db.executescript("PRAGMA incremental_vacuum; PRAGMA busy_timeout = 200; PRAGMA wal_checkpoint(TRUNCATE)")
 
 
 def commit(db: Connection) -> None:
@@ -236,7 +268,7 @@ def explained(folder: Path) -> Iterator[None]:
         ) from error
 
 
-def _existing(folder: Path) -> Path:
+def existing(folder: Path) -> Path:
     if not os.path.isfile(folder / DATABASE_FILE):  # noqa: PTH113 (Path.is_file raises in a folder that is off limits)
         raise KnowledgeBaseError(f"there is no index in {folder}; run `ragserve ingest PATH`, or give another --index")
     return folder / DATABASE_FILE
@@ -275,15 +307,15 @@ def _is_busy(error: sqlite3.Error) -> bool:
 
 
 @contextmanager
-def _writer_lock(folder: Path, progress: Progress, wait_s: float) -> Iterator[None]:
+def writer_lock(folder: Path, progress: Progress = no_progress, wait: bool = True) -> Iterator[None]:
     """An exclusive lock on an empty database: it works on every platform, and dies with its process."""
-    deadline = time.monotonic() + wait_s
-    with closing(sqlite3.connect(folder / LOCK_FILE, timeout=0.2, isolation_level=None)) as lock:
+    deadline = time.monotonic() + (WRITER_WAIT_S if wait else 0)
+    connect = partial(sqlite3.connect, timeout=0.2, isolation_level=None, check_same_thread=False)
+    with explained(folder), closing(connect(folder / LOCK_FILE)) as lock:
         while not _take(lock):
             if time.monotonic() > deadline:
                 raise KnowledgeBaseError(f"another ingest or remove is writing to {folder}; try again when it ends")
             progress("Waiting for another writer", 0, 0)
-            pause()
         yield
 
 

@@ -19,7 +19,7 @@ _WAITING = """SELECT id, digest, title, text FROM passages
 
 def reembed(db: Connection, writer: Writer, embedder: NamedEmbedder, progress: Progress) -> list[str]:
     """Returns any warnings."""
-    writer.finish()  # Drafts go, so that every passage is one that can be found.
+    writer.compact()  # Drafts go, so that every passage is one that can be found.
     db.execute("CREATE TABLE IF NOT EXISTS next_vectors (digest BLOB PRIMARY KEY, model BLOB, vector BLOB, is_cut INT)")
     db.execute(
         "DELETE FROM next_vectors WHERE model != ? OR digest NOT IN (SELECT digest FROM passages)", (embedder.id,)
@@ -49,7 +49,7 @@ def reembed(db: Connection, writer: Writer, embedder: NamedEmbedder, progress: P
     db.execute("DROP TABLE next_vectors")
     embedder.bind(db, replace=True)
     writer.recluster()
-    writer.finish()
+    writer.publish(is_last=True)
     warning = (
         f"{too_long} document(s) have passages longer than {embedder.name} is given, and their ends may be found only "
         "by their words; `ragserve ingest` cuts them afresh"

@@ -75,7 +75,9 @@ _SINCE_FORMAT_3 = (
         document INTEGER, kind TEXT, first INTEGER, last INTEGER NOT NULL, PRIMARY KEY (document, kind, first)
     ) WITHOUT ROWID""",
     "ALTER TABLE {schema}.skipped ADD COLUMN cause TEXT",
-    "UPDATE {schema}.skipped SET cause = " + FORMAT_2_CAUSE,
+    "ALTER TABLE {schema}.skipped RENAME COLUMN had TO held_since",
+    "UPDATE {schema}.skipped SET held_since = NULL, cause = " + FORMAT_2_CAUSE,
+    "CREATE TABLE {schema}.folders (source TEXT PRIMARY KEY, mount TEXT NOT NULL, inode TEXT NOT NULL) WITHOUT ROWID",
 )
 
 

@@ -1,5 +1,6 @@
-"""How files are named in the index, and which of them a path or a glob selects."""
+"""How files are named in the index, which of them a path or a glob selects, and what is on disk."""
 
+import hashlib
 import os
 import re
 from collections.abc import Sequence
@@ -67,3 +68,17 @@ def as_text(path: Path | str) -> str:
 def as_path(text: str) -> Path:
     """Undoes `as_text`."""
     return Path(_ESCAPED_BYTE.sub(lambda byte: chr(int(byte[1], 16)), text))
+
+
+def digest_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def is_missing(path: Path) -> bool:
+    """False for a path that may only be off limits."""
+    try:
+        path.stat()
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
+    return False

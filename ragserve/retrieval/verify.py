@@ -6,8 +6,7 @@ from typing import Any
 from ragserve.records import Skipped
 from ragserve.retrieval.partitions import PartitionFiles, list_partitions
 from ragserve.retrieval.schema import FORMAT_2_CAUSE, format_of
-from ragserve.retrieval.sources import Sources
-from ragserve.retrieval.stamps import is_missing
+from ragserve.retrieval.sources import Sources, is_missing
 
 _PUBLISHED = "SELECT passage FROM occurrences JOIN documents ON documents.id = document WHERE source IS NOT NULL"
 _SEARCHABLE = "SELECT passage FROM members WHERE partition IS NOT NULL"

@@ -17,15 +17,13 @@ from operator import ne
 from sqlite3 import Connection
 
 from ragserve.documents import Passage
-from ragserve.memory.reading import has_room_for_another_file
 from ragserve.records import Progress
 from ragserve.retrieval.clustering import UNASSIGNED, Clustering
-from ragserve.retrieval.database import Vectors, commit, count_passages, get_meta, new_version, pack, set_meta
-from ragserve.retrieval.partitions import Layout, PartitionFiles
+from ragserve.retrieval.database import commit, count_passages, get_meta, new_version, pack, set_meta
+from ragserve.retrieval.folder import Index
 from ragserve.retrieval.schema import Extents, new_uid
 from ragserve.retrieval.terms import indexed_words
-from ragserve.retrieval.turns import Turn
-from ragserve.slices import pause
+from ragserve.threads import Check
 
 COMMIT_INTERVAL_S = 2.0
 EMBED_BATCH = 128
@@ -64,33 +62,16 @@ def embedded_text(title: str, text: str) -> str:
 
 
 class Writer:
-    def __init__(
-        self,
-        db: Connection,
-        files: PartitionFiles,
-        layout: Layout,
-        embed: Callable[[list[str]], Vectors],
-        progress: Progress,
-        turn: Turn | None = None,
-    ) -> None:
-        """Without a `turn` it never stands aside. A guest leaves drafts and compaction to its host."""
-        self.batch_chars = math.inf  # A guest waits for one batch, and larger batches waste less on padding.
+    def __init__(self, db: Connection, index: Index, progress: Progress) -> None:
+        self.batch_chars = math.inf  # Another change may wait for one batch, and larger ones waste less on padding.
         self.is_awaited = False  # By a client, whose request must cost only what it changes.
-        self._turn = turn
-        self._is_guest = bool(turn and turn.is_guest)
-        self._db = db
-        self._files = files
-        self._layout = layout
-        self._embed = embed
-        self._progress = progress
-        self._clustering = Clustering(db, layout, progress)
+        self._db, self._index, self._progress = db, index, progress
+        self._clustering = Clustering(db, index.layout, progress)
         self._unembedded: dict[int, str] = {}
         self._finished: list[tuple[int, Document]] = []  # Drafts that wait only for embeddings.
         self._changed = False
         self._commit_due = time.monotonic() + COMMIT_INTERVAL_S
         db.create_function("indexed_words", 1, indexed_words, deterministic=True)
-        if not self._is_guest:
-            self._delete_drafts()
 
     def put(self, passages: Iterable[Passage], describe: Callable[[], Document]) -> bool:
         """Adds or replaces a document, described once it has been read. If either raises, the old version stays.
@@ -106,7 +87,6 @@ class Writer:
             self._db.execute("INSERT INTO occurrences VALUES (?, ?, ?, ?)", row)
             if len(self._unembedded) >= EMBED_BATCH or sum(map(len, self._unembedded.values())) >= self.batch_chars:
                 self._flush()
-            self.make_way()
         document = describe()
         is_new = self._differs(draft, document)
         self._finished.append((draft, document))
@@ -114,19 +94,10 @@ class Writer:
             self._flush()
         return is_new
 
-    def make_way(self) -> None:
-        """Lets a much smaller change go first, if one is waiting. No statement may be open on the connection."""
-        pause()
-        if self._turn and self._turn.is_wanted() and has_room_for_another_file():
-            self.publish()
-            self._db.commit()
-            self._turn.stand_aside()
-            self._db.execute("BEGIN IMMEDIATE")
-
-    def publish(self) -> None:
-        """Commits all that has been put or removed."""
+    def publish(self, is_last: bool = False) -> None:
+        """Commits all that has been put or removed. `is_last` says that no more is coming."""
         self._flush()
-        self._commit()
+        self._commit(is_last)
 
     def touch(self, place: Place) -> None:
         """Records what has changed about a document whose content has not."""
@@ -149,20 +120,18 @@ class Writer:
         self._clustering.start_afresh()
         self._changed = True
 
-    def remove(self, sources: Iterable[str]) -> None:
+    def remove(self, sources: Iterable[str], check: Check) -> None:
         self._flush()  # A passage that has moved to a new document then stays where it is.
         for source in sources:
+            check()
             self.withdraw(source)
             self._commit_if_due()
 
-    def finish(self) -> None:
-        """Commits what is left, then compacts: unused passages go, and the partitions' files are written."""
+    def compact(self) -> None:
+        """Drops drafts and unused passages, and writes the partitions' files. No document may be half put."""
         db = self._db
-        self._flush()
-        self._commit(is_last=not self._is_guest)
-        if self._is_guest:
-            return
-        self._delete_drafts()
+        for (draft,) in db.execute("SELECT id FROM documents WHERE source IS NULL").fetchall():
+            self._delete(draft)
         unused = "(SELECT passage FROM members WHERE partition IS NULL)"
         db.execute(f"DELETE FROM vectors WHERE passage IN {unused}")
         db.execute(f"DELETE FROM blocks WHERE passage IN {unused}")
@@ -174,18 +143,15 @@ class Writer:
             set_meta(db, "keyword_changes", 0)
             self._progress("Compacting the keyword index", 1, 1)
         commit(db)
-        if self._files.write_all(db, self._layout, self._progress):
+        if self._index.files.write_all(db, self._index.layout, self._progress):
             set_meta(db, "version", new_version())
+        commit(db)
 
     def _differs(self, draft: int, document: Document) -> bool:
         query = "SELECT id FROM documents WHERE source = ? AND digest = ?"
         old = self._db.execute(query, (document.source, document.digest)).fetchone()
         rows = "SELECT passage, page FROM occurrences WHERE document = ? ORDER BY position"
         return not old or any(starmap(ne, zip_longest(self._db.execute(rows, old), self._db.execute(rows, (draft,)))))
-
-    def _delete_drafts(self) -> None:
-        for (draft,) in self._db.execute("SELECT id FROM documents WHERE source IS NULL").fetchall():
-            self._delete(draft)
 
     def _store(self, passage: Passage) -> int:
         """The passage's id. Equal passages share one row, and so one embedding."""
@@ -207,7 +173,9 @@ class Writer:
     def _flush(self) -> None:
         """Embeds what waits, and publishes the drafts that this completes."""
         if self._unembedded:
-            vectors = map(pack, self._embed(list(self._unembedded.values())))
+            embedder = self._index.embedder(self._db)
+            embedder.bind(self._db)
+            vectors = map(pack, embedder.model.embed_passages(list(self._unembedded.values())))
             self._db.executemany("INSERT INTO vectors VALUES (?, ?)", zip(self._unembedded, vectors, strict=True))
             self._db.executemany("INSERT INTO members VALUES (?, NULL)", zip(self._unembedded))
             self._unembedded.clear()
@@ -277,7 +245,7 @@ class Writer:
         self._db.execute("DELETE FROM documents WHERE id = ?", (document,))
 
     def _has_arrears(self) -> bool:
-        return self._files.are_behind(self._db) or (not self.is_awaited and self._clustering.has_drifted())
+        return self._index.files.are_behind(self._db) or (not self.is_awaited and self._clustering.has_drifted())
 
     def _commit_if_due(self) -> None:
         if time.monotonic() >= self._commit_due:

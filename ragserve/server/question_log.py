@@ -1,5 +1,6 @@
 """The optional log of questions, as JSON Lines. A thread of its own writes it, so a slow disk holds up no answer."""
 
+import errno
 import json
 import logging
 import os
@@ -68,6 +69,14 @@ class QuestionLog:
             self._is_failing = True
 
     def _append(self, data: bytes) -> None:
-        if self._path is not None:
-            with open(self._path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-                file.write(data)
+        """All of `data` or none of it, and on a line of its own even if a kill has torn the one before."""
+        if self._path is None:
+            return
+        with open(self._path, "ab", buffering=0, opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            if size_bytes := os.fstat(file.fileno()).st_size:  # A pipe has none.
+                with self._path.open("rb") as earlier:
+                    earlier.seek(size_bytes - 1)
+                    data = data if earlier.read(1) == b"\n" else b"\n" + data
+            if (written_bytes := file.write(data)) < len(data):
+                file.truncate(file.tell() - written_bytes)
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

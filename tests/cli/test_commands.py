@@ -77,7 +77,7 @@ def test_serve_ingests_its_docs_before_the_model_loads(command, tmp_path, monkey
     (tmp_path / "good.txt").write_text("text")
     (tmp_path / "bad.bin").write_bytes(b"\0")
     documents = []
-    monkeypatch.setattr("ragserve.server.serve", lambda rag, load, on_ready: load())
+    monkeypatch.setattr("ragserve.server.lifecycle.serve", lambda rag, load, on_ready: load())
     monkeypatch.setattr("ragserve.pipeline.RagPipeline.load", lambda rag: documents.append(len(rag.documents())))
     command("serve", "--docs", tmp_path, "--index", tmp_path / "index")
     assert documents == [1] and "bad.bin: unknown type" in caplog.text
@@ -146,7 +146,7 @@ def test_profile_writes_a_file_that_config_takes_and_keeps_what_the_file_held(co
     output = tmp_path / "tuned.toml"
     output.write_text("port = 9000")
     report = command("profile", "--output", output, "--max-tokens", 4, "--rate", 2, "--json")
-    assert len(report["candidates"]) >= 12 and "40 J" in report["measured"].values()
+    assert len(report["candidates"]) == 7 and "40 J" in report["measured"].values()
     assert [c["measured_s"] > 0 for c in report["candidates"] if c["chosen"]] == [True]
     assert "saturation" in "".join(ElementTree.parse(report["chart"]).getroot().itertext())
     written = tomllib.loads(output.read_text())

@@ -21,17 +21,6 @@ def without_ocr(monkeypatch):
 
 
 @pytest.fixture
-def write(tmp_path):
-    def write(name, content):
-        path = tmp_path / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return path
-
-    return write
-
-
-@pytest.fixture
 def read(splitter):
     """A file's (title, text, page) triples. A warning fails the test unless `warnings` is there to collect it."""
 

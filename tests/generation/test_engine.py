@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 
 from ragserve.device.cpu import CpuDevice
 from ragserve.errors import BudgetError, GeneratorError, ModelError
-from ragserve.generation.lending import PlanLender
 from ragserve.generation.scheduling.sequence import Sequence
 from ragserve.generation.speculation.prompt_lookup import Guess
 from ragserve.models.source import ModelSource
@@ -274,12 +273,12 @@ def test_a_short_prompt_passes_a_long_one_that_has_started(tiny_llama, monkeypat
 def test_a_loan_takes_layers_from_the_plan_and_changes_no_answer(models):
     folder, reference = models(5)
     with tiny.rig(folder, CpuDevice(exact=True), budget=Budget(GIB)) as rig:
-        lender, adapter = PlanLender(rig.engine, lambda: None), rig.engine.adapter
-        assert adapter.plan.layers["disk"] == 0 and lender.idle_bytes < lender.most_bytes
-        assert lender.ask("readers", 2 * GIB) == lender.most_bytes and lender.ask("guard", MIB) == 0
+        adapter, lent_bytes = rig.engine.adapter, rig.engine.adapter.planner.lendable_bytes(256)
+        rig.engine.lend(lent_bytes)
+        assert adapter.plan.layers["disk"] == 0 and not rig.engine.loan[1].is_set()
         sequence = rig.submit(tiny.prompt(20), 4)
-        while lender.step():
-            lender.wait_until_vacated()
+        rig.drain()
+        assert rig.engine.loan[1].is_set()
         assert adapter.plan.layers["disk"] > 0 and sum(adapter.plan.ram_bytes.values()) <= GIB
-        assert adapter.plan.ram_bytes["runtime_and_helper_models"] == lender.most_bytes
+        assert adapter.plan.ram_bytes["runtime_and_helper_models"] == lent_bytes
     assert sequence.output == reference(20, 4)

@@ -5,9 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ragserve import BudgetError, BusyError
+from ragserve import BudgetError, BusyError, CancelledError
 from ragserve.memory import Account
-from ragserve.slices import Interrupted, sliced
 
 
 @given(st.lists(st.tuples(st.sampled_from(["take", "grow", "shrink", "release"]), st.integers(0, 1200))))
@@ -46,17 +45,17 @@ def test_waiting_ends_when_the_bytes_come_back_or_the_work_is_stopped():
     first = account.wait_for("ingest", 100)
 
     def stop():
-        raise Interrupted
+        raise CancelledError
 
-    with sliced(stop), pytest.raises(Interrupted):
-        account.wait_for("ingest", 1)
+    with pytest.raises(CancelledError):
+        account.wait_for("ingest", 1, stop)
     threading.Timer(0.01, first.release).start()
     assert account.wait_for("ingest", 100).size_bytes == account.taken["ingest"] == 100
 
 
 def test_while_real_memory_is_short_work_waits_and_in_the_end_is_refused_with_the_reason(monkeypatch):
     account = Account({"requests": 100, "ingest": 100})
-    account.obstacle = lambda size_bytes: "memory is short"
+    account.shortage = lambda size_bytes: "memory is short"
     with pytest.raises(BusyError, match="memory is short"):
         account.take("requests", 1)
     assert account.try_take("ingest", 1) is None

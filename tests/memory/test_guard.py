@@ -12,8 +12,8 @@ class Process:
     def __init__(self, monkeypatch):
         self.other, self.cache, self.layers, self.loan, self.now, self.collections = 500, 40, 300, 0, 0.0, 0
         self.account = Account({"requests": 100 * MIB, "readers": 200 * MIB})
-        self.guard = Guard(self.account, 1000 * MIB, self.rss_bytes, self.shed, self)
-        self.account.obstacle = self.guard.obstacle
+        self.guard = Guard(self.account, 1000 * MIB, self.rss_bytes, self.shed, self.borrow)
+        self.account.shortage = self.guard.shortage
         monkeypatch.setattr("ragserve.memory.guard.time.monotonic", lambda: self.now)
         monkeypatch.setattr("ragserve.memory.guard.gc.collect", self.collect)
 
@@ -26,7 +26,7 @@ class Process:
     def shed(self):
         self.cache = 0
 
-    def ask(self, borrower, size_bytes):
+    def borrow(self, size_bytes):
         self.loan = min(size_bytes, self.layers * MIB)
         return self.loan
 

@@ -9,11 +9,11 @@ from contextlib import closing
 import pytest
 
 from benchmarks.index_faults import PRIVATE_MOUNTS, ROOT, can_mount
+from harness.store import Store
 from ragserve.errors import KnowledgeBaseError
-from ragserve.records import Query, no_progress
-from ragserve.retrieval import KnowledgeBase, database
+from ragserve.records import Query
+from ragserve.retrieval import database
 from ragserve.retrieval.terms import indexed_words
-from ragserve.units import MIB
 
 
 def execute(folder, statement):
@@ -23,19 +23,19 @@ def execute(folder, statement):
 
 def test_a_missing_index_is_named_and_not_created(tmp_path):
     with pytest.raises(KnowledgeBaseError, match=r"no index in .*nowhere.*ragserve ingest"):
-        KnowledgeBase.open(tmp_path / "nowhere")
+        Store.open(tmp_path / "nowhere")
     assert not (tmp_path / "nowhere").exists()
 
 
 def test_a_file_cannot_be_the_index_folder(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(KnowledgeBaseError, match="is a folder"):
-        KnowledgeBase.open(tmp_path / "file", create=True)
+        Store.open(tmp_path / "file", create=True)
 
 
 def test_a_newer_format_is_refused_by_readers_and_writers(library):
     execute(library.folder, "PRAGMA user_version = 4")
-    for use in (lambda: KnowledgeBase.open(library.folder, create=True), library.ingest, lambda: library.search("x")):
+    for use in (lambda: Store.open(library.folder, create=True), library.ingest, lambda: library.search("x")):
         with pytest.raises(KnowledgeBaseError, match=r"format 4, newer .* upgrade ragserve"):
             use()
 
@@ -43,10 +43,10 @@ def test_a_newer_format_is_refused_by_readers_and_writers(library):
 def test_a_foreign_or_damaged_database_is_refused(tmp_path):
     execute(tmp_path, "CREATE TABLE theirs (x)")
     with pytest.raises(KnowledgeBaseError, match="not a ragserve index"):
-        KnowledgeBase.open(tmp_path, create=True)
+        Store.open(tmp_path, create=True)
     (tmp_path / database.DATABASE_FILE).write_bytes(b"noise" * 1000)
     with pytest.raises(KnowledgeBaseError, match="is damaged"):
-        KnowledgeBase.open(tmp_path)
+        Store.open(tmp_path)
 
 
 def test_a_sqlite_without_fts5_is_not_blamed_on_the_disk(tmp_path):
@@ -66,7 +66,8 @@ def test_format_3_stores_what_the_manual_says(library):
         "meta": "key value",
         "documents": "id source digest size_bytes passages warnings uid name target modified_ns stamp "
         "reader_version metadata",
-        "skipped": "source reason stamp reader_version had",
+        "skipped": "source reason stamp reader_version held_since cause",
+        "folders": "source mount inode",
         "removed": "source",
         "roots": "source settings",
         "blocks": "passage start stop kind",
@@ -112,7 +113,7 @@ def test_a_second_writer_waits_its_turn(library):
     thread = threading.Thread(
         target=lambda: reports.append(second.ingest([library.docs], progress=lambda *_: waiting.set()))
     )
-    with library.index.writing(MIB, no_progress):
+    with library.index.writing():
         thread.start()
         assert waiting.wait(60)
         assert library.names() == []
@@ -122,7 +123,7 @@ def test_a_second_writer_waits_its_turn(library):
 
 def test_a_second_writer_gives_up_with_a_clear_message(library, monkeypatch):
     monkeypatch.setattr(database, "WRITER_WAIT_S", 0)
-    with library.index.writing(MIB, no_progress), pytest.raises(KnowledgeBaseError, match="another ingest or remove"):
+    with library.index.writing(), pytest.raises(KnowledgeBaseError, match="another ingest or remove"):
         library.open().remove([library.docs])
 
 
@@ -155,15 +156,15 @@ def test_an_open_index_follows_a_folder_that_was_deleted_and_built_again(library
 READ_ONLY_READER = """
 import json, subprocess, sys
 from pathlib import Path
-from benchmarks.embedders import WordEmbedder
+from harness.embedders import WordEmbedder
 from ragserve.errors import KnowledgeBaseError
 from ragserve.records import Query
-from ragserve.retrieval import KnowledgeBase
+from harness.store import Store
 
 folder = sys.argv[1]
 subprocess.run(["mount", "--bind", folder, folder], check=True)
 subprocess.run(["mount", "-o", "remount,bind,ro", folder], check=True)
-index = KnowledgeBase(Path(folder), "words", WordEmbedder)
+index = Store(Path(folder), "words", WordEmbedder)
 for line in sys.stdin:
     try:
         reply = index.remove([]) if line == "write\\n" else index.search([Query(line)])[0][0].text

@@ -11,11 +11,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from harness.store import Store
 from ragserve.config import DEFAULT_EMBEDDER
 from ragserve.errors import KnowledgeBaseError, ModelError
 from ragserve.hub import fetch_helper
 from ragserve.records import Query, no_progress
-from ragserve.retrieval import KnowledgeBase
 from ragserve.retrieval.embedder import encoder_of, load_embedder
 from ragserve.slices import batches
 
@@ -37,7 +37,7 @@ def handbook(request, tmp_path_factory):
     root = tmp_path_factory.mktemp("handbook")
     for name, text in HANDBOOK.items():
         (root / name).write_text(text)
-    index = KnowledgeBase.open(root / ".ragserve", embedder=request.param, create=True)
+    index = Store.open(root / ".ragserve", embedder=request.param, create=True)
     index.ingest([root])
     yield index
     index.close()
@@ -127,21 +127,21 @@ load_embedder({DEFAULT_EMBEDDER!r}, print).embed_queries(["leave"]); sys.exit("t
 
 def test_an_embedder_is_known_by_its_weights_and_not_its_name(tmp_path):
     (tmp_path / "a.txt").write_text("Parents get sixteen weeks.")
-    KnowledgeBase.open(tmp_path / "index", create=True).ingest([tmp_path / "a.txt"])
+    Store.open(tmp_path / "index", create=True).ingest([tmp_path / "a.txt"])
     copy = shutil.copytree(fetch_helper(DEFAULT_EMBEDDER), tmp_path / "copy")
-    assert best(KnowledgeBase.open(tmp_path / "index", embedder=str(copy)), "parents")
+    assert best(Store.open(tmp_path / "index", embedder=str(copy)), "parents")
     with pytest.raises(KnowledgeBaseError, match=f"{DEFAULT_EMBEDDER}, not {E5}"):
-        KnowledgeBase.open(tmp_path / "index", embedder=E5)
+        Store.open(tmp_path / "index", embedder=E5)
 
 
 def test_a_folder_that_is_no_model_is_named_and_does_not_stick_to_the_index(tmp_path):
     (tmp_path / "broken").mkdir()
     (tmp_path / "broken/model.safetensors").touch()
     (tmp_path / "a.txt").write_text("Text.")
-    index = KnowledgeBase.open(tmp_path / "index", embedder=str(tmp_path / "broken"), create=True)
+    index = Store.open(tmp_path / "index", embedder=str(tmp_path / "broken"), create=True)
     with pytest.raises(ModelError, match=r"cannot load .*broken as an embedder"):
         index.ingest([tmp_path / "a.txt"])
-    assert KnowledgeBase.open(tmp_path / "index").info().embedder == DEFAULT_EMBEDDER
+    assert Store.open(tmp_path / "index").info().embedder == DEFAULT_EMBEDDER
 
 
 @given(st.lists(st.integers(1, 300)), st.booleans())
@@ -155,13 +155,13 @@ def test_batches_cover_every_row_within_the_budget(lengths, padded):
 def test_an_index_that_was_built_without_its_embedders_corpus_prompt_goes_on_without_it(tmp_path):
     folder = shutil.copytree(fetch_helper(DEFAULT_EMBEDDER), tmp_path / "model", copy_function=os.symlink)
     (tmp_path / "a.txt").write_text("Parents get sixteen weeks.")
-    KnowledgeBase.open(tmp_path / "old", embedder=str(folder), create=True).ingest([tmp_path / "a.txt"])
+    Store.open(tmp_path / "old", embedder=str(folder), create=True).ingest([tmp_path / "a.txt"])
     (folder / "config_sentence_transformers.json").unlink()
     (folder / "config_sentence_transformers.json").write_text('{"prompts": {"corpus": "Represent this passage: "}}')
     (tmp_path / "b.txt").write_text("Bicycles go in the cellar.")
     scores = {}
     for name in ("old", "new"):
-        index = KnowledgeBase.open(tmp_path / name, embedder=str(folder), create=True)
+        index = Store.open(tmp_path / name, embedder=str(folder), create=True)
         index.ingest([tmp_path / "b.txt"])
         scores[name] = index.search([Query("b Bicycles go in the cellar.", mode="dense")])[0][0].score
     assert scores["old"] > 0.995 > scores["new"]

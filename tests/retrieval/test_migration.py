@@ -9,11 +9,13 @@ from contextlib import closing
 import pytest
 
 from benchmarks.index_faults import ROOT
+from harness.store import Store
 from ragserve.records import Query, no_progress
-from ragserve.retrieval import KnowledgeBase, database
+from ragserve.retrieval import database
 from ragserve.scope import EVERYTHING
 
-TO_FORMAT_2 = "DROP TABLE extents; ALTER TABLE skipped DROP COLUMN cause; PRAGMA user_version = 2;"
+TO_FORMAT_2 = """DROP TABLE extents; DROP TABLE folders; ALTER TABLE skipped DROP COLUMN cause;
+ALTER TABLE skipped RENAME COLUMN held_since TO had; PRAGMA user_version = 2;"""
 TO_FORMAT_1 = f"""
 {TO_FORMAT_2}
 CREATE TABLE old (id INTEGER PRIMARY KEY, source TEXT UNIQUE, digest BLOB, size_bytes INTEGER, passages INTEGER,
@@ -69,7 +71,7 @@ def expected(library, old_format):
 
 
 def test_opening_upgrades_an_index_without_its_files_or_an_embedder(library, expected, old_format):
-    with closing(KnowledgeBase.open(library.folder)) as index:
+    with closing(Store.open(library.folder)) as index:
         assert (index.info().format, index.info().problems) == (3, ())
         assert [file.cause for file in index.info().skipped] == ["corrupt"] * (old_format == 2)
     assert found(library.open()) == expected
@@ -77,8 +79,8 @@ def test_opening_upgrades_an_index_without_its_files_or_an_embedder(library, exp
 
 def test_an_index_that_cannot_be_written_is_searched_all_the_same_and_left_as_it_is(library, expected, old_format):
     before = (library.folder / database.DATABASE_FILE).read_bytes()
-    with database._writer_lock(library.folder, no_progress, 0):
-        KnowledgeBase.open(library.folder).close()
+    with database.writer_lock(library.folder):
+        Store.open(library.folder).close()
         index = library.open()
         assert found(index) == expected
         assert (index.info().format, index.info().problems) == (old_format, ())
@@ -92,7 +94,7 @@ def test_so_is_one_on_a_read_only_disk(library, expected, old_format, monkeypatc
         return plain_open(folder if options == "immutable=1" else folder / "nowhere", options)
 
     monkeypatch.setattr(database, "_open", read_only)
-    KnowledgeBase.open(library.folder).close()
+    Store.open(library.folder).close()
     assert (found(library.open()), library.open().info().format) == (expected, old_format)
 
 
@@ -100,7 +102,7 @@ def test_a_reader_of_an_older_format_follows_a_writer_that_upgrades_it(library, 
     reader = library.open()
     assert found(reader) == expected
     library.write("Hill Farm/terms.txt", "The rent is 30 pounds.")
-    assert (library.ingest().removed, library.index.info().problems) == (3, ())
+    assert (library.ingest(force=True).removed, library.index.info().problems) == (3, ())
     [source] = reader.search([Query("rent or fee", mode="keyword")])[0]
     assert (source.text, source.document) == ("The rent is 30 pounds.", expected[1][0]["document"])
 

@@ -3,12 +3,10 @@ import io
 import numpy as np
 import pytest
 
-from benchmarks.embedders import WordEmbedder
-from ragserve.documents import ReadOptions
+from harness.embedders import WordEmbedder
 from ragserve.records import Query
 from ragserve.retrieval import database, fence
 from ragserve.retrieval.cache import PartitionCache
-from ragserve.retrieval.knowledge_base import DEFAULT_BYTES
 from ragserve.retrieval.partitions import Layout, list_partitions
 
 LAYOUT = Layout(target_size=32, probes=4)
@@ -47,7 +45,7 @@ def sizes(library):
 
 def test_a_question_reads_few_partitions_and_finds_what_brute_force_finds(clustered):
     assert dense(clustered, clustered.questions[0]) == brute_force(clustered, clustered.questions[0])
-    assert clustered.index.cache_misses == LAYOUT.probes <= len(sizes(clustered)) / 4
+    assert clustered.index.cache.misses == LAYOUT.probes <= len(sizes(clustered)) / 4
     for question in clustered.questions[1:4]:
         assert dense(clustered, question) == brute_force(clustered, question)
 
@@ -63,15 +61,15 @@ def test_a_batch_visits_each_partition_once_and_equals_its_questions_alone(clust
     queries = [Query(text, top_k=1 + number % 3) for number, text in enumerate(clustered.questions)]
     uncached = clustered.open(layout=LAYOUT, cache_bytes=0)
     together = uncached.search(queries)
-    assert uncached.cache_hits == 0
-    assert uncached.cache_misses <= len(sizes(clustered))
+    assert uncached.cache.hits == 0
+    assert uncached.cache.misses <= len(sizes(clustered))
     assert together == [clustered.index.search([query])[0] for query in queries]
 
 
 def test_a_wide_filter_still_gives_top_k_from_the_partitions(clustered):
     odd = np.arange(len(clustered.corpus)) // 40 % 2 == 1
     assert dense(clustered, clustered.questions[1], where="odd") == brute_force(clustered, clustered.questions[1], odd)
-    assert clustered.index.cache_misses > 0
+    assert clustered.index.cache.misses > 0
     found = clustered.search(clustered.questions[0], where="odd", top_k=10)
     assert ["/odd/" in source.source for source in found] == [True] * 10
 
@@ -79,10 +77,10 @@ def test_a_wide_filter_still_gives_top_k_from_the_partitions(clustered):
 def test_hot_partitions_stay_in_ram_until_the_cache_shrinks(clustered):
     for _ in range(3):
         dense(clustered, clustered.questions[0])
-    assert (clustered.index.cache_hits, clustered.index.cache_misses) == (8, 4)
-    clustered.index.set_cache_bytes(0)
+    assert (clustered.index.cache.hits, clustered.index.cache.misses) == (8, 4)
+    clustered.index.cache.resize(0)
     dense(clustered, clustered.questions[0])
-    assert clustered.index.cache_misses == 8
+    assert clustered.index.cache.misses == 8
 
 
 def test_the_cache_evicts_the_least_recently_used():
@@ -99,8 +97,8 @@ def test_the_shape_states_the_size_of_the_partitions(clustered, layout):
     index = clustered.open(clustered.folder.with_name("other"), layout=layout)
     index.ingest([clustered.docs])
     files = list((clustered.folder.with_name("other") / "partitions").iterdir())
-    assert index.shape().partitions == len(files)
-    assert index.shape().size_bytes == pytest.approx(sum(path.stat().st_size for path in files), rel=0.02)
+    assert index.index.shape().partitions == len(files)
+    assert index.index.shape().size_bytes == pytest.approx(sum(path.stat().st_size for path in files), rel=0.02)
 
 
 def flip_a_bit(path, _):
@@ -166,7 +164,7 @@ def test_an_upload_leaves_clustering_afresh_to_the_next_ingest(clustered):
         return set((clustered.folder / "partitions").iterdir())
 
     before, content = files(), io.BytesIO("\n\n".join(clustered.paragraphs(100, topic=0, seed=4)).encode())
-    clustered.index.editor.upload("large.txt", content, ReadOptions(), replace=False, work_bytes=DEFAULT_BYTES)
+    clustered.index.editor.upload("large.txt", content, replace=False)
     assert len(before & files()) > len(before) * 3 / 4
     assert max(sizes(clustered)) <= 2 * LAYOUT.target_size
     clustered.ingest()

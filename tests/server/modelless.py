@@ -6,12 +6,12 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from benchmarks.embedders import WordEmbedder
+from harness.embedders import WordEmbedder
 from ragserve import RagPipeline
 from ragserve.generation.protocol import Completion, Generator, estimate_tokens
 from ragserve.generation.remote.generator import RemoteGenerator
 from ragserve.pipeline import parts
-from ragserve.retrieval import knowledge_base
+from ragserve.retrieval import folder as index_folder
 from ragserve.server.lifecycle import Server, listen
 from ragserve.words import content_stems
 from tests.server.client import Client
@@ -75,7 +75,7 @@ def modelless(index, *docs, **settings):
     pipeline = RagPipeline(**{"index": index, "port": 0, "generator_url": "http://127.0.0.1/parrot"} | settings)
     with pipeline, listen(pipeline.settings) as listener, Server(pipeline, listener) as server:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(knowledge_base, "load_embedder", lambda name, *others: Embedder())
+            patch.setattr(index_folder, "load_embedder", lambda name, *others: Embedder())
             patch.setattr(parts, "load_scorer", lambda *arguments: score)
             if "generator_url" not in settings:
                 patch.setattr(RemoteGenerator, "connect", lambda *arguments, **options: parrot)

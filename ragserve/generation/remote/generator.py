@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import closing
+from dataclasses import replace
 from typing import Any, Self
 from urllib.parse import urlsplit
 
@@ -119,6 +120,8 @@ class RemoteGenerator(Generator):
     ) -> dict[str, Any]:
         engine, is_on = self._served.engine, sampling.reasoning_effort != "none"
         turns = alternating(messages) if "system" in without else messages
+        if sampling.cache_salt and engine != "vllm":  # Prompts that begin otherwise share no cache.
+            turns = [replace(turns[0], content=f"(Session {sampling.cache_salt[:8]})\n{turns[0].content}"), *turns[1:]]
         wanted_tokens = sampling.max_tokens + (sampling.reasoning_tokens if is_on or self._always_reasons else 0)
         body = {
             "model": self.model,
@@ -134,6 +137,8 @@ class RemoteGenerator(Generator):
             body["reasoning_effort"] = thinking.LEVELS[sampling.reasoning_effort] if is_on else "none"
         if engine in _TAKE_TEMPLATE_OPTIONS:
             body["chat_template_kwargs"] = {"enable_thinking": is_on}
+        if sampling.cache_salt and engine == "vllm":
+            body["cache_salt"] = sampling.cache_salt
         if engine == "llamacpp" and "repetition_penalty" in body:
             body["repeat_penalty"] = body.pop("repetition_penalty")
         return {name: value for name, value in body.items() if name not in without}

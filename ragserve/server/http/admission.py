@@ -36,7 +36,8 @@ class Admission:
             try:
                 with holding(self._account):
                     response = await handler(request)
-                    if isinstance(response, web.Response) and isinstance(response.body, bytes):
+                    is_change = request.method in ("PUT", "DELETE")  # It has been made, and its report is short.
+                    if isinstance(response, web.Response) and isinstance(response.body, bytes) and not is_change:
                         cover_response(len(response.body))
                     async with dropping_stalled_reader(request):
                         await response.prepare(request)

@@ -48,7 +48,7 @@ class _Connection(asyncio.BufferedProtocol):
         self._unwatched_bytes += nbytes
         if self._unwatched_bytes >= _UNWATCHED_BYTES:
             self._unwatched_bytes = 0
-            if self._all.account.obstacle(0):
+            if self._all.account.shortage(0):
                 self._transport.abort()
                 return
         self._http.data_received(data)

@@ -58,12 +58,12 @@ class McpRoutes:
     async def _import_sdk(self) -> None:
         """Only a server that agents use pays for the SDK. Being refused its bytes has the guard make room for them."""
         for _ in range(_ROOM_TRIES):
-            if (obstacle := self._pipeline.memory.obstacle(_SDK_BYTES)) is None:
+            if (shortage := self._pipeline.memory.shortage(_SDK_BYTES)) is None:
                 await asyncio.to_thread(import_module, "ragserve.server.mcp.protocol")
                 self._has_sdk = True
                 return
             await asyncio.sleep(_ROOM_WAIT_S)
-        raise BusyError(obstacle)
+        raise BusyError(shortage)
 
 
 def serve_stdio(pipeline: RagPipeline, key_name: str | None) -> None:

@@ -16,9 +16,9 @@ from aiohttp import web
 
 from ragserve.documents import UnreadableError
 from ragserve.errors import DiskFullError, NameTakenError, UsageError
+from ragserve.ingest.uploads import check_name
 from ragserve.records import DocumentInfo, IngestReport
 from ragserve.retrieval.sources import UPLOADS_FOLDER
-from ragserve.retrieval.uploads import check_name
 from ragserve.scope import Scope
 from ragserve.server.http import limits
 from ragserve.server.http.errors import HttpError

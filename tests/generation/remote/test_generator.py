@@ -112,6 +112,15 @@ def test_text_is_streamed_and_the_servers_usage_is_reported(peer, connect):
     assert peer.requests == [("Bearer k", sent | sampling | {"stream_options": {"include_usage": True}})]
 
 
+@pytest.mark.parametrize("engine", ["vllm", "llamacpp", "unknown"])
+def test_requests_with_other_salts_can_share_none_of_the_servers_cache(peer, connect, engine):
+    peer.cards[0]["owned_by"] = engine
+    for salt in ("one", "two", "one"):
+        complete(connect(), cache_salt=salt)
+    starts = [(body.get("cache_salt"), body["messages"][0]["content"].split("hello")[0]) for _, body in peer.requests]
+    assert starts[0] == starts[2] != starts[1] and (starts[0] == ("one", "")) == (engine == "vllm")
+
+
 @pytest.mark.parametrize("path", ["", "/", "/v1/", "/v1/chat/completions"])
 def test_the_usual_spellings_of_the_url_work(connect, path):
     assert complete(connect(path)).text == "hi"

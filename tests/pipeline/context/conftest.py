@@ -4,12 +4,13 @@ from functools import cache
 
 import pytest
 
+from harness.store import Store
 from ragserve.compression import Compressor, load_scorer
 from ragserve.config import DEFAULT_EMBEDDER, QuestionSettings, Settings
 from ragserve.pipeline.context import ContextBuilder, Need
 from ragserve.pipeline.prompt import write_messages
 from ragserve.records import Message, no_progress
-from ragserve.retrieval import KnowledgeBase, database
+from ragserve.retrieval import database
 from ragserve.retrieval.embedder import load_embedder
 from ragserve.scope import EVERYTHING
 
@@ -21,7 +22,7 @@ class Drive:
             (root / "drive" / name).write_bytes(text if isinstance(text, bytes) else text.encode())
         database.create(root / "index")
         self.folder = root / "drive"
-        self.index = KnowledgeBase(root / "index", DEFAULT_EMBEDDER, lambda _: embedder)
+        self.index = Store(root / "index", DEFAULT_EMBEDDER, lambda _: embedder)
         self.report = self.index.ingest([self.folder])
         self._builder = ContextBuilder(self.index, compressor)
 

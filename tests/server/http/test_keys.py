@@ -1,9 +1,11 @@
+import asyncio
 import json
 
 import pytest
 
 from ragserve import RagPipeline, Scope, UsageError
 from ragserve.config import Settings
+from ragserve.server.question_log import QuestionLog
 from tests.server.modelless import modelless, write_files
 
 FILES = {"hr/pay.txt": "The salary is 50.", "legal/hr/case.txt": "The salary case.", "sales/a.txt": "The price is 9."}
@@ -149,6 +151,26 @@ def test_a_log_that_cannot_be_written_stops_the_start_but_no_answer(index, drive
         assert [client.post("/query", {"question": "salary"}).status for _ in range(2)] == [200, 200]
     assert caplog.text.count("Questions are not being logged") == 1
     assert "would let anyone search it" in caplog.text
+
+
+def test_a_full_disk_tears_no_line_of_the_log_and_a_line_that_a_kill_tore_spoils_no_other(tmp_path, caplog):
+    resource = pytest.importorskip("resource")
+    (path := tmp_path / "log.jsonl").write_text('{"time": "torn')
+
+    def note(question):
+        (log := QuestionLog(path)).note("hr", question, "answered")
+        asyncio.run(log.close(None))
+
+    note("first")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000_000, limits[1]))
+    try:
+        note("lost " * 2_000_000)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    note("last")
+    assert [json.loads(line)["question"] for line in path.read_text().splitlines()[1:]] == ["first", "last"]
+    assert "not being logged" in caplog.text
 
 
 def test_a_folder_written_like_another_root_opens_none_of_that_roots_uploads(index, drive):

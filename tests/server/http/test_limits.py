@@ -139,7 +139,7 @@ def test_connections_past_the_limit_are_closed_and_the_rest_are_served(start, mo
 
 
 def test_at_the_ceiling_requests_are_told_why_and_endless_headers_are_cut_off(fake):
-    fake.pipeline.memory.obstacle = lambda size_bytes: "memory is short"
+    fake.pipeline.memory.shortage = lambda size_bytes: "memory is short"
     reply = fake.post("/query", {"question": "q"})
     assert (reply.status, reply.error, fake.get("/health").status) == (429, "memory is short", 200)
     with suppress(ConnectionError):

@@ -3,14 +3,15 @@
 import errno
 import shutil
 import threading
+from contextlib import ExitStack
 from urllib.parse import quote
 
 import pytest
 
 import ragserve
-from benchmarks.embedders import WordEmbedder
-from ragserve.memory.reading import room
-from ragserve.retrieval import intake, knowledge_base, turns
+from harness.embedders import WordEmbedder
+from ragserve.ingest import file_reader, queue
+from ragserve.retrieval import folder as index_folder
 from ragserve.server.lifecycle import Server, listen
 from tests.server.client import Client, finish, until
 
@@ -34,7 +35,7 @@ class GatedEmbedder(WordEmbedder):
 @pytest.fixture
 def embedder(monkeypatch):
     embedder = GatedEmbedder()
-    monkeypatch.setattr(knowledge_base, "load_embedder", lambda name, progress: embedder)
+    monkeypatch.setattr(index_folder, "load_embedder", lambda name, progress: embedder)
     return embedder
 
 
@@ -68,7 +69,7 @@ def found(client, word):
 
 
 def waiting(client):
-    return client.pipeline.parts.knowledge().editor._turns._waiting
+    return [ticket for ticket in client.pipeline.parts.editor().queue.tickets if not ticket.has_started]
 
 
 @pytest.mark.parametrize(
@@ -164,7 +165,7 @@ def test_a_client_that_leaves_while_its_file_is_read_changes_nothing(client, emb
 
 
 def test_small_changes_pass_a_large_upload_and_questions_go_on(client, embedder, monkeypatch):
-    monkeypatch.setattr(turns, "_LEAST_RUN_S", 0)
+    monkeypatch.setattr(queue, "LEAST_RUN_S", 0)
     client.call("PUT", "/documents/old.txt", "Old.")
     large = client.send("PUT", "/documents/large.txt", LARGE)
     assert embedder.is_waiting.wait(60)
@@ -180,20 +181,35 @@ def test_small_changes_pass_a_large_upload_and_questions_go_on(client, embedder,
 
 def test_a_small_upload_that_needs_the_memory_of_a_large_one_waits_and_is_not_refused(client, embedder, monkeypatch):
     def greedy(*arguments):
-        with room(2**50, 2**50) as size_bytes:
+        with arguments[3].room(2**50, 2**50) as size_bytes:
             given.append(size_bytes)
             yield from plain(*arguments)
 
-    plain, given = intake.read_passages, []
-    monkeypatch.setattr(intake, "read_passages", greedy)
+    plain, given = file_reader.read_passages, []
+    monkeypatch.setattr(file_reader, "read_passages", greedy)
     client.pipeline.parts.bound_memory()
-    client.pipeline.memory.obstacle = lambda size_bytes: None  # The room is never filled.
+    client.pipeline.memory.shortage = lambda size_bytes: None  # The room is never filled.
     large = client.send("PUT", "/documents/large.txt", LARGE)
     assert embedder.is_waiting.wait(60)
     small = client.send("PUT", "/documents/small.txt", "Small.")
     until(lambda: waiting(client))
     embedder.permits.release(100)
     assert (finish(small).json["passages"], finish(large).status, given) == (401, 200, [given[0]] * 2)
+
+
+def test_a_change_that_was_made_is_reported_although_slow_readers_hold_all_the_memory_for_requests(client, monkeypatch):
+    def overdrawing(change):
+        def changed(*arguments, **options):
+            stack.enter_context(memory.take("requests", 0)).cover(2 * memory.shares["requests"])
+            return change(*arguments, **options)
+
+        return changed
+
+    memory = client.pipeline.memory
+    for method, name in (("PUT", "upload"), ("DELETE", "remove_upload")):
+        monkeypatch.setattr(client.pipeline, name, overdrawing(getattr(client.pipeline, name)))
+        with ExitStack() as stack:
+            assert client.call(method, "/documents/a.txt", "text").status == 200
 
 
 def test_a_name_taken_while_a_large_file_is_read_is_not_overwritten(client, embedder):

@@ -5,17 +5,17 @@ import sys
 import time
 import tracemalloc
 from contextlib import closing, contextmanager
+from functools import partial
 
 import pytest
 
-from ragserve import BudgetError
+from ragserve import BudgetError, CancelledError
 from ragserve.documents import ReadOptions, UnreadableError, sandbox
 from ragserve.documents.reading import read_blocks
-from ragserve.memory.reading import has_room_for_another_file
+from ragserve.memory.keeper import RamKeeper
 from ragserve.memory.shares import shares_for
-from ragserve.pipeline.ram import RamKeeper
 from ragserve.pipeline.threads import tune_threads
-from ragserve.slices import Interrupted
+from ragserve.threads import carry_on
 from ragserve.units import MIB, TIB
 from tests.documents import samples
 
@@ -23,25 +23,23 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforc
 
 
 class Plan:
-    idle_bytes = 0
+    def __init__(self, lendable_bytes):
+        self.lendable_bytes, self.loans = lendable_bytes, [0]
+        self.lend = self.loans.append
 
-    def __init__(self, most_bytes):
-        self.most_bytes, self.loans = most_bytes, [0]
+    def idle_bytes(self):
+        return 0
 
-    def ask(self, borrower, size_bytes):
-        self.loans.append(min(size_bytes, self.most_bytes))
-        return self.loans[-1]
-
-    def wait_until_vacated(self):
-        pass
+    def is_vacating(self):
+        return False
 
 
 @contextmanager
 def ingesting(lendable_mib=0):
-    with closing(RamKeeper(shares_for(), lambda: None)) as keeper:
-        keeper.watch_plan(TIB, shares_for(), plan := Plan(lendable_mib * MIB))
-        with keeper.ingesting() as room:
-            yield ReadOptions(worker_bytes=room.worker_bytes, room=keeper.room), plan
+    with closing(RamKeeper()) as keeper:
+        keeper.start(TIB, shares_for(), plan := Plan(lendable_mib * MIB))
+        worker_bytes = (48 + lendable_mib // 2) * MIB
+        yield ReadOptions(worker_bytes=worker_bytes, room=partial(keeper.room, check=carry_on)), plan
         assert not any(keeper.account.taken.values()) and plan.loans[-1] == 0
 
 
@@ -84,29 +82,26 @@ def test_a_large_message_of_a_mailbox_is_not_held_in_this_process(tmp_path):
         tracemalloc.stop()
 
 
-def test_a_smaller_file_may_pass_a_child_only_if_there_is_room_for_another(tmp_path):
-    for lendable_mib, may_pass in ((0, False), (64, True)):
-        with ingesting(lendable_mib) as (options, _):
-            with closing(sandbox.run(iter, "ab", options=options)) as items:
-                assert next(items) == "a" and has_room_for_another_file() == may_pass
-            assert has_room_for_another_file()
+def test_a_reader_is_lent_no_more_than_the_plan_can_spare():
+    with ingesting(100) as (options, plan), options.room(TIB, TIB) as size_bytes:
+        assert (size_bytes, plan.loans[-1]) == (164 * MIB, 100 * MIB)
 
 
 def test_a_child_that_is_busy_with_one_page_can_be_stopped():
     def stop():
-        raise Interrupted
+        raise CancelledError
 
-    with pytest.raises(Interrupted):
+    with pytest.raises(CancelledError):
         list(sandbox.run(map, time.sleep, [3600], options=ReadOptions(check_cancelled=stop)))
 
 
 def test_without_a_plan_the_shares_fit_the_budget_and_a_small_one_is_refused(monkeypatch):
-    monkeypatch.setattr("ragserve.pipeline.ram.rss_bytes", lambda: 600 * MIB)
+    monkeypatch.setattr("ragserve.memory.keeper.rss_bytes", lambda: 600 * MIB)
     with closing(RamKeeper(shares_for(), lambda: None)) as keeper:
-        cache_bytes = keeper.watch_without_plan(1200 * MIB, shares_for(), is_serving=True)
+        cache_bytes = keeper.start_without_plan(1200 * MIB, shares_for(), is_serving=True)
         assert 500 * MIB < cache_bytes + sum(keeper.account.shares.values()) < 600 * MIB
         with pytest.raises(BudgetError, match="would do is 800MiB"):
-            keeper.watch_without_plan(700 * MIB, shares_for(), is_serving=False)
+            keeper.start_without_plan(700 * MIB, shares_for(), is_serving=False)
 
 
 @pytest.mark.parametrize(("quota", "given", "threads"), [(2, None, "2"), (2, "6", "6"), (64, None, None)])

@@ -1,14 +1,16 @@
+import logging
+import os
 import shutil
 from collections import Counter
 
 import pytest
 
 import ragserve
-from benchmarks.embedders import WordEmbedder
-from ragserve.pipeline import watching
-from ragserve.records import no_progress
-from ragserve.retrieval import KnowledgeBase, Snapshot, database, knowledge_base, snapshot
-from ragserve.retrieval.survey import Survey
+from harness.embedders import WordEmbedder
+from ragserve.ingest import Editor, missing, survey, watching
+from ragserve.ingest.watching import Snapshot
+from ragserve.retrieval import database
+from ragserve.retrieval import folder as index_folder
 from tests.server.client import until
 
 
@@ -24,7 +26,7 @@ def docs(tmp_path):
 def calls(monkeypatch):
     """How often the watcher has looked, and has run an ingest."""
     calls = Counter()
-    for owner, name in ((Snapshot, "edited"), (KnowledgeBase, "ingest")):
+    for owner, name in ((Snapshot, "edited"), (Editor, "ingest")):
         plain = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, _f=plain, **k: calls.update([_f.__name__]) or _f(*a, **k))
     return calls
@@ -32,7 +34,7 @@ def calls(monkeypatch):
 
 @pytest.fixture
 def rag(docs, calls, monkeypatch):
-    monkeypatch.setattr(knowledge_base, "load_embedder", lambda name, progress: WordEmbedder())
+    monkeypatch.setattr(index_folder, "load_embedder", lambda name, progress: WordEmbedder())
     monkeypatch.setattr(watching, "LEAST_PAUSE_S", 0.01)
     monkeypatch.setattr(watching, "RETRY_S", 0.01)
     with ragserve.RagPipeline(index=docs / "index") as rag:
@@ -63,8 +65,10 @@ def test_edits_new_folders_deletions_and_new_rules_are_followed(rag, docs):
 
 
 def test_an_edit_costs_a_run_over_that_file_alone_which_does_not_count_as_naming_it(rag, docs, calls, monkeypatch):
-    plain, surveyed = Survey._compare, set()
-    monkeypatch.setattr(Survey, "_compare", lambda self, path: (surveyed.add(path.name), plain(self, path)))
+    plain, surveyed = survey.walk, set()
+    monkeypatch.setattr(
+        survey, "walk", lambda paths, *rest: surveyed.update(p.name for p in paths) or plain(paths, *rest)
+    )
     with (docs / "hr/pay.txt").open("a") as file:
         file.write(" A lemon.")
     until(lambda: holding(rag, "lemon"))
@@ -75,8 +79,8 @@ def test_an_edit_costs_a_run_over_that_file_alone_which_does_not_count_as_naming
 
 
 def test_a_new_file_is_found_where_a_folders_stamp_never_changes(rag, docs, calls, monkeypatch):
-    plain = snapshot._stamp
-    monkeypatch.setattr(snapshot, "_stamp", lambda path, *rest: plain(path, *rest) if path.endswith(".txt") else 1)
+    plain, frozen = os.stat, (docs / "hr").stat()
+    monkeypatch.setattr(os, "stat", lambda path, **rest: frozen if path == str(docs / "hr") else plain(path, **rest))
     rest(calls)
     (docs / "hr/new.txt").write_text("A pear.")
     until(lambda: holding(rag, "pear"))
@@ -105,6 +109,20 @@ def test_a_share_that_goes_away_is_reported_once_and_followed_when_it_is_back(ra
     until(lambda: holding(rag, "pear"))
 
 
+@pytest.mark.parametrize("turns_empty", [False, True])
+def test_a_subfolder_that_goes_is_kept_for_the_grace_period_and_then_named(rag, docs, monkeypatch, caplog, turns_empty):
+    monkeypatch.setattr(watching, "HELD_RETRY_S", 0.01)
+    caplog.set_level(logging.INFO, "ragserve")
+    (docs / "hr").rename(docs.parent / "away")
+    if turns_empty:
+        (docs / "hr").mkdir()
+    until(lambda: "2 of its documents are missing" in caplog.text)
+    assert len(rag.documents()) == 3
+    monkeypatch.setattr(missing, "GRACE_S", 0)
+    until(lambda: f"Removed {docs / 'hr/pay.txt'}: missing" in caplog.text)
+    assert holding(rag, "apple") == ["wifi.txt"]
+
+
 def test_a_share_that_is_not_there_at_the_start_is_waited_for(rag, docs):
     assert rag.watch(docs.parent / "late/docs").skipped[0].reason.startswith("missing")
     shutil.copytree(docs / "hr", docs.parent / "late/docs")
@@ -121,7 +139,7 @@ def test_what_was_removed_is_not_revived(rag, docs, calls, removed):
 
 def test_a_change_waits_for_another_writer_and_is_not_lost(rag, docs, caplog, monkeypatch):
     monkeypatch.setattr(database, "WRITER_WAIT_S", 0)
-    with database._writer_lock(docs / "index", no_progress, 5):
+    with database.writer_lock(docs / "index"):
         (docs / "wifi.txt").write_text("A lemon.")
         until(lambda: "Changes are waiting" in caplog.text)
     until(lambda: holding(rag, "lemon"))

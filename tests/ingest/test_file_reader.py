@@ -7,8 +7,11 @@ import pytest
 
 from ragserve.documents import UnreadableError, reading
 from ragserve.documents.pdf import ocr
+from ragserve.ingest import Editor, file_reader, survey
+from ragserve.memory.keeper import RamKeeper
+from ragserve.memory.shares import shares_for
 from ragserve.records import Task
-from ragserve.retrieval import intake, partitions, survey
+from ragserve.retrieval import partitions
 from ragserve.units import MIB
 
 MAIL = """From: Ann <ann@example.org>\nDate: {date}\nSubject: Boiler\nContent-Type: multipart/mixed; boundary=b\n
@@ -18,11 +21,11 @@ MAIL = """From: Ann <ann@example.org>\nDate: {date}\nSubject: Boiler\nContent-Ty
 def test_a_run_reads_and_hashes_only_what_has_changed(library, read, monkeypatch):
     paths = library.fill("notes", 20)
     library.ingest()
-    version, opened = library.index.version(), []
+    version, opened = library.index.index.version(), []
     monkeypatch.setattr(survey, "digest_of", lambda path: opened.append(path.name) or b"")
-    monkeypatch.setattr(partitions.PartitionFiles, "_read", lambda _, each: opened.append(each.checksum))
+    monkeypatch.setattr(partitions.PartitionFiles, "is_sound", lambda _, each: opened.append(each.checksum))
     read.clear()
-    assert (library.ingest().unchanged, read, opened, library.index.version()) == (20, [], [], version)
+    assert (library.ingest().unchanged, read, opened, library.index.index.version()) == (20, [], [], version)
     paths[3].write_text("Note X of notes.")
     assert (library.ingest().updated, read, opened) == (1, ["3.txt"], ["3.txt", None])
 
@@ -32,12 +35,12 @@ def test_a_newer_reader_reads_again_and_embeds_only_the_passages_that_differ(lib
     library.write("long.txt", *paragraphs)
     library.write("short.txt", "As before.")
     library.ingest()
-    older = intake.read_passages
+    older = file_reader.read_passages
 
     def better(*arguments):
         return (type(p)(p.text.replace(paragraphs[2], "Better."), p.title, p.page) for p in older(*arguments))
 
-    monkeypatch.setattr(intake, "read_passages", better)
+    monkeypatch.setattr(file_reader, "read_passages", better)
     monkeypatch.setattr(reading, "READER_VERSION", reading.READER_VERSION + 1)
     report = library.ingest()
     assert (report.updated, report.unchanged, library.embedded) == (1, 1, ["long\nBetter."])
@@ -69,23 +72,23 @@ def test_a_refused_file_is_not_read_again_until_it_or_its_reader_changes(library
 
 
 @pytest.mark.parametrize(
-    ("reason", "options"),
-    [
-        ("internal error: it broke", {}),
-        ("unreadable: I/O error", {}),
-        ("too large: it is", {"worker_bytes": 512 * MIB}),
-    ],
+    ("reason", "readers_mib"),
+    [("internal error: it broke", 128), ("unreadable: I/O error", 128), ("too large: it", 512)],
 )
-def test_a_refusal_that_is_not_the_files_fault_is_tried_again(library, monkeypatch, reason, options):
+def test_a_refusal_that_is_not_the_files_fault_is_tried_again(library, monkeypatch, reason, readers_mib):
+    def ingest(readers_mib):
+        ram = RamKeeper(shares_for() | {"readers": readers_mib * MIB})
+        return Editor(library.index.index, ram).ingest([library.docs])
+
     def refuse(*_):
         raise UnreadableError(*reason.split(": "))
         yield
 
     library.write("a.txt", "Sound.")
     with monkeypatch.context() as patch:
-        patch.setattr(intake, "read_passages", refuse)
-        assert library.ingest(worker_bytes=128 * MIB).skipped[0].reason == reason
-    assert library.ingest(**{"worker_bytes": 128 * MIB} | options).added == 1
+        patch.setattr(file_reader, "read_passages", refuse)
+        assert ingest(128).skipped[0].reason == reason
+    assert ingest(readers_mib).added == 1
 
 
 def test_a_file_that_is_put_back_as_it_was_is_no_longer_refused(library):
@@ -122,8 +125,8 @@ def test_progress_names_each_file_with_its_number_and_ends_a_readers_own_task(li
         options.progress(f"OCR of {path.name}", 1, 3)
         return plain(path, splitter, warn, options, describe)
 
-    plain, calls = intake.read_passages, []
-    monkeypatch.setattr(intake, "read_passages", with_ocr)
+    plain, calls = file_reader.read_passages, []
+    monkeypatch.setattr(file_reader, "read_passages", with_ocr)
     library.fill(Path(), 2)
     library.write("photo.raw", "No reader takes this.")
     library.index.ingest([library.docs], progress=lambda *call: calls.append(call))

@@ -4,9 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from ragserve.documents import describe_left_out, walk
 from ragserve.errors import UsageError
+from ragserve.ingest.walking import walk
 from ragserve.records import Skipped
+from ragserve.scope import Scope
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs links and pipes")
 
@@ -40,6 +41,27 @@ def test_links_are_followed_but_never_in_a_loop(tmp_path, write):
 
 
 @posix_only
+def test_a_folder_elsewhere_is_found_through_each_link_to_it_and_its_own_links_cannot_multiply_it(tmp_path, write):
+    write("common/a.txt", "x"), write("further/b.txt", "x"), write("drive/hr/c.txt", "x"), write("drive/it/d.txt", "x")
+    links = {"drive/hr/all": "common", "drive/it/all": "common", "common/x": "further", "common/y": "further"}
+    for name, target in (links | {"further/back": "common"}).items():
+        (tmp_path / name).symlink_to(tmp_path / target)
+    found = sorted(path.relative_to(tmp_path / "drive").as_posix() for path in walk([tmp_path / "drive"]))
+    assert found == ["hr/all/a.txt", "hr/all/x/b.txt", "hr/c.txt", "it/all/a.txt", "it/all/x/b.txt", "it/d.txt"]
+
+
+@posix_only
+def test_a_folder_that_two_teams_link_to_is_seen_by_both(library, tmp_path, write):
+    common = write("common/menu.txt", "Soup.").parent.resolve()
+    for team in ("hr", "it"):
+        library.write(f"{team}/own.txt", team).with_name("all").symlink_to(common)
+    assert library.ingest().passages == 3
+    for team in ("hr", "it"):
+        with library.index.view(Scope.of(library.docs / team, common)) as view:
+            assert [each.path for each in view.listing()] == [f"docs/{team}/all/menu.txt", f"docs/{team}/own.txt"]
+
+
+@posix_only
 def test_missing_paths_broken_links_and_pipes_are_reported(tmp_path):
     (tmp_path / "link").symlink_to("unplugged")
     os.mkfifo(tmp_path / "pipe.txt")
@@ -61,12 +83,12 @@ def test_an_unreadable_folder_is_reported_and_the_walk_goes_on(tmp_path, write, 
     assert list(walk([tmp_path])) == [Skipped(str(closed), reason), last]
 
 
-def test_gitignore_files_are_honoured_and_counted_in_one_line(tmp_path, write):
+def test_gitignore_files_are_honoured_and_counted(tmp_path, write):
     write(".gitignore", "\ufeff*.log\r\nbuild/\r\n/top.txt\r\n!\r\n"), write("sub/.gitignore", "!keep.log\n")
     kept = [write(name, "x") for name in ("a.txt", "sub/build", "sub/keep.log", "sub/top.txt")]
     ignored = [write(name, "x") for name in ("b.log", "build/a.txt", "sub/c.log", "top.txt")]
     assert list(walk([tmp_path], left_out=(counts := Counter()))) == kept
-    assert describe_left_out(counts) == "Left out 6 file(s) or folder(s): 4 listed in .gitignore, 2 hidden"
+    assert counts == {"listed in .gitignore": 4, "hidden": 2}
     assert list(walk([tmp_path, ignored[0]])) == [*kept, ignored[0]]
 
 

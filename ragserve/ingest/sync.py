@@ -1,28 +1,37 @@
 """One run of `ingest`: decides what it would take to match the files, and then either lists that or does it."""
 
+import logging
 import os
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from sqlite3 import Connection
 from typing import Any, Literal
 
 from ragserve.documents import UnreadableError
-from ragserve.documents.limits import MAX_WORKER_BYTES
 from ragserve.errors import UsageError
-from ragserve.records import Change, IngestReport, Progress, Skipped
+from ragserve.ingest.file_reader import FileReader
+from ragserve.ingest.missing import MissingFiles
+from ragserve.ingest.roots import Roots
+from ragserve.ingest.survey import Action, Changed, Survey
+from ragserve.ingest.watching import Snapshot
+from ragserve.records import Change, IngestReport, Progress, Task
 from ragserve.retrieval.database import count_passages
-from ragserve.retrieval.intake import Intake
-from ragserve.retrieval.losses import Losses
-from ragserve.retrieval.pace import Pace
-from ragserve.retrieval.roots import Roots
-from ragserve.retrieval.snapshot import Snapshot
 from ragserve.retrieval.sources import Sources, as_text
-from ragserve.retrieval.survey import Action, Changed, Survey
 from ragserve.retrieval.writer import Writer
+from ragserve.threads import Check, carry_on
+
+log = logging.getLogger(__name__)
 
 _TRANSIENT_CAUSES = {"internal error", "unreadable", "missing", "changing"}
 _READ: tuple[Action, ...] = ("add", "update", "reread")
+_TASK = "Indexing documents"
+_FILE_CHARS = 200  # Opening a file takes about as long as this much text.
+_PACKED = ".pdf .doc .docx .ppt .pptx .odt .odp .rtf .epub .html .htm .msg .eml .mbox .ipynb"
+_PACKED_BYTES_PER_CHAR = 10
+_FIRST_ESTIMATE_S = 2.0
 
 
 @dataclass(frozen=True)
@@ -35,39 +44,42 @@ class SyncOptions:
 
     exclude: Sequence[str] | None = None
     encoding: str | None = None
-    worker_bytes: int = MAX_WORKER_BYTES
     force: bool = False
     restore: Literal["all", "named", "none"] = "all"
 
 
 class Sync:
-    def __init__(self, db: Connection, sources: Sources, options: SyncOptions, progress: Progress) -> None:
+    def __init__(
+        self, db: Connection, sources: Sources, options: SyncOptions, worker_bytes: int, progress: Progress
+    ) -> None:
+        self._worker_bytes = worker_bytes
         self._db, self._sources, self._options, self._progress = db, sources, options, progress
         self._roots = Roots(db, sources)
         self._warnings: list[str] = []
         self._counts = dict.fromkeys(("added", "updated", "unchanged"), 0)
 
-    def decide(self, paths: Sequence[Path], snapshot: Snapshot | None = None) -> None:
+    def decide(self, paths: Sequence[Path], snapshot: Snapshot | None = None, check: Check = carry_on) -> None:
         """With no `paths`, covers all that the index remembers or holds. Changes nothing."""
         self._everything = not paths
         self._paths = self._remember(paths) if paths else self._remember(self._roots.outermost(), are_named=False)
         if self._everything:  # A file that was given alone is judged with the other documents outside the folders.
             query = "SELECT 1 FROM documents WHERE source = ?"
             self._paths = [p for p in self._paths if not self._db.execute(query, (self._sources.stored(p),)).fetchone()]
-        self._look(snapshot)
+        self._look(snapshot, check)
         known = (dict(self._roots.settings), set(self._roots.removed))
         for old, new in self._moves.items():
             if new:
                 self._roots.follow(old, new)
-        if known != (self._roots.settings, self._roots.removed):  # A moved folder has brought its settings along.
-            self._look(snapshot)
+        # A moved folder may have brought its settings along, and what seems left out may be a returning share.
+        if known != (self._roots.settings, self._roots.removed) or self._count_leaving("left out"):
+            self._look(snapshot, check)
         for old, new in self._moves.items():
             self._survey.skipped = [s for s in self._survey.skipped if not Path(s.source).is_relative_to(old)]
             if new and not any(old.is_relative_to(path) and path.is_dir() for path in self._paths):
                 self._warnings.append(f"{as_text(old)} has moved to {as_text(new)}, so the index follows it")
-        self._held = [] if self._options.force else self._losses.hold()
-        self._survey.skipped += [Skipped(as_text(held.folder), held.reason, cause="emptied") for held in self._held]
-        self._db.execute("DELETE FROM twins WHERE old NOT IN (SELECT source FROM unseen)")
+        self._held = [] if self._options.force else self._missing.hold(is_watching=snapshot is not None)
+        self._survey.skipped += [held.skipped for held in self._held]
+        self._db.execute("DELETE FROM twins WHERE old NOT IN (SELECT source FROM leaving)")
 
     @property
     def size_bytes(self) -> float:
@@ -81,30 +93,32 @@ class Sync:
         changes = [Change(shown(each.place.source), each.action) for each in survey.changes(*_READ)]
         for change in changes:
             self._counts["added" if change.action == "add" else "updated"] += 1
-        changes += [Change(shown(source), "remove") for source in self._unseen()]
+        changes += [Change(shown(source), "remove") for source in self._leaving()]
         for each in survey.changes("refuse"):
             survey.skipped.append(UnreadableError(*each.refusal).skipped(shown(each.place.source)))
         return replace(self._report(), changes=tuple(changes))
 
-    def apply(self, writer: Writer, intake: Intake) -> IngestReport:
+    def apply(self, writer: Writer, reader: FileReader, check: Check) -> IngestReport:
         survey = self._survey
-        self._save_choices()
+        survey.forget_refusals(self._paths, self._everything)
+        self._missing.remember(self._held)
+        self._roots.save(self._db)
         for each in survey.changes("touch"):
             writer.touch(each.place)
             self._forget_refusal(each)
         self._follow_moves(writer)
         for each in survey.changes("refuse"):
             self._refuse(each, UnreadableError(*each.refusal))
-        pace = Pace(((each.path, each.size_bytes) for each in survey.changes(*_READ)), self._progress)
-        for each in survey.changes(*_READ):
-            pace.start(each.path, each.size_bytes)
-            self._read(each, intake, pace)
+        self._read_all(reader)
         # Removals come last, so that a file that was renamed and edited finds its embeddings.
-        writer.remove(self._unseen())
-        pace.end()
+        writer.remove(self._leaving(), check)
         self._forget_vanished_roots()
-        writer.finish()
-        self._warnings += intake.language_warnings()
+        writer.publish(is_last=True)
+        for source, why in self._db.execute(
+            "SELECT source, why FROM leaving WHERE source NOT IN (SELECT old FROM twins)"
+        ):
+            log.info("Removed %s: %s", self._sources.shown(source), why)
+        self._warnings += reader.language_warnings()
         return self._report()
 
     def _remember(self, paths: Sequence[Path], are_named: bool = True) -> list[Path]:
@@ -131,20 +145,12 @@ class Sync:
                 roots.remember(path, given)
         return list(paths)
 
-    def _look(self, snapshot: Snapshot | None) -> None:
+    def _look(self, snapshot: Snapshot | None, check: Check) -> None:
         options = self._options
-        self._survey = Survey(self._db, self._sources, self._roots, options.worker_bytes, options.force, snapshot)
+        self._survey = Survey(self._db, self._sources, self._roots, self._worker_bytes, options.force, snapshot)
         self._survey.run(self._paths, self._everything, self._progress)
-        self._losses = Losses(self._db, self._sources, self._roots, self._survey)
-        self._moves = self._losses.find_moves()
-
-    def _save_choices(self) -> None:
-        self._survey.forget_refusals(self._paths, self._everything)
-        rows = [(self._sources.stored(held.folder), held.reason, held.had) for held in self._held]
-        self._db.executemany(
-            "INSERT OR REPLACE INTO skipped (source, reason, had, cause) VALUES (?, ?, ?, 'emptied')", rows
-        )
-        self._roots.save(self._db)
+        self._missing = MissingFiles(self._db, self._sources, self._roots, self._survey)
+        self._moves = self._missing.find_moves(check)
 
     def _forget_vanished_roots(self) -> None:
         """Those that are missing and of which the index holds nothing."""
@@ -170,10 +176,33 @@ class Sync:
             for (source,) in self._db.execute(f"SELECT source FROM documents WHERE {condition}", parameters).fetchall():
                 writer.withdraw(source)
 
-    def _read(self, each: Changed, intake: Intake, pace: Pace) -> None:
+    def _read_all(self, reader: FileReader) -> None:
+        """Progress is counted in the characters that the files are expected to hold."""
+        files = total = done = 0
+        for each in self._survey.changes(*_READ):
+            files, total = files + 1, total + _expected_chars(each)
+        started_at = time.monotonic()
+
+        def show(detail: str, most_chars: int, chars: int) -> None:
+            nonlocal started_at
+            if not (reached := done + min(chars, most_chars - 1)):
+                started_at = time.monotonic()  # The wait for the first passage is the embedder's loading.
+            spent_s = time.monotonic() - started_at
+            left_s = spent_s * (total - reached) / reached if spent_s > _FIRST_ESTIMATE_S else None
+            self._progress(Task(_TASK, detail, left_s), reached, total)
+
+        for number, each in enumerate(self._survey.changes(*_READ), start=1):
+            on_chars = partial(show, f"{number:,} of {files:,}, {each.path.name}", _expected_chars(each))
+            on_chars(0)
+            self._read(each, reader, on_chars)
+            done += _expected_chars(each)
+        if total:
+            self._progress(_TASK, total, total)
+
+    def _read(self, each: Changed, reader: FileReader, on_chars: Callable[[int], None]) -> None:
         self._forget_refusal(each)
         try:
-            reading = intake.read(each.path, each.place, self._survey.options(each.path), pace.note)
+            reading = reader.read(each.path, each.place, self._survey.options(each.path), on_chars)
         except UnreadableError as error:
             self._refuse(each, error)
         else:
@@ -184,7 +213,7 @@ class Sync:
         """The index keeps what it had of the file, unless that was read in full and its text is gone."""
         source, reason = each.place.source, str(error)
         if error.cause == "empty" and each.action in ("update", "reread"):
-            self._db.execute("INSERT INTO unseen VALUES (?, 1)", (source,))
+            self._db.execute("INSERT INTO leaving VALUES (?, 'empty')", (source,))
             self._warnings.append(f"{as_text(each.path)}: it holds no text any more, and was removed from the index")
         else:
             self._survey.skipped.append(error.skipped(as_text(each.path)))
@@ -195,22 +224,29 @@ class Sync:
     def _forget_refusal(self, each: Changed) -> None:
         self._db.execute("DELETE FROM skipped WHERE source = ?", (each.place.source,))
 
-    def _unseen(self) -> Iterator[str]:
-        return (row[0] for row in self._db.execute("SELECT source FROM unseen"))
+    def _leaving(self) -> Iterator[str]:
+        return (row[0] for row in self._db.execute("SELECT source FROM leaving"))
+
+    def _count_leaving(self, why: str) -> int:
+        return self._db.execute("SELECT count(*) FROM leaving WHERE why GLOB ?", (why,)).fetchone()[0]
 
     def _report(self) -> IngestReport:
         survey = self._survey
-        removed, left_out = self._db.execute("SELECT count(*), total(is_missing IS NULL) FROM unseen").fetchone()
-        if left_out:
-            self._warnings.append(f"{left_out:.0f} removed document(s) still exist, but are now among those left out")
+        if left_out := self._count_leaving("left out"):
+            self._warnings.append(f"{left_out} removed document(s) still exist, but are now among those left out")
         return IngestReport(
             added=self._counts["added"],
             updated=self._counts["updated"],
-            removed=removed,
+            removed=self._count_leaving("*"),
             unchanged=self._counts["unchanged"] + survey.unchanged,
             passages=count_passages(self._db),
             skipped=tuple(survey.skipped),
             warnings=(*survey.warnings, *self._warnings),
             left_out=dict(+survey.left_out),
-            held=sum(held.lost for held in self._held),
+            held=sum(held.documents for held in self._held),
         )
+
+
+def _expected_chars(file: Changed) -> int:
+    is_packed = file.path.suffix.lower() in _PACKED.split()
+    return _FILE_CHARS + file.size_bytes // (_PACKED_BYTES_PER_CHAR if is_packed else 1)

@@ -5,8 +5,9 @@ import sys
 import pytest
 
 from ragserve.documents import UnreadableError
+from ragserve.ingest import file_reader
 from ragserve.records import Query
-from ragserve.retrieval import intake, writer
+from ragserve.retrieval import writer
 
 MODES = ["hybrid", "dense", "keyword"]
 
@@ -68,7 +69,7 @@ def test_an_unchanged_folder_loads_no_embedder(library):
     library.write("a.txt", "Text.")
     library.ingest()
     index = library.open()
-    index._load = lambda name: pytest.fail("the embedder was loaded")
+    index.index.load = lambda name: pytest.fail("the embedder was loaded")
     assert counts(index.ingest([library.docs])) == (0, 0, 0, 1)
     assert index.search([Query("text", mode="keyword")])[0]
     assert index.remove([library.docs]) == 1
@@ -99,14 +100,14 @@ def test_a_file_that_fails_part_way_keeps_its_old_version(library, monkeypatch, 
     library.ingest()
     library.write("a.txt", *library.paragraphs(10, topic=1))
     library.write("b.txt", "Readable.")
-    read = intake.read_passages
+    read = file_reader.read_passages
 
     def failing(path, *arguments):
         yield from read(path, *arguments)
         if path.name == "a.txt":
             raise UnreadableError("corrupt", "cut short")
 
-    monkeypatch.setattr(intake, "read_passages", failing)
+    monkeypatch.setattr(file_reader, "read_passages", failing)
     report = library.ingest()
     assert counts(report) == (1, 0, 0, 0)
     assert [skipped.reason for skipped in report.skipped] == ["corrupt: cut short"]

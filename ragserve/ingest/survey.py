@@ -14,15 +14,15 @@ from pathlib import Path
 from sqlite3 import Connection
 from typing import Literal
 
-from ragserve.documents import ReadOptions, UnreadableError, check_type, is_hidden, reader_version, supersedes, walk
+from ragserve.documents import ReadOptions, UnreadableError, check_type, reader_version, supersedes
 from ragserve.documents.errors import Cause, unreadable
+from ragserve.ingest.file_reader import stamp_of, wait_out_stamp
+from ragserve.ingest.roots import Roots
+from ragserve.ingest.walking import is_hidden, is_vacant, walk
+from ragserve.ingest.watching import Snapshot
 from ragserve.records import Progress, Skipped
-from ragserve.retrieval.roots import Roots
-from ragserve.retrieval.snapshot import Snapshot
-from ragserve.retrieval.sources import Sources, as_text
-from ragserve.retrieval.stamps import digest_of, is_missing, is_vacant, settle, stamp_of
+from ragserve.retrieval.sources import Sources, as_text, digest_of, is_missing
 from ragserve.retrieval.writer import Place
-from ragserve.slices import pause
 from ragserve.units import MIB
 
 Action = Literal["add", "update", "reread", "touch", "refuse"]
@@ -34,7 +34,8 @@ _MEMORY_STEP_BYTES = 256 * MIB
 _TABLES = {
     "seen": "(source TEXT PRIMARY KEY) WITHOUT ROWID",
     "changed": "(source TEXT UNIQUE, action TEXT, size_bytes INTEGER, place TEXT, refusal TEXT)",
-    "unseen": "(source TEXT PRIMARY KEY, is_missing INTEGER) WITHOUT ROWID",
+    "leaving": "(source TEXT PRIMARY KEY, why TEXT NOT NULL DEFAULT 'left out') WITHOUT ROWID",
+    "seen_folders": "(source TEXT PRIMARY KEY, mount TEXT, inode TEXT) WITHOUT ROWID",
 }
 
 
@@ -49,7 +50,7 @@ class Changed:
 
 
 class Survey:
-    """After `run`, `seen` lists what is accounted for, and `unseen` the documents that the walk no longer reaches."""
+    """After `run`, `seen` lists what is accounted for, and `leaving` the documents that the walk no longer reaches."""
 
     def __init__(
         self, db: Connection, sources: Sources, roots: Roots, worker_bytes: int, force: bool, snapshot: Snapshot | None
@@ -61,8 +62,9 @@ class Survey:
         self.warnings: list[str] = []
         self.left_out = Counter[str]()
         self._folder = lru_cache(maxsize=64)(self._describe_folder)
+        self._mounts: dict[int, str] = {}  # By device.
         self._version = cache(lambda suffix, encoding: reader_version(f"a{suffix}", self._options(encoding)))
-        self._own_encodings = {path: own["encoding"] for path, own in roots.settings.items() if "encoding" in own}
+        self._has_encodings = any("encoding" in own for own in roots.settings.values())
         for table, columns in _TABLES.items():
             db.execute(f"DROP TABLE IF EXISTS temp.{table}")
             db.execute(f"CREATE TEMP TABLE {table} {columns}")
@@ -76,16 +78,15 @@ class Survey:
         for count, entry in enumerate(found, start=1):
             if count % _REPORT_EVERY == 1:
                 progress(_TASK, count, 0)
-                pause()
             self._look_at(entry)
         if count:
             progress(_TASK, count, count)
         for condition, parameters in self._scopes(paths, everything):
             query = f"SELECT source FROM documents WHERE {condition} AND source NOT IN seen"
-            self._db.execute(f"INSERT OR IGNORE INTO unseen (source) {query}", parameters)
-        for (source,) in self._db.execute("SELECT source FROM unseen"):
+            self._db.execute(f"INSERT OR IGNORE INTO leaving (source) {query}", parameters)
+        for (source,) in self._db.execute("SELECT source FROM leaving"):
             self._look_again(source, given)
-        self._db.execute("DELETE FROM unseen WHERE source IN seen")
+        self._db.execute("DELETE FROM leaving WHERE source IN seen")
 
     def changes(self, *actions: Action) -> Iterator[Changed]:
         """No statement stays open between two of them, so the caller may let another connection write."""
@@ -128,7 +129,7 @@ class Survey:
         path = self._sources.path(source)
         root = self._roots.holder(path, given)
         if is_missing(path) and (root or self._force or not is_vacant(path.parent)):
-            self._db.execute("UPDATE unseen SET is_missing = 1 WHERE source = ?", (source,))
+            self._db.execute("UPDATE leaving SET why = 'missing' WHERE source = ?", (source,))
         elif root is None or any(map(is_hidden, path.relative_to(root).parts)):
             self.left_out["hidden"] -= root is not None and is_hidden(path.name)
             self._look_at(path)
@@ -155,7 +156,7 @@ class Survey:
 
     def _compare(self, path: Path) -> None:
         db, source = self._db, self._sources.stored(path)
-        name, real_folder, _ = self._folder(os.path.dirname(path))  # noqa: PTH120 (twice as fast, for every file)
+        name, real_folder = self._folder(os.path.dirname(path))  # noqa: PTH120 (twice as fast, for every file)
         status = path.lstat()
         target = self._sources.stored(real_folder / path.name) if real_folder else None
         if stat.S_ISLNK(status.st_mode):
@@ -190,7 +191,7 @@ class Survey:
         if digest is None:
             return "add"
         if stamp != place.stamp or self._force:
-            settle(status)
+            wait_out_stamp(status)
             if size_bytes != status.st_size or digest != digest_of(path):
                 return "update"
         if self._is_outdated(path, read_by):
@@ -209,19 +210,22 @@ class Survey:
         return ReadOptions(None if encoding == "auto" else encoding, self._worker_bytes)
 
     def _encoding(self, path: Path) -> str | None:
-        if not self._own_encodings:
-            return None
-        return self._own_encodings.get(path, self._folder(str(path.parent))[2])
+        return self._roots.setting(path, "encoding") if self._has_encodings else None
 
-    def _describe_folder(self, text: str) -> tuple[str, Path | None, str | None]:
-        """How its files' names start, where it leads if it lies behind a link, and its files' encoding.
+    def _describe_folder(self, text: str) -> tuple[str, Path | None]:
+        """How its files' names start, and where it leads if it lies behind a link. It also notes the folder's mount.
 
         A name runs from the outermost ingested folder on, or from its own folder for a file that was given alone.
         """
         folder = Path(text)
         real, root = folder.resolve(), self._roots.above(folder) or self._sources.own_root(folder)
         name = "".join(f"{part}/" for part in folder.relative_to(root.parent).parts)
-        return as_text(name), None if real == folder else real, self._roots.setting(folder, "encoding")
+        status = folder.stat()
+        if status.st_dev not in self._mounts:
+            self._mounts[status.st_dev] = as_text(next(filter(os.path.ismount, (real, *real.parents)), real.anchor))
+        row = (self._sources.stored(folder), self._mounts[status.st_dev], str(status.st_ino))
+        self._db.execute("INSERT OR IGNORE INTO seen_folders VALUES (?, ?, ?)", row)
+        return as_text(name), None if real == folder else real
 
     def _on_folder(self, folder: Path, names: list[str]) -> None:
         if self._snapshot:

@@ -4,10 +4,10 @@ import io
 
 import pytest
 
-from ragserve.documents import ReadOptions
 from ragserve.errors import UsageError
+from ragserve.ingest import SyncOptions, preview
 from ragserve.records import no_progress
-from ragserve.retrieval import SyncOptions, database, preview
+from ragserve.retrieval import database
 
 
 def test_a_run_with_no_paths_brings_every_folder_and_named_file_up_to_date(library):
@@ -59,7 +59,7 @@ def test_a_file_that_a_walk_would_leave_out_stays_and_is_followed_once_it_is_nam
 def test_a_hidden_file_stays_in_an_index_that_did_not_record_what_was_named(library):
     library.write("plain.txt", "Plain.")
     library.ingest(library.docs, library.write(".secret.txt", "Named."))
-    with database.writing(library.folder, 2**20, no_progress) as db:
+    with database.writing(library.folder) as db:
         db.execute("DELETE FROM roots")
     assert (library.refresh().unchanged, library.ingest().unchanged) == (2, 2)
 
@@ -86,7 +86,7 @@ def test_a_dry_run_lists_what_the_real_one_then_does_and_writes_nothing(library,
     library.ingest()
     paths[0].write_text("Edited."), library.write("new.txt", "New."), library.write("photo.raw", "x")
     before = (library.folder / database.DATABASE_FILE).read_bytes()
-    with library.index.writing(2**20, no_progress):
+    with library.index.writing():
         listed = dry_run()
     assert (library.folder / database.DATABASE_FILE).read_bytes() == before
     changes = [(change.action, change.source.rpartition("/")[2]) for change in listed.changes]
@@ -99,7 +99,6 @@ def test_uploads_stay_as_they_were_read_in_an_index_that_lies_inside_an_ingested
     library.index = library.open(library.docs / folder)
     library.write("a.txt", "Text.")
     library.ingest(library.docs, library.docs / folder, encoding="cp1252")
-    content, options = io.BytesIO("да".encode("koi8-r")), ReadOptions("koi8-r")
-    library.index.editor.upload("hr/b.txt", content, options, replace=True, work_bytes=2**20)
+    library.index.editor.upload("hr/b.txt", io.BytesIO("да".encode("koi8-r")), "koi8-r")
     assert (library.refresh().unchanged, library.ingest().unchanged) == (2, 1)
     assert [source.name for source in library.search("да", mode="keyword")] == ["uploads/hr/b.txt"]

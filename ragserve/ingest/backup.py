@@ -9,12 +9,11 @@ from pathlib import Path
 from sqlite3 import Connection
 
 from ragserve.errors import KnowledgeBaseError, UsageError
+from ragserve.ingest.uploads import stages
 from ragserve.records import Progress
 from ragserve.retrieval import database
 from ragserve.retrieval.partitions import Layout, PartitionFiles
-from ragserve.retrieval.sources import UPLOADS_FOLDER, Sources
-from ragserve.retrieval.stamps import digest_of
-from ragserve.retrieval.uploads import INCOMING_FOLDER
+from ragserve.retrieval.sources import UPLOADS_FOLDER, Sources, digest_of
 from ragserve.units import MIB
 
 log = logging.getLogger(__name__)
@@ -32,18 +31,28 @@ def back_up(folder: Path, destination: Path, layout: Layout, progress: Progress)
     if destination.exists() and not (destination.is_dir() and not any(destination.iterdir())):
         raise UsageError(f"{destination} already exists; give a new or empty folder, such as one named after the day")
     draft = destination.with_name(f".{destination.name}.partial")
-    try:
-        with database.explained(destination):
-            shutil.rmtree(draft, ignore_errors=True)
-            draft.mkdir(parents=True)
-            _copy(folder, draft, progress)
-            with database.writing(draft, _CACHE_BYTES, progress) as db:
-                PartitionFiles(draft).write_all(db, layout, progress)
+    with database.explained(destination):
+        _clear_drafts(draft)
+        draft.mkdir(parents=True)
+        try:
+            with database.writer_lock(draft):
+                _copy(folder, draft, progress)
+                with database.transaction(draft, _CACHE_BYTES, progress) as db:
+                    PartitionFiles(draft).write_all(db, layout, progress)
+                    database.shrink(db)
             with suppress(FileNotFoundError):
                 destination.rmdir()
             draft.replace(destination)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def _clear_drafts(own: Path) -> None:
+    """Deletes what killed backups have left beside this one. A backup that still runs holds its draft's lock."""
+    for draft in own.parent.glob(".*.partial"):
+        if draft == own or (draft / database.LOCK_FILE).exists():
+            with suppress(KnowledgeBaseError), database.writer_lock(draft, wait=False):
+                shutil.rmtree(draft, ignore_errors=True)
 
 
 def _copy(folder: Path, draft: Path, progress: Progress) -> None:
@@ -55,7 +64,9 @@ def _copy(folder: Path, draft: Path, progress: Progress) -> None:
             wanted = dict(_uploads(db, folder))
             stale = [upload for upload in wanted.items() if copied.get(upload[0]) != upload[1]]
             with database.explained(draft):
-                copied |= {source: _copy_upload(folder, draft, source, digest) for source, digest in stale}
+                for done, (source, digest) in enumerate(stale, start=1):
+                    copied[source] = _copy_upload(folder, draft, source, digest)
+                    progress("Copying the uploads", done, len(stale))
                 # One that is amiss at two moments is amiss in the index itself.
                 earlier, lacking = lacking, {upload for upload in stale if copied[upload[0]] != upload[1]}
                 if lacking <= earlier:
@@ -77,7 +88,7 @@ def _copy_upload(folder: Path, draft: Path, source: str, digest: bytes) -> bytes
     """The digest of what was copied. A file that is just arriving or leaving lies in `incoming/`."""
     name, copy, found = Path(source).relative_to(UPLOADS_FOLDER), draft / source, b""
     copy.parent.mkdir(parents=True, exist_ok=True)
-    for path in [*(stage / name for stage in (folder / INCOMING_FOLDER).glob("*")), folder / source]:
+    for path in [*(stage / name for stage in stages(folder)), folder / source]:
         with suppress(FileNotFoundError, NotADirectoryError):
             shutil.copy2(path, copy)
             if (found := digest_of(copy)) == digest:

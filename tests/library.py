@@ -1,11 +1,13 @@
+"""A folder of documents beside its index, for the tests of storing and searching."""
+
 import random
 
-import pytest
-
-from benchmarks.embedders import WordEmbedder
+from harness.embedders import WordEmbedder
+from harness.store import DEFAULT_BYTES, Store
+from ragserve.ingest import SyncOptions
 from ragserve.records import Query
-from ragserve.retrieval import KnowledgeBase, SyncOptions, database, intake
-from ragserve.retrieval.knowledge_base import DEFAULT_BYTES, DEFAULT_LAYOUT
+from ragserve.retrieval import database
+from ragserve.retrieval.folder import DEFAULT_LAYOUT
 
 
 class RecordingEmbedder(WordEmbedder):
@@ -23,7 +25,7 @@ class RecordingEmbedder(WordEmbedder):
 
 
 class Library:
-    """A folder of documents beside its index, with an embedder that needs no model."""
+    """Its embedder needs no model."""
 
     def __init__(self, root):
         self.docs = root / "docs"
@@ -37,9 +39,7 @@ class Library:
     def open(self, folder=None, embedder="words", layout=DEFAULT_LAYOUT, cache_bytes=DEFAULT_BYTES):
         folder = folder or self.folder
         database.create(folder)
-        self.opened.append(
-            KnowledgeBase(folder, embedder, lambda name: RecordingEmbedder(self, name), cache_bytes, layout)
-        )
+        self.opened.append(Store(folder, embedder, lambda name: RecordingEmbedder(self, name), cache_bytes, layout))
         return self.opened[-1]
 
     def write(self, name, *paragraphs):
@@ -75,19 +75,3 @@ class Library:
 
     def names(self):
         return [document.source.removeprefix(f"{self.docs}/") for document in self.index.documents()]
-
-
-@pytest.fixture
-def library(tmp_path):
-    library = Library(tmp_path.resolve())
-    yield library
-    for index in library.opened:
-        index.close()
-
-
-@pytest.fixture
-def read(monkeypatch):
-    """The names of the files that a reader has been started on."""
-    names, plain = [], intake.read_passages
-    monkeypatch.setattr(intake, "read_passages", lambda path, *rest: names.append(path.name) or plain(path, *rest))
-    return names

@@ -1,8 +1,12 @@
 """Files that are missing: deleted, moved, or on a disk that is not mounted."""
 
+import os
 import shutil
 
 import pytest
+
+from ragserve.ingest import missing, survey
+from ragserve.retrieval import database
 
 
 def unmount(folder):
@@ -16,7 +20,7 @@ def mount(folder):
     (folder.parents[1] / "away").rename(folder)
 
 
-@pytest.mark.parametrize(("ingested", "count"), [("share", 2), (".", 5)])
+@pytest.mark.parametrize(("ingested", "count"), [("share", 1), ("share", 2), (".", 1), (".", 5)])
 def test_an_emptied_folder_is_left_alone_and_costs_nothing_when_it_is_back(library, read, ingested, count):
     library.fill("share", count), library.fill("local", 20)
     library.ingest(library.docs / ingested)
@@ -32,7 +36,7 @@ def test_an_emptied_folder_is_left_alone_and_costs_nothing_when_it_is_back(libra
 
 
 @pytest.mark.parametrize(("had", "deleted", "held"), [(10, 6, 6), (10, 5, 0), (5, 4, 0), (1, 1, 0)])
-def test_a_folder_that_loses_most_of_its_files_at_once_needs_force(library, had, deleted, held):
+def test_a_folder_that_loses_most_of_its_files_at_once_is_held(library, had, deleted, held):
     paths = library.fill(".", had)
     library.ingest()
     for path in paths[:deleted]:
@@ -41,6 +45,61 @@ def test_a_folder_that_loses_most_of_its_files_at_once_needs_force(library, had,
     assert (report.held, report.removed) == (held, deleted - held)
     assert library.ingest(force=True).removed == held
     assert len(library.names()) == had - deleted
+
+
+@pytest.mark.parametrize("how", ["vanishes", "turns empty", "holds a stray file"])
+def test_a_mount_that_is_away_keeps_its_documents_past_the_grace_period(library, monkeypatch, how):
+    mounts = {"/", str(share := library.docs / "share")}
+    monkeypatch.setattr(os.path, "ismount", lambda path: str(path) in mounts)
+    monkeypatch.setattr(missing, "GRACE_S", 0)
+    [deleted, _], _ = library.fill("share/deep", 2), library.fill("share", 1)
+    library.ingest()
+    library.fill("local", 9)
+    share.rename(library.docs.parent / "away"), mounts.remove(str(share))
+    if how != "vanishes":
+        share.mkdir()
+    if how == "holds a stray file":
+        library.write("share/stray.txt", "Saved while it was away.")
+    assert [(report.held, report.removed) for report in (library.ingest(), library.refresh())] == [(3, 0)] * 2
+    shutil.rmtree(share, ignore_errors=True)
+    (library.docs.parent / "away").rename(share), mounts.add(str(share))
+    deleted.unlink()
+    assert (library.ingest().held, library.names()[-2:]) == (0, ["share/0.txt", "share/deep/1.txt"])
+
+
+def test_a_deleted_subfolder_leaves_at_once_and_an_emptied_one_after_the_grace_period(library, monkeypatch, caplog):
+    caplog.set_level("INFO", "ragserve")
+    paths, _, _ = library.fill("emptied", 2), library.fill("deleted", 2), library.fill("local", 9)
+    library.ingest()
+    shutil.rmtree(library.docs / "deleted"), paths[0].unlink(), paths[1].unlink()
+    assert (library.ingest().removed, library.ingest().held) == (2, 2)
+    monkeypatch.setattr(missing, "GRACE_S", 0)
+    assert (library.ingest().removed, library.index.info().skipped) == (2, ())
+    assert [record.args[0] for record in caplog.records][2:] == [str(path) for path in paths]
+
+
+def test_a_vanished_folder_whose_mount_an_older_format_did_not_record_is_kept(library, monkeypatch):
+    monkeypatch.setattr(missing, "GRACE_S", 0)
+    library.fill("share", 1), library.fill("local", 3)
+    library.ingest()
+    with database.writing(library.folder) as db:
+        db.execute("DELETE FROM folders")
+    shutil.rmtree(library.docs / "share")
+    assert (library.ingest().held, library.ingest(force=True).removed) == (1, 1)
+
+
+def test_a_share_that_returns_just_after_the_walk_loses_nothing(library, monkeypatch):
+    def walk_then_mount(*arguments):
+        yield from plain(*arguments)
+        if (library.docs.parent / "away").exists():
+            mount(library.docs / "share")
+
+    library.fill("share", 2)
+    library.ingest()
+    unmount(library.docs / "share")
+    plain = survey.walk
+    monkeypatch.setattr(survey, "walk", walk_then_mount)
+    assert (library.ingest().unchanged, len(library.names())) == (2, 2)
 
 
 def test_files_that_arrive_later_do_not_release_what_is_held(library):

@@ -1,0 +1,55 @@
+"""An index that can be changed and searched without a pipeline, and so with any embedder."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+from ragserve.ingest import Editor
+from ragserve.memory.keeper import RamKeeper
+from ragserve.memory.shares import shares_for
+from ragserve.records import DocumentInfo, no_progress
+from ragserve.retrieval import Index, KnowledgeBase
+from ragserve.retrieval.embedder import Embedder, load_embedder
+from ragserve.retrieval.folder import DEFAULT_LAYOUT
+from ragserve.retrieval.partitions import Layout
+from ragserve.retrieval.writer import Writer
+from ragserve.scope import EVERYTHING
+from ragserve.units import GIB, MIB
+
+DEFAULT_BYTES = 256 * MIB
+
+
+class Store(KnowledgeBase):
+    """It has the memory of a pipeline on a roomy machine."""
+
+    def __init__(
+        self,
+        folder: Path,
+        embedder: str | None,
+        load: Callable[[str], Embedder],
+        cache_bytes: int = DEFAULT_BYTES,
+        layout: Layout = DEFAULT_LAYOUT,
+    ) -> None:
+        super().__init__(Index(folder, embedder, load, layout), cache_bytes)
+        self.editor = Editor(self.index, RamKeeper(shares_for() | {"ingest": DEFAULT_BYTES, "readers": GIB}))
+        self.ingest, self.remove, self.info = self.editor.ingest, self.editor.remove, self.index.info
+        self.close = self.index.close
+
+    @classmethod
+    def open(cls, folder: Path, embedder: str | None = None, **options: Any) -> Self:
+        """As `Index.open` does."""
+        index = Index.open(folder, embedder=embedder, **options)
+        index.close()
+        return cls(index.folder, embedder, lambda name: load_embedder(name, no_progress))
+
+    def documents(self) -> list[DocumentInfo]:
+        with self.view(EVERYTHING) as view:
+            return view.listing()
+
+    @contextmanager
+    def writing(self) -> Iterator[Writer]:
+        """For passages that come from no file."""
+        with self.editor.queue.turn() as turn:
+            yield turn.writer
+            turn.writer.publish(is_last=True)

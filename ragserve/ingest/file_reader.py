@@ -1,0 +1,152 @@
+"""Reads one file at a time into the index, within the RAM for readers. The change whose turn it is owns it."""
+
+import os
+import re
+import time
+from collections import Counter
+from collections.abc import Callable, Generator, Mapping
+from contextlib import AbstractContextManager, closing
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+
+from ragserve.documents import Passage, ReadOptions, Splitter, UnreadableError, read_passages, reader_version
+from ragserve.documents.errors import blamed
+from ragserve.errors import BusyError
+from ragserve.ingest.queue import Turn, WriterQueue
+from ragserve.memory.keeper import RamKeeper
+from ragserve.retrieval.binding import NamedEmbedder
+from ragserve.retrieval.folder import Index
+from ragserve.retrieval.sources import as_text, digest_of
+from ragserve.retrieval.writer import Document, Place
+
+_LANGUAGE_SAMPLE_CHARS = 2000
+_METADATA_CHARS = 600
+_DAY = re.compile(r"\d{4}-\d\d-\d\d")
+_FINE_TICK_NS = 20_000_000
+_COARSE_TICK_NS = 2_000_000_000  # FAT's, and that of some shares.
+
+OnChars = Callable[[int], None]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """`is_new` is false if the index already held these very bytes and passages under this source."""
+
+    is_new: bool
+    warnings: tuple[str, ...]
+
+
+class FileReader:
+    def __init__(self, index: Index, ram: RamKeeper, queue: WriterQueue, turn: Turn) -> None:
+        self._index, self._ram, self._queue, self._turn = index, ram, queue, turn
+        self._give_way = partial(queue.give_way, turn)
+        self._foreign = Counter[str]()  # Documents, by what is wrong with their language.
+
+    def read(self, path: Path, place: Place, options: ReadOptions, on_chars: OnChars = lambda chars: None) -> Reading:
+        """Puts the file at `place`, or raises `UnreadableError`. `on_chars` is told how much text it has given."""
+        while True:
+            try:
+                return self._read(path, place, options, on_chars)
+            except BusyError:  # A change that this one has passed holds the memory, and must go first after all.
+                if not self._queue.go_back(self._turn):
+                    raise
+
+    def language_warnings(self) -> list[str]:
+        return [f"{count} of the documents: {warning}" for warning, count in self._foreign.items()]
+
+    def _read(self, path: Path, place: Place, options: ReadOptions, on_chars: OnChars) -> Reading:
+        warnings: list[str] = []
+        metadata: dict[str, str] = {}
+        unfinished: dict[str, int] = {}
+        ram, others_hold_ram = self._ram, self._ram.account.taken["readers"] > 0
+
+        def room(wanted_bytes: int, most_bytes: int) -> AbstractContextManager[int]:
+            if others_hold_ram and wanted_bytes > ram.readers_bytes - ram.account.taken["readers"]:
+                raise BusyError("another file that is being read holds the memory that this one needs; try again")
+            return ram.room(wanted_bytes, most_bytes, self._turn.check)
+
+        def on_page(task: str, done: int, total: int) -> None:
+            unfinished[task] = total
+            self._turn.progress(task, done, total)
+
+        def check_unchanged() -> None:
+            with blamed():
+                if stamp_of(path.stat()) != stamp_of(before) or _leads_elsewhere(path, place):
+                    raise UnreadableError("changing", "it changed while it was being read; ingest it again")
+
+        def describe() -> Document:
+            with blamed():
+                digest = digest_of(path)  # After reading, so that a huge file of an unknown type is never hashed.
+            check_unchanged()
+            return Document(
+                **vars(replace(place, modified_ns=before.st_mtime_ns, stamp=stamp_of(before))),
+                digest=digest,
+                size_bytes=before.st_size,
+                warnings=tuple(warnings),
+                reader_version=reader_version(path.name, options),
+                metadata=_stored(metadata),
+            )
+
+        with blamed():
+            wait_out_stamp(before := path.stat())
+        options = replace(options, progress=on_page, room=room, check_cancelled=self._give_way)
+        try:
+            passages = read_passages(path, self._splitter, warnings.append, options, metadata.update)
+            with closing(self._watched(passages, on_chars)) as watched:
+                is_new = self._turn.writer.put(watched, describe)
+        except UnreadableError:
+            check_unchanged()  # A file that is half written is neither corrupt nor empty.
+            raise
+        finally:
+            for task, total in unfinished.items():
+                self._turn.progress(task, total, total)
+        return Reading(is_new, tuple(warnings))
+
+    @cached_property
+    def _embedder(self) -> NamedEmbedder:
+        return self._index.embedder(self._turn.db)
+
+    @cached_property
+    def _splitter(self) -> Splitter:
+        return Splitter(self._embedder.model.tokenizer, self._embedder.model.passage_tokens)
+
+    def _watched(self, passages: Generator[Passage, None, None], on_chars: OnChars) -> Generator[Passage, None, None]:
+        """Gives way after each passage, and ends the reader with itself. A file's opening prose shows its language."""
+        chars, sample = 0, ""
+        with closing(passages):
+            for passage in passages:
+                on_chars(chars)
+                chars += len(passage.text)
+                if len(sample) < _LANGUAGE_SAMPLE_CHARS and not passage.blocks:
+                    sample += f"{passage.text}\n"
+                yield passage
+                self._give_way()
+        if warning := self._embedder.language_warning(sample):
+            self._foreign[warning] += 1
+
+
+def stamp_of(stat: os.stat_result) -> str:
+    """A program can put a file's date back after writing to it, but not the time of its last change."""
+    return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+
+
+def wait_out_stamp(stat: os.stat_result) -> None:
+    """Waits until the file system's clock has moved on from this stamp, so that any further write gives another."""
+    written_ns = max(stat.st_mtime_ns, stat.st_ctime_ns)
+    tick_ns = _FINE_TICK_NS if written_ns % 10_000_000 else _COARSE_TICK_NS
+    if abs(age_ns := time.time_ns() - written_ns) < tick_ns:
+        time.sleep((tick_ns - age_ns) / 1e9)
+
+
+def _leads_elsewhere(path: Path, place: Place) -> bool:
+    """A link that was put in since the survey must not bring text from beyond a key's folders."""
+    surveyed = place.target or place.source
+    return Path(surveyed).is_absolute() and as_text(path.resolve()) != surveyed
+
+
+def _stored(metadata: Mapping[str, str]) -> dict[str, str]:
+    """A `date` stands in for the file's own, so it is a day in ISO form or is left out."""
+    day = _DAY.match(metadata.get("date", ""))
+    fields = {**metadata, "date": day[0] if day else ""}
+    return {name: value[:_METADATA_CHARS] for name, value in fields.items() if value}

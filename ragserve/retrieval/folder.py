@@ -1,0 +1,111 @@
+"""An index folder as one object. Any number of threads and processes may read it while one writes."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from sqlite3 import Connection
+from typing import Self
+
+from ragserve.config import DEFAULT_EMBEDDER
+from ragserve.records import IndexInfo, IndexShape, Progress, no_progress
+from ragserve.retrieval import database
+from ragserve.retrieval.binding import NamedEmbedder, portable_name, stored_name
+from ragserve.retrieval.database import count_passages, get_meta
+from ragserve.retrieval.embedder import Embedder, load_embedder
+from ragserve.retrieval.partitions import Layout, PartitionFiles, encoded_bytes, list_partitions
+from ragserve.retrieval.schema import format_of
+from ragserve.retrieval.sources import Sources
+from ragserve.retrieval.verify import describe_files, find_problems
+from ragserve.slices import unsliced
+
+DEFAULT_LAYOUT = Layout()
+
+
+class Index:
+    """`embedder` is the name that was asked for, if any, and `load` loads a model by its name."""
+
+    def __init__(
+        self, folder: Path, embedder: str | None, load: Callable[[str], Embedder], layout: Layout = DEFAULT_LAYOUT
+    ) -> None:
+        self.folder, self.load, self.layout = folder, load, layout
+        self.sources, self.files, self.readers = Sources(folder), PartitionFiles(folder), database.Readers(folder)
+        self._requested_embedder = embedder
+        self._embedder: NamedEmbedder | None = None
+        self._loading = threading.Lock()
+
+    @classmethod
+    def open(
+        cls, folder: Path, *, embedder: str | None = None, create: bool = False, progress: Progress = no_progress
+    ) -> Self:
+        """The embedder loads at first need, unless it is named otherwise than the index's own and must be compared."""
+        folder = Path(folder).expanduser().resolve()
+        embedder = embedder and portable_name(embedder)
+        if create:
+            database.create(folder)
+        database.upgrade(folder, progress)
+        index = cls(folder, embedder, lambda name: load_embedder(name, progress))
+        with database.reading(folder) as db:
+            if embedder and stored_name(db) not in (None, embedder):
+                index.embedder(db)
+        return index
+
+    def embedder(self, db: Connection) -> NamedEmbedder:
+        """The model that filled this version of the index. Any other is refused."""
+        name = self._embedder_name(db)
+        with self._loading, unsliced():
+            if self._embedder is None or self._embedder.name != name:
+                self._embedder = NamedEmbedder(name, self.load(name))
+            embedder = self._embedder
+        return embedder.checked(db, self.folder)
+
+    def warm_up(self) -> None:
+        """Loads the embedder and runs it once."""
+        with database.reading(self.folder) as db:
+            self.embedder(db)
+
+    def adopt(self, embedder: NamedEmbedder) -> None:
+        """For the model that the index has just been changed to."""
+        self._requested_embedder, self._embedder = None, embedder
+
+    def version(self) -> str:
+        """Changes whenever a document does."""
+        with self.readers.snapshot() as db:
+            return get_meta(db, "version", "")
+
+    def info(self) -> IndexInfo:
+        """Describes the index, and reads all of it to verify it."""
+        with database.reading(self.folder) as db:
+            return IndexInfo(
+                documents=db.execute("SELECT count(source) FROM documents").fetchone()[0],
+                passages=count_passages(db),
+                embedder=stored_name(db) or self._embedder_name(db),
+                format=format_of(db),
+                partitions=len(list_partitions(db)),
+                disk_bytes=_folder_bytes(self.folder),
+                problems=tuple(find_problems(db, self.files)),
+                **describe_files(db, self.sources),
+            )
+
+    def shape(self) -> IndexShape:
+        with database.reading(self.folder) as db:
+            partitions = list_partitions(db)
+            dimension = len(get_meta(db, "fingerprint", b"")) // 2
+        exact = self.layout.is_exact(len(partitions))
+        size_bytes = sum(encoded_bytes(partition.size, dimension, exact) for partition in partitions)
+        return IndexShape(len(partitions), size_bytes, min(len(partitions), self.layout.probes))
+
+    def close(self) -> None:
+        self.readers.close()
+        self._embedder = None
+
+    def _embedder_name(self, db: Connection) -> str:
+        return self._requested_embedder or stored_name(db) or DEFAULT_EMBEDDER
+
+
+def _folder_bytes(folder: Path) -> int:
+    total = 0
+    for path in folder.rglob("*"):
+        with suppress(FileNotFoundError):  # A writer may have just replaced it.
+            total += path.stat().st_size if path.is_file() else 0
+    return total
