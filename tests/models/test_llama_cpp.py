@@ -1,4 +1,4 @@
-"""Files that llama.cpp wrote. Set LLAMA_CPP to its source tree; its converter also needs sentencepiece."""
+"""Files that llama.cpp wrote. LLAMA_CPP names its source tree, with its programs in build/bin."""
 
 import io
 import json
@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -27,8 +28,17 @@ from ragserve.weights.gguf_file import read_local
 from tests import tiny
 
 TREE = Path(os.environ.get("LLAMA_CPP", ""))
+CONVERTER = """
+import os, runpy, sys
+script = sys.argv[1]
+sys.path.insert(0, os.path.dirname(script))
+for folder in map(str.strip, sys.stdin):
+    sys.argv = [script, folder, "--outtype", "f32", "--outfile", f"{folder}/model.gguf"]
+    runpy.run_path(script, run_name="__main__")
+    print("converted", flush=True)
+"""
 SEPARATOR = "\n__ggml_vocab_test__\n"
-pytestmark = pytest.mark.skipif("LLAMA_CPP" not in os.environ, reason="LLAMA_CPP does not name llama.cpp's source tree")
+pytestmark = pytest.mark.skipif("LLAMA_CPP" not in os.environ, reason="`make llama-cpp` has not been run")
 
 _GEMMA3 = {"query_pre_attn_scalar": 16, "num_hidden_layers": 7, "layer_types": None}
 _GEMMA3["rope_parameters"] = {
@@ -42,13 +52,20 @@ WITHIN_GGUF = {
     "gemma2": {"query_pre_attn_scalar": 16},
     "gemma3": _GEMMA3,
     "gemma3_text": _GEMMA3,
+    "smollm3": {"no_rope_layer_interval": 4, "num_hidden_layers": 5},
     "gpt2": {"scale_attn_by_inverse_layer_idx": False, "n_ctx": 256},
     "qwen3_moe": {"norm_topk_prob": True, "mlp_only_layers": []},
     "gpt_oss": {"layer_types": None},
     "lfm2": {"conv_bias": False},
     "lfm2_moe": {"routed_scaling_factor": 1.0},
 }
+RUN_BY_LLAMA_CPP = ("llama", "qwen3", "gemma3", "granitemoe", "gpt_oss", "lfm2_moe")  # It refuses some tiny shapes.
 BYTE_LEVEL = ("gpt2", "olmo2", "granitemoe", "qwen3_moe", "gpt_oss", "qwen3_5", "qwen3_5_moe", "lfm2", "lfm2_moe")
+
+
+def run(*command):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0, done.stderr[-2000:]
 
 
 def add_tokenizer(folder, byte_level):
@@ -85,16 +102,60 @@ def add_guessing_layer(folder):
     save_file({name: tensor.clone() for name, tensor in (tensors | added).items()}, folder / "model.safetensors")
 
 
-@pytest.mark.parametrize("name", tiny.MODELS)
-def test_a_converted_checkpoint_gives_transformers_logits(tmp_path, name):
+@pytest.fixture(scope="module")
+def converter():
+    """Converts a folder. One process does them all, since the converter takes seconds to import."""
+    command = [sys.executable, "-c", CONVERTER, TREE / "convert_hf_to_gguf.py"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+
+        def convert(folder):
+            print(folder, file=process.stdin, flush=True)
+            assert "converted\n" in process.stdout, "the converter failed"
+            return folder / "model.gguf"
+
+        yield convert
+
+
+@pytest.fixture(scope="module", params=tiny.MODELS)
+def converted(request, tmp_path_factory, converter):
+    """transformers' form of a tiny model, and its GGUF file."""
+    name, folder = request.param, tmp_path_factory.mktemp(request.param)
     changes = WITHIN_GGUF.get(name, {}) | ({"vocab_size": 49_152} if name in BYTE_LEVEL else {})
-    theirs, path = tiny.write_model(tmp_path, name, **changes), tmp_path / "model.gguf"
-    add_tokenizer(tmp_path, byte_level="vocab_size" in changes)
+    theirs = tiny.write_model(folder, name, **changes)
+    add_tokenizer(folder, byte_level="vocab_size" in changes)
     if name.startswith("qwen3_5"):
-        add_guessing_layer(tmp_path)
-    command = [sys.executable, TREE / "convert_hf_to_gguf.py", tmp_path, "--outtype", "f32", "--outfile", path]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-2000:]
+        add_guessing_layer(folder)
+    return theirs, converter(folder)
+
+
+@pytest.mark.parametrize("converted", RUN_BY_LLAMA_CPP, indirect=True)
+def test_a_file_that_llama_cpp_quantised_gives_llama_cpps_logits(converted, tmp_path):
+    path, text = tmp_path / "model.gguf", "the tea is in the tin near the shore"
+    run(TREE / "build/bin/llama-quantize", "--pure", converted[1], path, "Q4_0", 1)
+    run(
+        TREE / "build/bin/llama-debug",
+        "-m",
+        path,
+        "-p",
+        text,
+        "-t",
+        1,
+        "--save-logits",
+        "--logits-output-dir",
+        tmp_path,
+    )
+    tokens = np.fromfile(tmp_path / "llamacpp-model-tokens.bin", np.int32).tolist()
+    theirs = np.fromfile(tmp_path / "llamacpp-model.bin", np.float32)
+    with tiny.rig(path, CpuDevice(exact=True), "r") as rig:
+        rig.record_logits()
+        sequence = rig.submit(tokens, 1)
+        rig.drain()
+    # It rounds activations to 8 bits, which moves these logits by up to 4%.
+    assert np.linalg.norm(rig.logits[sequence, 0].numpy() - theirs) < 0.1 * np.linalg.norm(theirs)
+
+
+def test_a_converted_checkpoint_gives_transformers_logits(converted):
+    theirs, path = converted
     chat = chat_format(open_checkpoint(str(path), no_progress))
     assert "tea" in chat.backend.decode(chat.encode([Message("user", "tea")]))
     with tiny.rig(path, CpuDevice(exact=True), "rd") as rig:
