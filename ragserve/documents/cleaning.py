@@ -41,7 +41,7 @@ def clean_text(text: str) -> str:
 
 def clean_line(text: str) -> str:
     """`text` cleaned and on one line, for a heading or a cell."""
-    return " ".join(clean_text(text).split())
+    return " ".join((text if text.isascii() and text.isprintable() else clean_text(text)).split())
 
 
 def without_encoded_data(text: str) -> str:

@@ -4,7 +4,7 @@ import re
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import cast
 
@@ -15,10 +15,12 @@ from ragserve.documents.extents import continues_list
 from ragserve.documents.reading import Describe, read_blocks
 from ragserve.documents.source import ReadOptions
 from ragserve.documents.splitter import Splitter
-from ragserve.documents.tables.cutting import find_table, split_table
+from ragserve.documents.tables.cutting import split_table
+from ragserve.documents.tables.model import UNITS, find_table
 from ragserve.records import ExtentKind, TextBlock
 
 _PIPED_LINES = re.compile(r"(?:^(?=\||[^\n]* \| )[^\n]+(?:\n|\Z)){2,}", re.MULTILINE)
+_MAX_MARGIN_LINES = 50
 _VISIBLE = re.compile(r"\S")
 
 
@@ -68,37 +70,69 @@ def read_passages(
 
 def assemble(name: str, blocks: Iterable[Block], splitter: Splitter) -> Iterator[Passage]:
     """The passages of a document's blocks. `name` is its title until a block gives it another."""
-    before = None
+    before, margins = None, list[str]()
     for passage in _cut(name, blocks, splitter):
-        is_in_list = before and passage.continues == ("section",) and continues_list(before, passage)
-        yield replace(passage, continues=("section", "list")) if is_in_list else passage
+        if isinstance(passage, str):
+            margins += [passage] * (passage not in margins and len(margins) < _MAX_MARGIN_LINES)
+            continue
+        if before:
+            is_in_list = passage.continues == ("section",) and continues_list(before, passage)
+            passage = replace(passage, continues=("section", "list")) if is_in_list else passage
+            yield before if "table" in passage.continues else _with_margins(before, margins, splitter)
         before = passage
+    if before:
+        yield _with_margins(before, margins, splitter)
+    title = before.title if before else splitter.title([clean_line(name)])
+    yield from (
+        Passage(text, title, before.page if before else None) for text in splitter.split(title, ["\n".join(margins)])
+    )
 
 
-def _cut(name: str, blocks: Iterable[Block], splitter: Splitter) -> Iterator[Passage]:
+def _with_margins(passage: Passage, margins: list[str], splitter: Splitter) -> Passage:
+    """A letterhead or a table's foot may hold a fact, so it joins the first passage that has room for it."""
+    if not margins or not splitter.fits(passage.title, text := "\n\n".join([passage.text, *margins])):
+        return passage
+    margins.clear()
+    return replace(passage, text=text)
+
+
+def _cut(name: str, blocks: Iterable[Block], splitter: Splitter) -> Iterator[Passage | str]:
+    """Each passage, and the text of each paragraph in a margin."""
     outline = _OpenHeadings(name, splitter)
-    for (kind, page), run in groupby(blocks, lambda block: (type(block), block.page)):
+    units: list[str] = []  # They hold for the tables that follow with nothing in between.
+    for (kind, page), run in groupby(blocks, _run_of):
         if kind is Heading:
+            units = []
             for heading in cast(Iterator[Heading], run):
                 yield from outline.enter(heading)
+        elif kind is None:
+            yield from (clean_line(paragraph.text) for paragraph in cast(Iterator[Paragraph], run))
         elif kind is Paragraph:
             title = outline.title()
             kinds = _Kinds()
-            texts = splitter.split(title, map(kinds.note, cast(Iterator[Paragraph], run)))
-            for passage in outline.passages(title, texts, page):
-                yield replace(passage, blocks=kinds.blocks(passage.text))
+            for text in splitter.split(title, map(kinds.note, cast(Iterator[Paragraph], run))):
+                units = []
+                yield outline.passage(title, text, page, kinds.blocks(text))
         else:
-            table = find_table(row.cells for row in cast(Iterator[Row], run))
-            title = outline.title(table.caption)
-            if table.caption not in title:
-                yield from outline.passages(title, splitter.split(title, [table.caption]), page)
-            for part, passage in enumerate(outline.passages(title, split_table(title, table, splitter), page)):
-                yield replace(
-                    passage,
-                    blocks=((0, len(passage.text), "table" if any(table.header) else "rows"),),
-                    continues=("section", "table") if part else passage.continues,
+            rows = cast(Iterator[Row], run)
+            table = find_table(chain([first := next(rows)], rows))
+            captions = table.captions or units
+            units = list(filter(UNITS.search, captions))
+            title = outline.title(*captions)
+            for text in splitter.split(title, (f"{caption}\n" for caption in table.captions if caption not in title)):
+                yield outline.passage(title, text, first.page)
+            for part, (text, page) in enumerate(split_table(title, table, splitter, first.page)):
+                passage = outline.passage(
+                    title, text, page, ((0, len(text), "table" if any(table.header) else "rows"),)
                 )
+                yield replace(passage, continues=("section", "table")) if part else passage
     yield from outline.close(0)
+
+
+def _run_of(block: Block) -> tuple[type | None, int | None]:
+    """Only a table runs on across pages."""
+    is_margin = isinstance(block, Paragraph) and block.kind == "margin"
+    return None if is_margin else type(block), None if isinstance(block, Row) else block.page
 
 
 class _Kinds:
@@ -154,14 +188,14 @@ class _OpenHeadings:
             if heading in self._unseen:
                 self._unseen.remove(heading)
                 title = self.title()
-                yield from self.passages(title, self._splitter.split(title, [heading.text]), heading.page)
+                for text in self._splitter.split(title, [heading.text]):
+                    yield self.passage(title, text, heading.page)
 
     def title(self, *innermost: str) -> str:
         texts = [*(heading.text for heading in self._open), *innermost]
         return self._splitter.title(list(dict.fromkeys(filter(None, texts))))
 
-    def passages(self, title: str, texts: Iterable[str], page: int | None) -> Iterator[Passage]:
-        for text in texts:
-            self._unseen = {heading for heading in self._unseen if heading.text not in title}
-            yield Passage(text, title, page, continues=("section",) if self._has_text else ())
-            self._has_text = True
+    def passage(self, title: str, text: str, page: int | None, blocks: tuple[TextBlock, ...] = ()) -> Passage:
+        self._unseen = {heading for heading in self._unseen if heading.text not in title}
+        continues, self._has_text = self._has_text, True
+        return Passage(text, title, page, blocks, ("section",) if continues else ())

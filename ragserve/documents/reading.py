@@ -11,21 +11,22 @@ from importlib import import_module
 from pathlib import Path, PurePath
 
 from ragserve.documents import limits, sandbox
-from ragserve.documents.blocks import Block, HeaderCells, Heading, Paragraph, Row, Warn
+from ragserve.documents.blocks import Block, Heading, Row, Warn
 from ragserve.documents.cleaning import without_encoded_data
 from ragserve.documents.errors import UnreadableError, blamed, unknown_type
+from ragserve.documents.headings import with_headings
 from ragserve.documents.limits import MAX_ATTACHMENT_DEPTH, check_depth, check_size
 from ragserve.documents.mail.mbox import is_mailbox
 from ragserve.documents.markup.archive import OLE_SIGNATURE, ZIP_SIGNATURE, open_archive
 from ragserve.documents.office import legacy
 from ragserve.documents.pdf import ocr
 from ragserve.documents.source import InnerFile, Metadata, Part, ReadOptions, SourceFile
-from ragserve.documents.tables.shapes import separate_tables
+from ragserve.documents.tables.boundaries import separate_tables
 
 Describe = Callable[[Mapping[str, str]], None]
 
 _MAX_WARNINGS = 20
-READER_VERSION = 2
+READER_VERSION = 3
 """Raise it whenever a reader comes to give other text for the same file."""
 
 _SUFFIXES = {
@@ -103,16 +104,16 @@ def read_blocks(
 
 def _blocks(source: SourceFile, describe: Describe | None, depth: int) -> Iterator[Block]:
     check_depth(depth, MAX_ATTACHMENT_DEPTH)
-    for part in _parts(source):
+    for part in with_headings(_parts(source)):
         match part:
             case InnerFile():
                 yield from _inner_blocks(part, source, depth + 1)
             case Metadata(fields):
                 if describe:
                     describe(fields)
-            case Row(cells, page):
-                readable = map(without_encoded_data, cells)
-                yield Row(HeaderCells(readable) if isinstance(cells, HeaderCells) else list(readable), page)
+            case Row(cells):
+                readable = list(map(without_encoded_data, cells))
+                yield part if readable == cells else replace(part, cells=readable)
             case _:
                 text = without_encoded_data(part.text)
                 yield part if len(text) == len(part.text) else replace(part, text=text)
@@ -126,15 +127,11 @@ def _inner_blocks(inner: InnerFile, parent: SourceFile, depth: int) -> Iterator[
     if is_attachment:
         yield Heading(inner.name, 1)
     try:
-        page = None
         for block in _blocks(source, None, depth):
             if isinstance(block, Heading) and is_attachment:
                 yield Heading("" if block.text == source.stem else block.text, block.level + 2)
-                continue
-            if block.page != page and isinstance(block, Row):  # Each sheet or page has its own tables.
-                yield Paragraph("", inner.page)
-            page = block.page
-            yield replace(block, page=inner.page)
+            else:
+                yield replace(block, page=inner.page)
     except UnreadableError as error:
         if error.cause != "empty":
             source.warn(str(error))

@@ -23,7 +23,7 @@ from ragserve.documents.blocks import Row
 from ragserve.documents.errors import UnreadableError, blamed, internal_error
 from ragserve.documents.limits import CHILD_CODE_BYTES, CHUNK
 from ragserve.documents.source import InnerFile, Metadata, Part, ReadOptions, SourceFile
-from ragserve.documents.tables.shapes import SAMPLE_ROWS
+from ragserve.documents.tables.model import SAMPLE_ROWS
 from ragserve.units import MIB, format_size
 
 Item = TypeVar("Item")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ragserve.documents.blocks import Block, HeaderCells, Heading, Kind, Paragraph, Row
+from ragserve.documents.blocks import Block, Heading, Kind, Paragraph, Row
 from ragserve.documents.limits import CHUNK, MAX_PIECE_CHARS, check_columns, check_size
 from ragserve.documents.markup import marks
 from ragserve.documents.markup.marks import Script
@@ -20,9 +20,13 @@ class _Pending:
     label: str = ""
     level: int | None = None
     kind: Kind = "prose"
+    size: float = 0
+    is_bold: bool = True
+    """Of all the text so far, in the paragraph or else in its row."""
     cells: dict[int, str] | None = None
     cells_above: dict[int, str] = field(default_factory=dict)
     is_header: bool = False
+    merged: set[int] = field(default_factory=set)
     column: int = 0
     row_chars: int = 0
     spans: dict[int, tuple[str, int]] = field(default_factory=dict)
@@ -45,10 +49,12 @@ class Flow:
         blocks, self._blocks = self._blocks, []
         return blocks
 
-    def write(self, text: str, script: Script = None) -> None:
+    def write(self, text: str, script: Script = None, size: float = 0, is_bold: bool = False) -> None:
         now = self._now
         if not text:
             return
+        if not (script or text.isspace()):
+            now.size, now.is_bold = min(now.size or size, size or now.size), now.is_bold and is_bold
         if now.label and not text.isspace():
             now.text, now.label, text = (
                 f"{now.text.rstrip()}{' ' * bool(now.text.strip())}{now.label} ",
@@ -106,9 +112,9 @@ class Flow:
             self.write(" ")
             return
         if now.text.strip():
-            paragraph = Paragraph(now.text, self.page, kind=now.kind)
+            paragraph = Paragraph(now.text, self.page, kind=now.kind, size=now.size, is_bold=now.is_bold)
             self._blocks.append(paragraph if now.level is None else Heading(now.text, now.level, self.page))
-        now.text, now.level, now.kind = "", None, "prose"
+        now.text, now.level, now.kind, now.size, now.is_bold = "", None, "prose", 0, True
 
     def begin_aside(self) -> None:
         """A text box or footnote, which must not break the sentence that it is anchored in."""
@@ -136,6 +142,7 @@ class Flow:
             self.end_paragraph()
         now = self._now
         now.cells = {column: text for column, (text, _) in now.spans.items()}
+        now.merged = now.merged & now.cells.keys()
         now.spans = {column: (text, rows - 1) for column, (text, rows) in now.spans.items() if rows > 1}
         now.column, now.row_chars, now.is_header = 0, sum(map(len, now.cells.values())), False
 
@@ -144,7 +151,7 @@ class Flow:
         self._now.is_header = is_header
 
     def end_cell(self, columns: int = 1, rows: int = 1, copies: int = 1, merged_up: bool = False) -> None:
-        """A cell that spans `rows` is repeated in each. One that spans `columns` fills the first `copies` of them."""
+        """A cell that spans `rows` is repeated in each. It may span `columns`, or fill that many with its `copies`."""
         self._end_script()
         now = self._now
         if now.cells is None:
@@ -160,14 +167,20 @@ class Flow:
             check_columns(now.column + columns)
             for column in range(now.column, now.column + columns):
                 now.cells[column] = text if column < now.column + copies else ""
+                if column >= now.column + copies:
+                    now.merged.add(column)
                 if rows > 1:
                     now.spans[column] = (now.cells[column], rows - 1)
         now.column += columns
 
     def skip_cells(self, columns: int) -> None:
         """Passes over places that a merged cell covers, in formats that list them."""
-        self._now.text = ""
-        self._now.column += columns
+        now = self._now
+        check_columns(now.column + columns)
+        now.merged.update(
+            column for column in range(now.column, now.column + columns) if column not in (now.cells or ())
+        )
+        now.text, now.column = "", now.column + columns
 
     def end_row(self, copies: int = 1) -> None:
         now = self._now
@@ -175,9 +188,9 @@ class Flow:
         if cells is not None:
             now.cells_above = cells
             texts = [cells.get(column, "") for column in range(max(cells, default=-1) + 1)]
-            self._blocks += [Row(HeaderCells(texts) if now.is_header else texts, self.page)] * (
-                copies if texts else min(copies, 2)
-            )
+            row = Row(texts, self.page, now.is_header or now.is_bold, frozenset(now.merged))
+            self._blocks += [row] * (copies if texts else min(copies, 2))
+            now.size, now.is_bold = 0, True
 
     def _end_script(self) -> None:
         now = self._now

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from zipfile import ZipFile
 
-from ragserve.documents.blocks import Block, HeaderCells, Paragraph, Row, Warn
+from ragserve.documents.blocks import Block, Paragraph, Row, Warn
 from ragserve.documents.limits import MAX_PIECE_CHARS, check_size
 from ragserve.documents.markup.archive import events, integer
 from ragserve.documents.office.number_formats import show_number
@@ -39,7 +39,7 @@ def read_chart(archive: ZipFile, part: str, page: int | None, warn: Warn | None)
         sharing_labels[tuple(series.points["label"].items())].append(series)
     for pairs, group in sharing_labels.items():
         labels = dict(pairs)
-        yield Row(HeaderCells(["Category", *(series.name or "Value" for series in group)]), page)
+        yield Row(["Category", *(series.name or "Value" for series in group)], page, is_header=True)
         for index in sorted({index for series in group for index in series.points["value"]}):
             values = (series.points["value"].get(index, "") for series in group)
             yield Row([labels.get(index, str(index + 1)), *values], page)

@@ -9,13 +9,16 @@ from decimal import ROUND_HALF_UP, Context, Decimal
 from fractions import Fraction
 from functools import lru_cache
 
+from ragserve.documents.blocks import TypedCell
+
 # The formats that Excel knows by number and never writes out. Those from 27 up are East Asian dates.
 BUILT_IN_FORMATS = (
     {1: "0", 2: "0.00", 3: "#,##0", 4: "#,##0.00", 9: "0%", 10: "0.00%", 11: "0.00E+00", 12: "# ?/?", 13: "# ??/??"}
     | dict.fromkeys((5, 6, 37, 38, 41, 42), "#,##0;(#,##0)")
     | dict.fromkeys((7, 8, 39, 40, 43, 44), "#,##0.00;(#,##0.00)")
-    | dict.fromkeys((14, 15, 16, 17, 22, *range(27, 32), 36, *range(50, 59)), "yyyy-mm-dd")
+    | dict.fromkeys((14, 22, *range(27, 32), 36, *range(50, 59)), "yyyy-mm-dd")
     | dict.fromkeys((18, 19, 20, 21, *range(32, 36), 45, 47), "hh:mm")
+    | dict.fromkeys((15, 16, 17), "d-mmm-yy")
     | {46: "[h]:mm:ss", 48: "0.0E+0"}
 )
 _TOKEN = re.compile(r'"[^"]*"?|[\\_*].|\[[^\]]*\]|general|standard|e[+-]|(?<=[?#0])/[1-9]\d*|.', re.I | re.S)
@@ -34,19 +37,25 @@ _PHANTOM_LEAP_DAY = 60  # Excel counts a 29 February 1900.
 Tokens = Sequence[str]
 
 
-def show_number(value: float, number_format: str, from_1904: bool) -> str:
+def show_truth(value: bool) -> TypedCell:
+    return TypedCell.of(str(value).upper(), value)
+
+
+def show_number(value: float, number_format: str, from_1904: bool) -> TypedCell:
     if not number_format or not math.isfinite(value):
-        return _general(value)
+        return TypedCell.of(_general(value), value)
     tokens, is_signed = _section(_sections(number_format), value)
     codes = {token.lower() for token in tokens}
     is_elapsed = any(map(_ELAPSED.fullmatch, codes))
     if is_elapsed or (codes & set("ymdhs") and not codes & {"#", *_GENERAL} and ("0" not in codes or "s" in codes)):
-        return _moment(value, codes, is_elapsed, from_1904) if 0 <= value < _LAST_DAY else _general(value)
+        is_moment = 0 <= value < _LAST_DAY
+        return _moment(value, tokens, is_elapsed, from_1904) if is_moment else TypedCell.of(_general(value), value)
     if codes & _GENERAL:
         text = "".join(_general(abs(value)) if token.lower() in _GENERAL else _literal(token) for token in tokens)
     else:
         text = _number(Decimal(f"{abs(value):.15g}") * 100 ** min(tokens.count("%"), 2), list(tokens))
-    return "-" * (is_signed and value < 0 and any(digit in text for digit in "123456789")) + " ".join(text.split())
+    sign = "-" * (is_signed and value < 0 and any(digit in text for digit in "123456789"))
+    return TypedCell.of(sign + " ".join(text.split()), value)
 
 
 def _general(value: float) -> str:
@@ -74,7 +83,9 @@ def _section(sections: Sequence[Tokens], value: float) -> tuple[Tokens, bool]:
         return ["General"], True
     index = 1 if value < 0 else 2 if value == 0 else 0
     if index < len(sections) and "@" not in sections[index]:
-        return sections[index], False
+        # A colour does not survive as text, so where it alone marks a loss, a minus sign stands for it.
+        shown, positive = ("".join(map(_literal, tokens)) for tokens in (sections[index], sections[0]))
+        return sections[index], set(shown) <= {*positive, *"0#?,. "}
     return sections[0], True
 
 
@@ -132,9 +143,13 @@ def _fraction(value: Decimal, above: Tokens, below: Tokens) -> str:
     return f"{whole or ''} {numerator}/{denominator}".lstrip()
 
 
-def _moment(value: float, codes: set[str], is_elapsed: bool, from_1904: bool) -> str:
-    seconds = round(value * _DAY_S)
-    if is_elapsed or (codes & set("hs") and not codes & set("yd") and value < 1):
-        return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
+def _moment(value: float, tokens: Tokens, is_elapsed: bool, from_1904: bool) -> TypedCell:
+    """The names of days and months are added where the cell shows them."""
+    seconds, codes = round(value * _DAY_S), "".join(token.lower() if len(token) == 1 else " " for token in tokens)
+    if is_elapsed or (set(codes) & set("hs") and not set(codes) & set("yd") and value < 1):
+        return TypedCell.of(f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}", timedelta(0, seconds))
     epoch = datetime(1904, 1, 1) if from_1904 else datetime(1899, 12, 31 if value < _PHANTOM_LEAP_DAY else 30)
-    return (epoch + timedelta(seconds=seconds)).isoformat(" ").removesuffix(" 00:00:00")
+    moment = epoch + timedelta(seconds=seconds)
+    names = [f"{moment:%A}"] * ("ddd" in codes) + [f"{moment:%B}"] * ("mmm" in codes)
+    text = moment.isoformat(" ").removesuffix(" 00:00:00")
+    return TypedCell.of(f"{text} ({', '.join(names)})" if names else text, moment)

@@ -6,12 +6,12 @@ from itertools import pairwise
 
 import xlrd
 
-from ragserve.documents.blocks import Block, HeaderCells, Heading, Row, Warn
+from ragserve.documents.blocks import Block, Heading, Row, Warn
 from ragserve.documents.errors import locked
 from ragserve.documents.limits import MAX_HELD_BYTES, check_size
 from ragserve.documents.markup import marks
 from ragserve.documents.markup.archive import is_encrypted_ole
-from ragserve.documents.office.number_formats import BUILT_IN_FORMATS, show_number
+from ragserve.documents.office.number_formats import BUILT_IN_FORMATS, show_number, show_truth
 from ragserve.documents.office.sheets import SheetSettings, report_hidden, shown_rows
 from ragserve.documents.source import SourceFile
 
@@ -44,17 +44,17 @@ def read(source: SourceFile) -> Iterator[Block]:
 
 
 def _rows(sheet: xlrd.sheet.Sheet, page: int, warn: Warn) -> Iterator[Row]:
-    def cells(row: int) -> list[str]:
+    def cells(row: int) -> tuple[bool, list[str]]:
         texts = [_show(sheet, row, column) for column in range(sheet.row_len(row))]
         is_bold = all(_font(sheet, row, column).weight >= 700 for column, text in enumerate(texts) if text)
-        return HeaderCells(texts) if is_bold else texts
+        return is_bold, texts
 
     settings = SheetSettings(
-        [(top, bottom - 1, left) for top, bottom, left, _ in sheet.merged_cells],
+        [(top, bottom - 1, left, right - 1) for top, bottom, left, right in sheet.merged_cells],
         {column for column, info in sheet.colinfo_map.items() if _is_hidden(info)},
         any(name.name == "_FilterDatabase" and name.scope == sheet.number for name in sheet.book.name_obj_list),
     )
-    rows = ((row, _is_hidden(sheet.rowinfo_map.get(row)), cells(row)) for row in range(sheet.nrows))
+    rows = ((row, _is_hidden(sheet.rowinfo_map.get(row)), *cells(row)) for row in range(sheet.nrows))
     return shown_rows(rows, settings, page, warn)
 
 
@@ -82,7 +82,7 @@ def _show(sheet: xlrd.sheet.Sheet, row: int, column: int) -> str:
         number_format = book.format_map[key].format_str if key in book.format_map else ""
         return show_number(float(cell.value), number_format or BUILT_IN_FORMATS.get(key, ""), bool(book.datemode))
     if cell.ctype == xlrd.XL_CELL_BOOLEAN:
-        return "TRUE" if cell.value else "FALSE"
+        return show_truth(bool(cell.value))
     if cell.ctype == xlrd.XL_CELL_ERROR:
         return str(xlrd.error_text_from_code.get(cell.value, ""))
     return ""

@@ -7,19 +7,19 @@ from functools import lru_cache, reduce
 from itertools import chain
 from zipfile import ZipFile
 
-from ragserve.documents.blocks import Block, HeaderCells, Heading, Row, Warn
+from ragserve.documents.blocks import Block, Heading, Row, Warn
 from ragserve.documents.limits import MAX_COLUMNS, MAX_PIECE_CHARS, check_columns, check_size
 from ragserve.documents.markup import marks
 from ragserve.documents.markup.archive import Attributes, elements, events, integer, open_archive
 from ragserve.documents.office.charts import read_chart
 from ragserve.documents.office.drawing import read_drawing
-from ragserve.documents.office.number_formats import show_number
+from ragserve.documents.office.number_formats import show_number, show_truth
 from ragserve.documents.office.package import addresses, is_on, linked, links, main_part
 from ragserve.documents.office.sheets import SheetSettings, report_hidden, shown_rows
 from ragserve.documents.office.workbook import NOT_SHOWN, RichText, Style, read_styles, shared_strings, unescape
 from ragserve.documents.source import SourceFile
 
-_AREA = re.compile(r"([A-Z]+)(\d+):[A-Z]+(\d+)")
+_AREA = re.compile(r"([A-Z]+)(\d+):([A-Z]+)(\d+)")
 _LINK_FORMULA = re.compile(r'HYPERLINK\(\s*"([^"]+)"\s*[,;]', re.IGNORECASE)
 _PLAIN = Style()
 
@@ -75,7 +75,7 @@ def _rows(workbook: _Workbook, part: str, page: int) -> Iterator[Row]:
     for event in chain(events(archive, part, {"sheetData", *NOT_SHOWN}), *(events(archive, table) for table in tables)):
         match event:
             case "start", "mergeCell", {"ref": area} if match := _AREA.fullmatch(area):
-                settings.merged.append((int(match[2]) - 1, int(match[3]) - 1, _column(match[1])))
+                settings.merged.append((int(match[2]) - 1, int(match[4]) - 1, _column(match[1]), _column(match[3])))
             case "start", "hyperlink", {"ref": area, "r:id": key} if key in targets:
                 linked_cells[area.partition(":")[0]] = targets[key]
             case "start", "col", attributes if _is_hidden(attributes):
@@ -93,8 +93,8 @@ def _is_hidden(attributes: Attributes) -> bool:
 
 def _cells(
     workbook: _Workbook, part: str, page: int, linked_cells: dict[str, str]
-) -> Iterator[tuple[int, bool, list[str]]]:
-    """Each row's index, whether it is hidden, and its texts."""
+) -> Iterator[tuple[int, bool, bool, list[str]]]:
+    """Each row's index, whether it is hidden, whether it is bold, and its texts."""
     row: Attributes = {}
     cell = _Cell({})
     cells: list[str] = []
@@ -133,7 +133,7 @@ def _cells(
                 check_size("one row", row_chars, MAX_PIECE_CHARS)
             cell.inline = None
         elif data == "row":
-            yield number, _is_hidden(row), HeaderCells(cells) if is_bold else cells
+            yield number, _is_hidden(row), is_bold, cells
         else:
             element = ""
     if unsaved:
@@ -151,7 +151,7 @@ def _show(workbook: _Workbook, cell: _Cell, style: Style) -> str:
         return ""
     match kind:
         case "b":
-            return "TRUE" if value in ("1", "true") else "FALSE"
+            return show_truth(value in ("1", "true"))
         case "d":
             return value.replace("T", " ").removesuffix("Z").removesuffix(" 00:00:00")
         case "n":

@@ -14,12 +14,14 @@ import pypdfium2.raw as pdfium_c
 
 from ragserve.documents.markup import marks
 from ragserve.documents.pdf.geometry import Box, is_unspaced
-from ragserve.documents.pdf.graphics import Graphics, Rectangle, is_white
+from ragserve.documents.pdf.graphics import Rectangle
+from ragserve.documents.pdf.sight import Sight
 
 DOWNWARDS, SLANTED = 3, 4
 """Directions count quarter turns to the left. Vertical Chinese and Japanese run downwards."""
 _MAX_SKEW = 0.15  # Of a quarter turn.
 _MONOSPACED = re.compile(r"mono(?!type)|courier|consol|menlo|cmtt|sftt", re.IGNORECASE)
+_BOLD = re.compile(r"bold|black|heavy|demi|cmbx|sfbx|-medi\b", re.IGNORECASE)
 _SYMBOL_FONT = re.compile(r"symbol|wingdings(.?2)?", re.IGNORECASE)
 _SPACES = set(b" \r\n\t\xa0")
 _LINE_END_HYPHENS = (2, 0xFFFE)
@@ -37,6 +39,21 @@ _get_object_address = _unchecked(pdfium_c.FPDFText_GetTextObject, ctypes.c_void_
 
 
 @dataclass(slots=True)
+class TextObject:
+    """What the characters that a page draws in one go share."""
+
+    direction: int = 0
+    size: float = 1
+    font: str = ""
+    is_monospaced: bool = False
+    is_bold: bool = False
+    is_unmapped: bool = False
+    after_typed_space: bool = False
+    x: float = 0
+    y: float = 0
+
+
+@dataclass(slots=True)
 class Character:
     """`left` and `right` are along its line, and `base` is its baseline."""
 
@@ -45,26 +62,12 @@ class Character:
     right: float
     base: float
     size: float
-    after_space: bool = False
-    is_monospaced: bool = False
+    after_space: bool
+    shared: TextObject
     is_unknown: bool = False
 
 
-@dataclass(slots=True)
-class _TextObject:
-    """What the characters of one text object share."""
-
-    direction: int = 0
-    size: float = 1
-    font: str = ""
-    is_monospaced: bool = False
-    is_hidden: bool = False
-    is_unmapped: bool = False
-    x: float = 0
-    y: float = 0
-
-
-_Run = tuple[_TextObject, list[tuple[str, float, float, float, float, bool]]]
+_Run = tuple[TextObject, list[tuple[str, float, float, float, float, bool]]]
 """A text object, and each of its characters but spaces: its text, its rectangle, and whether a space came before."""
 
 
@@ -81,15 +84,15 @@ def turned(area: Rectangle, page: Rectangle, direction: int) -> Box:
     return Box(left - page[0], page[3] - top, right - page[0], page[3] - bottom)
 
 
-def read_characters(layer: pdfium.PdfTextPage, page: Rectangle, graphics: Graphics) -> dict[int, list[Character]]:
+def read_characters(layer: pdfium.PdfTextPage, page: Rectangle, sight: Sight) -> dict[int, list[Character]]:
     """What can be seen, by direction, in the order of the file."""
-    runs = _runs(layer.raw, graphics)
+    runs = _runs(layer.raw, sight)
     is_vertical = _is_vertical(runs)
     found: dict[int, list[Character]] = defaultdict(list)
     page_left, page_bottom, page_right, page_top = page
     far_left, far_right = page_left - _OVERHANG_POINTS, page_right + _OVERHANG_POINTS
     for shared, run in runs:
-        direction, size, is_monospaced = shared.direction, shared.size, shared.is_monospaced
+        direction, size = shared.direction, shared.size
         base = turned((shared.x, shared.y) * 2, page, direction).top
         for text, left, bottom, right, top, after_space in run:
             if left > far_right or right < far_left or bottom > page_top or top < page_bottom:
@@ -97,20 +100,16 @@ def read_characters(layer: pdfium.PdfTextPage, page: Rectangle, graphics: Graphi
             is_unknown = shared.is_unmapped or (not " " < text < "\ue000" and _is_unknown(text))
             if direction == 0 and (not is_vertical or text.isascii()):
                 found[0].append(
-                    Character(
-                        text, left - page_left, right - page_left, base, size, after_space, is_monospaced, is_unknown
-                    )
+                    Character(text, left - page_left, right - page_left, base, size, after_space, shared, is_unknown)
                 )
             elif direction == SLANTED:
                 count = len(found[SLANTED])
-                found[SLANTED].append(Character(text, count, count + 1, 0, 1, after_space))
+                found[SLANTED].append(Character(text, count, count + 1, 0, 1, after_space, shared))
             else:
                 along = direction or DOWNWARDS
                 box = turned((left, bottom, right, top), page, along)
                 line = (box.top + box.bottom) / 2 + 0.3 * size if is_vertical and along == DOWNWARDS else base
-                found[along].append(
-                    Character(text, box.left, box.right, line, size, after_space, is_monospaced, is_unknown)
-                )
+                found[along].append(Character(text, box.left, box.right, line, size, after_space, shared, is_unknown))
     return found
 
 
@@ -118,14 +117,14 @@ def _is_unknown(text: str) -> bool:
     return text < " " or "\ue000" <= text <= "\uf8ff" or text == "\ufffd"
 
 
-def _runs(layer: Any, graphics: Graphics) -> list[_Run]:
+def _runs(layer: Any, sight: Sight) -> list[_Run]:
     """The text objects that can be seen. This loop sets the pace."""
     runs: list[_Run] = []
     run: list[tuple[str, float, float, float, float, bool]] = []
     box = pdfium_c.FS_RECTF()
     box_pointer, handle, sides = ctypes.byref(box), ctypes.byref(layer.contents), struct.Struct("4f").unpack
-    objects = _TextObjects(layer, graphics)
-    shared, last_address, after_space = _TextObject(), -1, False
+    objects = _TextObjects(layer)
+    shared, last_address, after_space, is_doubtful = TextObject(), -1, False, False
     for index in range(pdfium_c.FPDFText_CountChars(layer)):
         code = _get_code(handle, index)
         if code in _SPACES:
@@ -134,16 +133,17 @@ def _runs(layer: Any, graphics: Graphics) -> list[_Run]:
         _get_box(handle, index, box_pointer)
         left, top, right, bottom = sides(box)
         if (address := _get_object_address(handle, index)) != last_address:
-            shared, last_address = objects.at(index, (left, bottom, right, top)), address
-            run = []
-            runs.append((shared, run))
+            shared, last_address, is_doubtful = objects.at(index, (left, bottom, right, top)), address, address in sight
+            shared.after_typed_space = after_space and not pdfium_c.FPDFText_IsGenerated(layer, index - 1)
+            runs.append((shared, run := []))
         text = chr(code) if 0x20 < code < 0xF020 else _unusual(layer, index, code, shared)
-        run.append((text, left, bottom, right, top, after_space))
-        after_space = after_space and shared.is_hidden
-    return [(shared, run) for shared, run in runs if not shared.is_hidden]
+        if not is_doubtful or sight.shows(address, layer, index, text):
+            run.append((text, left, bottom, right, top, after_space))
+            after_space = False
+    return runs
 
 
-def _unusual(layer: Any, index: int, code: int, shared: _TextObject) -> str:
+def _unusual(layer: Any, index: int, code: int, shared: TextObject) -> str:
     if code in _LINE_END_HYPHENS and pdfium_c.FPDFText_IsHyphen(layer, index):
         return "-"
     if 0xF020 <= code <= 0xF0FF and (font := _SYMBOL_FONT.search(shared.font)):
@@ -152,12 +152,12 @@ def _unusual(layer: Any, index: int, code: int, shared: _TextObject) -> str:
 
 
 class _TextObjects:
-    def __init__(self, layer: Any, graphics: Graphics) -> None:
-        self._layer, self._graphics = layer, graphics
+    def __init__(self, layer: Any) -> None:
+        self._layer = layer
         self._matrix, self._x, self._y = pdfium_c.FS_MATRIX(), ctypes.c_double(), ctypes.c_double()
         self._name = ctypes.create_string_buffer(256)
 
-    def at(self, index: int, area: Rectangle) -> _TextObject:
+    def at(self, index: int, area: Rectangle) -> TextObject:
         layer, matrix = self._layer, self._matrix
         pdfium_c.FPDFText_GetMatrix(layer, index, matrix)
         pdfium_c.FPDFText_GetCharOrigin(layer, index, self._x, self._y)
@@ -169,22 +169,12 @@ class _TextObjects:
         if not height / 4 < abs(size) < height * 4:  # A font that draws its own glyphs may use any scale.
             size = height
         font = self._name.value.decode("latin-1")
-        shared = _TextObject(direction, max(abs(size), 0.1), font, bool(_MONOSPACED.search(font)))
+        shared = TextObject(
+            direction, max(abs(size), 0.1), font, bool(_MONOSPACED.search(font)), bool(_BOLD.search(font))
+        )
         shared.x, shared.y = self._x.value, self._y.value
         shared.is_unmapped = pdfium_c.FPDFText_HasUnicodeMapError(layer, index) == 1
-        shared.is_hidden = self._is_hidden(pdfium_c.FPDFText_GetTextObject(layer, index), shared)
         return shared
-
-    def _is_hidden(self, text: Any, shared: _TextObject) -> bool:
-        """White on white, or not drawn at all. Over a scan, text that is not drawn says what the picture shows."""
-        mode = pdfium_c.FPDFTextObj_GetTextRenderMode(text)
-        if mode == pdfium_c.FPDF_TEXTRENDERMODE_INVISIBLE:
-            return not self._graphics.pictures and self._graphics.paths < 50
-        if mode != pdfium_c.FPDF_TEXTRENDERMODE_FILL or not is_white(text):
-            return False
-        behind = self._graphics.backgrounds
-        x, y = shared.x + shared.size / 4, shared.y + shared.size / 4
-        return len(behind) < 500 and not any(Box(*area).holds(x, y) for area in behind)
 
 
 def _is_vertical(runs: list[_Run]) -> bool:

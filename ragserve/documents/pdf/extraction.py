@@ -13,12 +13,14 @@ from ragserve.documents.errors import corrupt, locked
 from ragserve.documents.limits import OCR_BYTES
 from ragserve.documents.pdf import ocr
 from ragserve.documents.pdf.characters import Character, read_characters, turned
-from ragserve.documents.pdf.fragments import join_characters
+from ragserve.documents.pdf.fragments import join_characters, place_entry
 from ragserve.documents.pdf.geometry import Box, Outline, Page
 from ragserve.documents.pdf.graphics import Graphics, Rectangle, read_graphics
+from ragserve.documents.pdf.sight import Sight
 
 _PAGES_PER_OPENING = 200  # PDFium keeps what it has parsed until the document is closed.
 _MAX_FRAGMENTS = 20_000
+_MAX_ENTRIES = 2000
 _MARGIN = 0.12
 # A scan can carry a stamp as real text. The more of the page that pictures cover, the longer the stamp may be.
 _STAMP_CHARS_BY_COVERAGE = {0.5: 200, 0.15: 30}
@@ -63,10 +65,10 @@ def _bookmarks(document: pdfium.PdfDocument) -> Iterator[tuple[str, int, int]]:
 def _page(document: pdfium.PdfDocument, source: pdfium.PdfPage, number: int, may_use_ocr: bool) -> Page:
     bounds, graphics = source.get_bbox(), read_graphics(document, source)
     with closing(source.get_textpage()) as layer:
-        by_direction = read_characters(layer, bounds, graphics)
+        by_direction = read_characters(layer, bounds, Sight(source, graphics))
     directions = sorted(by_direction, key=lambda direction: -len(by_direction[direction])) or [0]
     main = directions[0]
-    page = Page(number, turned(bounds, bounds, main).bottom, fields=list(dict.fromkeys(filter(None, graphics.typed))))
+    page = Page(number, turned(bounds, bounds, main).bottom, width=turned(bounds, bounds, main).right)
     page.rules = [turned(rule, bounds, main) for rule in graphics.rules]
     struck = [turned(area, bounds, main) for area in graphics.struck]
     links = [(turned(area, bounds, main), address) for area, address in graphics.links]
@@ -78,7 +80,11 @@ def _page(document: pdfium.PdfDocument, source: pdfium.PdfPage, number: int, may
         page.fault = "garbled"
     elif _is_scan(page, graphics, bounds):
         page.fault = "scanned"
-    return _recognised(source, page, is_upright=main == 0) if page.fault and may_use_ocr else page
+    page = _recognised(source, page, is_upright=main == 0) if page.fault and may_use_ocr else page
+    printed = list(page.fragments)
+    for entry in graphics.entries[:_MAX_ENTRIES]:
+        page.fragments += place_entry(printed, turned(entry.area, bounds, main), entry.text, entry.name)
+    return page
 
 
 def _is_garbled(characters: Sequence[Character]) -> bool:
@@ -101,7 +107,6 @@ def _recognised(source: pdfium.PdfPage, page: Page, is_upright: bool) -> Page:
     sandbox.require(OCR_BYTES)
     scale = min(ocr.SIDE_PIXELS / max(*source.get_size(), 1), ocr.MAX_DPI / 72)
     seen, is_turned = ocr.recognise(source.render(scale=scale).to_pil(), page.number, scale)
-    seen.fields = page.fields
     if page.fault == "garbled":
         return seen if seen.fragments else page
     if is_upright and not is_turned and not source.get_rotation():

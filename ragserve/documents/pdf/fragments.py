@@ -3,20 +3,34 @@
 import re
 import unicodedata
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
 
 from ragserve.documents.markup import marks
 from ragserve.documents.pdf.characters import Character
-from ragserve.documents.pdf.geometry import RIGHT_TO_LEFT, WIDE_GAP, Box, Fragment, is_right_to_left, is_unspaced
+from ragserve.documents.pdf.geometry import (
+    RIGHT_TO_LEFT,
+    WIDE_GAP,
+    Box,
+    Fragment,
+    bands,
+    is_right_to_left,
+    is_unspaced,
+    usual_size,
+)
+from ragserve.documents.tables.model import CURRENCIES
 
 Line = list[Character]
 
 # In font sizes.
 _SPACE = 0.17
 _SAME_LINE = 0.62
+_NARROW_GAP = 0.3
 _RAISED, _LOWERED = 0.14, 0.08
 _STRIKE_HEIGHTS = (0.15, 0.5)
+_LEADER = re.compile(r"(?<=\S)[.·]{5,}")
+_BLANK = re.compile(r"_{2,}")
 _LAM_ALEF = re.compile("ل[آأإا]")
 _BACKWARD_BRACKETS = re.compile(r"[^()\[\]]*?(?:(?<!\S)[)\]]\w|\w[(\[](?!\w))")
 _MIRRORED = str.maketrans("()[]", ")(][")
@@ -28,17 +42,59 @@ def join_characters(
 ) -> list[Fragment]:
     across = sorted((rule for rule in rules if rule.right - rule.left > rule.bottom - rule.top), key=_middle)
     walls = [rule for rule in rules if rule.bottom - rule.top > max(rule.right - rule.left, 4)]
-    lines = [_in_visual_order(line) for line in _lines(characters)]
+    lines = [_as_accounts(_in_visual_order(line)) for line in _lines(characters)]
     if links:
         _add_addresses(lines, links)
+    pieces = [
+        piece
+        for line in lines
+        for piece in _cut(line, sorted(wall.left for wall in walls if wall.top < line[0].base - 1 < wall.bottom))
+    ]
     fragments: list[Fragment] = []
-    for line in lines:
-        base = line[0].base
-        for piece in _cut(line, sorted(wall.left for wall in walls if wall.top < base - 1 < wall.bottom)):
-            shown = _unstruck(piece, across, struck)
-            if not all(character.text == "\u3000" for character in shown):
-                fragments.append(_fragment(shown, len(fragments)))
-    return fragments
+    for piece in _without_chance_gaps(pieces):
+        shown = _unstruck(piece, across, struck)
+        if not all(character.text == "\u3000" for character in shown):
+            fragments.append(_fragment(shown, len(fragments)))
+    return _with_loose_marks(fragments)
+
+
+def _with_loose_marks(fragments: list[Fragment]) -> list[Fragment]:
+    """A footnote's mark may be drawn apart from the word or figure that it follows."""
+    taken = set()
+    for before, mark in (pair for band in bands(fragments) for pair in pairwise(band)):
+        is_small = len(mark.text) < 10 and mark.size < 0.9 * before.size and id(before) not in taken
+        is_raised = mark.bottom < before.bottom - mark.size / 4
+        if is_small and is_raised and -1 < mark.left - before.right < 1.5 * before.size:
+            before.text = marks.attach(before.text, mark.text, "super")
+            taken.add(id(mark))
+    return [one for one in fragments if id(one) not in taken]
+
+
+def place_entry(printed: Sequence[Fragment], area: Box, text: str, name: str) -> list[Fragment]:
+    """Puts a form's value, or a typed note, where it is on the page: in a blank, by a label, or in a new fragment."""
+    if not (text := " ".join(text.split())):
+        return []
+    is_tick, size = text in (marks.TICKED, marks.UNTICKED), min(max(usual_size(printed[:50]), 8), 14)
+    y = min((area.top + area.bottom) / 2, area.top + size)
+    line = [one for one in printed if abs(one.centre[1] - y) < 0.7 * size]
+    before = max((one for one in line if one.left < area.left), key=lambda one: one.left, default=None)
+    after = min((one for one in line if one.left >= area.left), key=lambda one: one.left, default=None)
+    if before and before.right > area.left + size and (blanks := list(_BLANK.finditer(before.text))):
+        at = len(before.text) * (area.left - before.left) / (before.right - before.left)
+        blank = min(blanks, key=lambda one: abs(one.start() - at))
+        before.text = f"{before.text[: blank.start()].rstrip()} {text}{before.text[blank.end() :]}".strip()
+    elif is_tick and after and after.left - area.right < 1.5 * size and not after.text.endswith(":"):
+        after.text, after.left = f"{text} {after.text}", area.left
+    elif before and before.text.endswith((":", "：")):
+        before.text = f"{before.text} {text}"
+    else:
+        above = (one for one in printed if abs(one.centre[1] - y) < 3 * size and one.left < area.right)
+        if name and not (line or any(above)):  # With no label on the page, the field's own name says what it is.
+            text = f"{name}: {text}"
+        right = min(area.right, area.left + len(text) * size / 2)
+        y, order = (line[0].centre[1], line[0].order) if line else (y, len(printed))
+        return [Fragment(text, area.left, y - size / 2, right, y + size / 2, size, order)]
+    return []
 
 
 def _middle(rule: Box) -> float:
@@ -95,17 +151,51 @@ def _add_addresses(lines: Sequence[Line], links: Sequence[tuple[Box, str]]) -> N
             covered[-1].text += marks.address_after(label, address)
 
 
-def _cut(line: Line, walls: Sequence[float]) -> Iterator[Line]:
-    start = 0
+def _as_accounts(line: Line) -> Line:
+    """Without dots that lead the eye, and with each currency's sign on its amount, however far apart they are set."""
+    text = "".join([character.text[0] for character in line])
+    dropped = {index for match in _LEADER.finditer(text) for index in range(*match.span())}
+    if text[-1] not in CURRENCIES and not CURRENCIES.isdisjoint(text):  # At the end, signs follow their amounts.
+        for index, (sign, first) in enumerate(pairwise(line)):
+            is_apart = first.text in "0123456789(-–—" and first.left - sign.right > first.size / 5
+            ends_word = index and line[index - 1].text.isalpha() and sign.left - line[index - 1].right < 1  # US$
+            if sign.text in CURRENCIES and is_apart and not ends_word:
+                first.text, first.after_space = sign.text + first.text, True
+                dropped.add(index)
+    return [character for index, character in enumerate(line) if index not in dropped] if dropped else line
+
+
+def _cut(line: Line, walls: Sequence[float]) -> Iterator[tuple[Line, bool]]:
+    """Each piece, and whether only a narrow gap, where no space was typed, parts it from the piece before."""
+    start, is_close = 0, False
     for index, (before, after) in enumerate(pairwise(line), start=1):
         gap = after.left - before.right
         if -1 < gap < 1:
             continue
         is_far = gap > WIDE_GAP * max(before.size, after.size) or after.left < before.left - 2 * before.size
-        if is_far or (walls and gap > 1 and bisect_left(walls, before.right - 1) != bisect_left(walls, after.left)):
-            yield line[start:index]
-            start = index
-    yield line[start:]
+        is_far |= bool(walls) and gap > 1 and bisect_left(walls, before.right - 1) != bisect_left(walls, after.left)
+        is_new = after.shared is not before.shared and not after.shared.after_typed_space and after.text not in "%)"
+        if is_far or (is_new and gap > _NARROW_GAP * after.size):
+            yield line[start:index], is_close
+            start, is_close = index, not is_far
+    yield line[start:], is_close
+
+
+def _without_chance_gaps(pieces: Sequence[tuple[Line, bool]]) -> list[Line]:
+    """A narrow gap parts two columns only if one of its edges recurs on the lines around it."""
+    bases: dict[tuple[bool, int], list[float]] = defaultdict(list)
+    for piece, _ in pieces:
+        bases[True, round(piece[0].left)].append(piece[0].base)
+        bases[False, round(piece[-1].right)].append(piece[0].base)
+    joined: list[Line] = []
+    for piece, is_close in pieces:
+        first = piece[0]
+        edges = (bases[True, round(first.left)], bases[False, round(joined[-1][-1].right)]) if is_close else ()
+        if edges and all(sum(abs(base - first.base) < 3.5 * first.size for base in edge) < 3 for edge in edges):
+            joined[-1] += piece
+        else:
+            joined.append(piece)
+    return joined
 
 
 def _unstruck(piece: Line, across: Sequence[Box], struck: Sequence[Box]) -> Line:
@@ -154,9 +244,10 @@ def _fragment(piece: Line, order: int) -> Fragment:
     elif len({character.base for character in piece}) > 1:
         text = _with_scripts(piece, units, base, size)
     text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    is_monospaced = piece[0].is_monospaced and all(character.is_monospaced for character in piece)
+    is_monospaced = piece[0].shared.is_monospaced and all(character.shared.is_monospaced for character in piece)
+    is_bold = piece[0].shared.is_bold and all(character.shared.is_bold for character in large)
     return Fragment(
-        text, piece[0].left, base - 0.8 * size, piece[-1].right, base + 0.2 * size, size, order, is_monospaced
+        text, piece[0].left, base - 0.8 * size, piece[-1].right, base + 0.2 * size, size, order, is_monospaced, is_bold
     )
 
 

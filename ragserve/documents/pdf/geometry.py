@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
+from ragserve.documents.blocks import Row
+
 UNSPACED_SCRIPTS = "\u2e80-\u2fdf\u3000-\u30ff\u3400-\u9fff\ufe10-\ufe4f\uff00-\uffef"
 RIGHT_TO_LEFT = re.compile("[\u0590-\u065f\u066e-\u06ef\u06fa-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]")
 WIDE_GAP = 0.9
@@ -33,8 +35,10 @@ class Box(NamedTuple):
 class Grid:
     """A table, and the left and right of each of its columns."""
 
-    rows: list[list[str]]
+    rows: list[Row]
     columns: list[tuple[float, float]]
+    head: Sequence[Sequence[str]] = ()
+    """Its title and header rows, if they are on an earlier page."""
 
 
 @dataclass(slots=True)
@@ -49,6 +53,7 @@ class Fragment:
     size: float
     order: int = 0
     is_monospaced: bool = False
+    is_bold: bool = False
     grid: Grid | None = None
 
     @property
@@ -65,8 +70,8 @@ class Page:
     fragments: list[Fragment] = field(default_factory=list)
     asides: list[list[Fragment]] = field(default_factory=list)
     rules: list[Box] = field(default_factory=list)
-    fields: list[str] = field(default_factory=list)
     fault: Fault | None = None
+    width: float = 0
 
 
 @dataclass(frozen=True)
@@ -127,4 +132,5 @@ def as_line(band: Sequence[Fragment]) -> Fragment:
     text = "".join(reversed(pieces) if is_right_to_left("".join(pieces)) else pieces)
     main = max(band, key=lambda one: len(one.text))
     right, is_monospaced = max(one.right for one in band), all(one.is_monospaced for one in band)
-    return Fragment(text, band[0].left, main.top, right, main.bottom, main.size, main.order, is_monospaced)
+    is_bold = all(one.is_bold for one in band)
+    return Fragment(text, band[0].left, main.top, right, main.bottom, main.size, main.order, is_monospaced, is_bold)

@@ -1,13 +1,16 @@
-"""What a PDF page holds besides text: lines, pictures, filled shapes, links and marks. Runs in the child process."""
+"""What a PDF page draws, in order: lines, pictures, shapes, text, links and entries. Runs in the child process."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice, pairwise
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import pypdfium2 as pdfium
 import pypdfium2.raw as pdfium_c
+
+from ragserve.documents.markup import marks
+from ragserve.documents.visibility import WHITE, Colour, is_lost
 
 Rectangle = tuple[float, float, float, float]
 """Left, bottom, right and top, in the PDF's own coordinates."""
@@ -17,41 +20,71 @@ _HAIR_POINTS = 0.02
 _MAX_PATHS = 5000  # More make a drawing, not a table.
 _MAX_SEGMENTS = 2000
 _MAX_FORM_DEPTH = 8
+_FAINT = 16  # An alpha, out of 255.
+_TICK_BOXES = (pdfium_c.FPDF_FORMFIELD_CHECKBOX, pdfium_c.FPDF_FORMFIELD_RADIOBUTTON)
+_COVERS = (pdfium_c.FPDF_ANNOT_FREETEXT, pdfium_c.FPDF_ANNOT_SQUARE, pdfium_c.FPDF_ANNOT_STAMP, pdfium_c.FPDF_ANNOT_INK)
+
+
+class Paint(NamedTuple):
+    area: Rectangle
+    colour: Colour
+
+
+class DrawnText(NamedTuple):
+    item: Any
+    area: Rectangle
+    colour: Colour
+    mode: int
+    depth: int
+    """How much of the page's `paint` lies under it."""
+    is_faint: bool
+    """It is transparent, or reaches out of its clipping frame."""
+
+
+class Entry(NamedTuple):
+    """What was filled into a form or typed onto the page."""
+
+    area: Rectangle
+    text: str
+    name: str = ""
 
 
 @dataclass
 class Graphics:
     rules: list[Rectangle] = field(default_factory=list)
     pictures: list[Rectangle] = field(default_factory=list)
-    backgrounds: list[Rectangle] = field(default_factory=list)
-    """Whatever white text could be seen against."""
+    paint: list[Paint] = field(default_factory=list)
+    """Whatever could lie behind text or over it, from the back."""
+    texts: list[DrawnText] = field(default_factory=list)
     links: list[tuple[Rectangle, str]] = field(default_factory=list)
     struck: list[Rectangle] = field(default_factory=list)
-    typed: list[str] = field(default_factory=list)
-    """What was filled into a form or typed onto the page."""
+    entries: list[Entry] = field(default_factory=list)
     paths: int = 0
 
 
 def read_graphics(document: pdfium.PdfDocument, page: pdfium.PdfPage) -> Graphics:
     graphics = Graphics()
-    for item, kind, matrix in _objects(page.raw, pdfium.PdfMatrix(), depth=0):
+    sides = [ctypes.c_float() for _ in range(4)]
+    for item, kind, matrix, frames in _objects(page.raw, None, (), depth=0):
         graphics.paths += kind == pdfium_c.FPDF_PAGEOBJ_PATH
         if kind == pdfium_c.FPDF_PAGEOBJ_PATH and graphics.paths > _MAX_PATHS:
             continue
-        sides = [ctypes.c_float() for _ in range(4)]
         pdfium_c.FPDFPageObj_GetBounds(item, *sides)
-        left, bottom, right, top = (side.value for side in sides)
+        left, bottom, right, top = bounds = sides[0].value, sides[1].value, sides[2].value, sides[3].value
+        bounds = matrix.on_rect(*bounds) if matrix else bounds
         if kind == pdfium_c.FPDF_PAGEOBJ_TEXT:
             # PDFium passes over text of no width, as a vertical line is when its font is not installed.
             if right - left < _HAIR_POINTS and top - bottom > 1:
                 slant = 2 * _HAIR_POINTS / (top - bottom)
                 pdfium_c.FPDFPageObj_Transform(item, 1, 0, slant, 1, -slant * bottom, 0)
-            continue
-        bounds = matrix.on_rect(left, bottom, right, top)
-        if kind == pdfium_c.FPDF_PAGEOBJ_PATH:
+            colour, alpha = _fill(item)
+            is_faint = alpha < _FAINT or any(_sticks_out(bounds, frame) for frame in (*frames, *_frames(item, matrix)))
+            mode = pdfium_c.FPDFTextObj_GetTextRenderMode(item)
+            graphics.texts.append(DrawnText(item, bounds, colour, mode, len(graphics.paint), is_faint))
+        elif kind == pdfium_c.FPDF_PAGEOBJ_PATH:
             _add_path(graphics, item, matrix, bounds)
         else:
-            graphics.backgrounds.append(bounds)
+            graphics.paint.append(Paint(bounds, None))
             graphics.pictures += [bounds] * (kind == pdfium_c.FPDF_PAGEOBJ_IMAGE)
     for index in range(pdfium_c.FPDFPage_GetAnnotCount(page)):
         annotation = pdfium_c.FPDFPage_GetAnnot(page, index)
@@ -60,54 +93,70 @@ def read_graphics(document: pdfium.PdfDocument, page: pdfium.PdfPage) -> Graphic
     return graphics
 
 
-def _objects(parent: Any, matrix: pdfium.PdfMatrix, depth: int) -> Iterator[tuple[Any, int, pdfium.PdfMatrix]]:
-    """Each object and its kind, with the matrix that takes its bounds to the page."""
+def _objects(
+    parent: Any, matrix: pdfium.PdfMatrix | None, frames: tuple[Rectangle, ...], depth: int
+) -> Iterator[tuple[Any, int, pdfium.PdfMatrix | None, tuple[Rectangle, ...]]]:
+    """Each object and its kind, with any matrix that takes its bounds to the page, and the frames around its form."""
     count = pdfium_c.FPDFFormObj_CountObjects if depth else pdfium_c.FPDFPage_CountObjects
     get = pdfium_c.FPDFFormObj_GetObject if depth else pdfium_c.FPDFPage_GetObject
     for index in range(count(parent)):
         item = get(parent, index)
         kind = pdfium_c.FPDFPageObj_GetType(item)
         if kind == pdfium_c.FPDF_PAGEOBJ_FORM and depth < _MAX_FORM_DEPTH:
-            yield from _objects(item, _matrix(item).multiply(matrix), depth + 1)
+            yield from _objects(item, _matrix(item, matrix), (*frames, *_frames(item, matrix)), depth + 1)
         else:
-            yield item, kind, matrix
+            yield item, kind, matrix, frames
 
 
-def _matrix(item: Any) -> pdfium.PdfMatrix:
+def _frames(item: Any, matrix: pdfium.PdfMatrix | None) -> Iterator[Rectangle]:
+    """The bounds of each path that clips it."""
+    clip = pdfium_c.FPDFPageObj_GetClipPath(item)
+    for path in range(pdfium_c.FPDFClipPath_CountPaths(clip)):
+        count = min(pdfium_c.FPDFClipPath_CountPathSegments(clip, path), _MAX_SEGMENTS)
+        points = list(_points((pdfium_c.FPDFClipPath_GetPathSegment(clip, path, n) for n in range(count)), matrix))
+        xs, ys = [x for _, x, _ in points] or [0], [y for _, _, y in points] or [0]
+        yield min(xs), min(ys), max(xs), max(ys)
+
+
+def _sticks_out(area: Rectangle, frame: Rectangle) -> bool:
+    slack = min(area[2] - area[0], area[3] - area[1]) / 3  # A cell often clips the tails of its letters.
+    return max(frame[0] - area[0], frame[1] - area[1], area[2] - frame[2], area[3] - frame[3]) > slack
+
+
+def _matrix(item: Any, outer: pdfium.PdfMatrix | None) -> pdfium.PdfMatrix:
     raw = pdfium_c.FS_MATRIX()
     pdfium_c.FPDFPageObj_GetMatrix(item, raw)
-    return pdfium.PdfMatrix.from_raw(raw)
+    return pdfium.PdfMatrix.from_raw(raw).multiply(outer) if outer else pdfium.PdfMatrix.from_raw(raw)
 
 
-def is_white(item: Any) -> bool:
+def _fill(item: Any) -> tuple[Colour, int]:
     red, green, blue, alpha = ctypes.c_uint(), ctypes.c_uint(), ctypes.c_uint(), ctypes.c_uint()
     is_known = pdfium_c.FPDFPageObj_GetFillColor(item, red, green, blue, alpha)
-    return bool(is_known) and min(red.value, green.value, blue.value) > 250
+    return ((red.value, green.value, blue.value), alpha.value) if is_known else (None, 255)
 
 
-def _add_path(graphics: Graphics, path: Any, outer: pdfium.PdfMatrix, bounds: Rectangle) -> None:
+def _add_path(graphics: Graphics, path: Any, outer: pdfium.PdfMatrix | None, bounds: Rectangle) -> None:
     fill, stroke = ctypes.c_int(), ctypes.c_int()
     pdfium_c.FPDFPath_GetDrawMode(path, fill, stroke)
-    is_filled = fill.value and not is_white(path)
-    if not (is_filled or stroke.value):
-        return
+    colour, alpha = _fill(path) if fill.value else (None, 0)
     if min(bounds[2] - bounds[0], bounds[3] - bounds[1]) <= _THIN_POINTS:
-        graphics.rules.append(bounds)
+        graphics.rules += [bounds] * bool(stroke.value or (alpha and not is_lost(colour, WHITE)))
         return
-    graphics.backgrounds += [bounds] * bool(is_filled)
+    graphics.paint += [Paint(bounds, colour)] * (alpha > 255 - _FAINT)
     if stroke.value:
-        points = islice(_points(path, _matrix(path).multiply(outer)), _MAX_SEGMENTS)
+        count = min(pdfium_c.FPDFPath_CountSegments(path), _MAX_SEGMENTS)
+        points = _points((pdfium_c.FPDFPath_GetPathSegment(path, n) for n in range(count)), _matrix(path, outer))
         for (_, x0, y0), (kind, x1, y1) in pairwise(points):
             if kind == pdfium_c.FPDF_SEGMENT_LINETO and min(abs(x1 - x0), abs(y1 - y0)) < 1:
                 graphics.rules.append((min(x0, x1), min(y0, y1), max(x0, x1), max(y0, y1)))
 
 
-def _points(path: Any, matrix: pdfium.PdfMatrix) -> Iterator[tuple[int, float, float]]:
+def _points(segments: Iterable[Any], matrix: pdfium.PdfMatrix | None) -> Iterator[tuple[int, float, float]]:
     x, y = ctypes.c_float(), ctypes.c_float()
-    for index in range(pdfium_c.FPDFPath_CountSegments(path)):
-        segment = pdfium_c.FPDFPath_GetPathSegment(path, index)
+    for segment in segments:
         pdfium_c.FPDFPathSegment_GetPoint(segment, x, y)
-        yield pdfium_c.FPDFPathSegment_GetType(segment), *matrix.on_point(x.value, y.value)
+        point = matrix.on_point(x.value, y.value) if matrix else (x.value, y.value)
+        yield pdfium_c.FPDFPathSegment_GetType(segment), *point
 
 
 def _add_annotation(graphics: Graphics, document: pdfium.PdfDocument, annotation: Any) -> None:
@@ -121,14 +170,18 @@ def _add_annotation(graphics: Graphics, document: pdfium.PdfDocument, annotation
             graphics.links += [(area, buffer.value.decode(errors="replace")) for area in _areas(annotation)]
     elif kind == pdfium_c.FPDF_ANNOT_STRIKEOUT:
         graphics.struck += _areas(annotation)
-    elif kind == pdfium_c.FPDF_ANNOT_FREETEXT:
-        graphics.typed.append(_string(pdfium_c.FPDFAnnot_GetStringValue, annotation, b"Contents"))
     elif kind == pdfium_c.FPDF_ANNOT_WIDGET and (form := document.formenv):
         value = _string(pdfium_c.FPDFAnnot_GetFormFieldValue, form, annotation)
+        if pdfium_c.FPDFAnnot_GetFormFieldType(form, annotation) in _TICK_BOXES:
+            state = _string(pdfium_c.FPDFAnnot_GetStringValue, annotation, b"AS") or value
+            value = marks.UNTICKED if state in ("", "Off") else marks.TICKED
         label = _string(pdfium_c.FPDFAnnot_GetFormFieldAlternateName, form, annotation)
-        name = _string(pdfium_c.FPDFAnnot_GetFormFieldName, form, annotation)
-        if value.strip() and value != "Off":  # A box that is not ticked.
-            graphics.typed.append(f"{label or name}: {value}")
+        name = label or _string(pdfium_c.FPDFAnnot_GetFormFieldName, form, annotation)
+        graphics.entries.append(Entry(_areas(annotation)[0], value, name))
+    elif kind in _COVERS:
+        graphics.paint.append(Paint(area := _areas(annotation)[0], WHITE))
+        if kind == pdfium_c.FPDF_ANNOT_FREETEXT:
+            graphics.entries.append(Entry(area, _string(pdfium_c.FPDFAnnot_GetStringValue, annotation, b"Contents")))
 
 
 def _areas(annotation: Any) -> list[Rectangle]:

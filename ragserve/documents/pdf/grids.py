@@ -1,14 +1,17 @@
 """Finds the cells of a page's tables: between their rules, or without rules, from how their text lines up."""
 
+import re
 from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from statistics import median_high
 
+from ragserve.documents.blocks import Row
 from ragserve.documents.pdf.geometry import Band, Box, Fragment, Grid, as_line, bands, gap_between, is_right_to_left
-from ragserve.documents.pdf.prose import LIST_MARK, Speller
-from ragserve.documents.tables.shapes import kind_of
+from ragserve.documents.pdf.prose import LIST_MARK, SENTENCE_END, Speller
+from ragserve.documents.tables.model import CURRENCIES, UNITS, filled, kind_of
 
 Span = tuple[float, float]
 _Rules = dict[float, list[Span]]
@@ -16,6 +19,9 @@ _Rules = dict[float, list[Span]]
 
 _TOUCHING = 3.0
 _MAX_RULE_PAIRS = 200_000
+_MAX_HEAD_LINES = 8
+_LONG_LABEL_CHARS = 90
+_DATED = re.compile(r"(?<![\d,.$(])(19|20)\d\d(?![\d,.])")
 _FIGURES = ("number", "date", "year")
 
 
@@ -39,7 +45,7 @@ def with_ruled_tables(fragments: list[Fragment], rules: Sequence[Box], speller: 
         if any(one.grid for one in inside) or _holds_tables(inside, xs, ys, down):
             continue
         rows = list(_ruled_rows(inside, xs, ys, across, down, speller))
-        if sum(sum(map(bool, row)) > 1 for row in rows) > 1:
+        if sum(filled(row) > 1 for row in rows) > 1:
             table = Fragment("", *frame, inside[0].size, inside[0].order, grid=_grid(rows, list(pairwise(xs))))
             fragments = [one for one in fragments if not frame.holds(*one.centre)] + [table]
     return fragments
@@ -83,12 +89,14 @@ def _frames(across: _Rules, down: _Rules) -> list[tuple[list[float], list[float]
 def _holds_tables(inside: Sequence[Fragment], xs: Sequence[float], ys: Sequence[float], down: _Rules) -> bool:
     """Whether a box has columns of its own, so that the rules only lay out a form."""
     split_lines: Counter[int] = Counter()
-    for band in bands(inside):
+    for band in (lines := bands(inside)):
         y = band[0].centre[1]
         walls = [x for x in xs if _is_ruled(down, x, y)]
+        are_amounts = all(kind_of(one.text) == "number" for one in band[1:])
         words = [one for one in band if not LIST_MARK.fullmatch(one.text) and len(one.text) > 1]
+        words = band if are_amounts and CURRENCIES.isdisjoint(one.text for one in band) else words
         split_lines[bisect(ys, y)] += len({bisect(walls, one.centre[0]) for one in words}) < len(words)
-    return max(split_lines.values(), default=0) > 2
+    return max(split_lines.values(), default=0) > 2 or 3 * split_lines.total() > 2 * len(lines)
 
 
 def _is_ruled(rules: _Rules, place: float, at: float) -> bool:
@@ -98,7 +106,7 @@ def _is_ruled(rules: _Rules, place: float, at: float) -> bool:
 
 def _ruled_rows(
     inside: Sequence[Fragment], xs: Sequence[float], ys: Sequence[float], across: _Rules, down: _Rules, speller: Speller
-) -> Iterator[list[str]]:
+) -> Iterator[Row]:
     def first_row(row: int, column: int) -> int:
         """Of the merged cell that covers this place."""
         x = (xs[column] + xs[column + 1]) / 2
@@ -123,31 +131,150 @@ def _ruled_rows(
             # Only the columns are ruled, as on a bank statement.
             yield from _rows(bands(line for cell in own for line in cell), list(pairwise(xs)), speller)
         else:
-            yield [speller.join(line.text for line in cell) for cell in lines]
+            y = (ys[row] + ys[row + 1]) / 2
+            spanned = frozenset(column for column in range(1, len(lines)) if not _is_ruled(down, xs[column], y))
+            is_bold = all(line.is_bold for cell in lines for line in cell)
+            yield Row([speller.join(line.text for line in cell) for cell in lines], None, is_bold, spanned)
 
 
-def aligned_table(group: Sequence[Band], speller: Speller) -> tuple[Grid, int] | None:
-    """The table that `group` starts with, if it does, and the number of bands in it."""
-    wide = [index for index, band in enumerate(group) if len(band) > 1]
-    if len(wide) < 2 or wide[0] or any(one.grid for band in group for one in band):
+def aligned_table(
+    lines: Sequence[Band], group: range, earliest: int, rules: Sequence[Box], speller: Speller
+) -> tuple[Grid, range] | None:
+    """The table that `group` starts with, if it does, and its lines, which may begin as early as `earliest`."""
+    wide = [index for index in group if len(lines[index]) > 1]
+    if len(wide) < 2 or wide[0] != group.start or any(one.grid for index in group for one in lines[index]):
         return None
-    end = next((before for before, after in pairwise(wide) if after - before > 4), wide[-1]) + 1
-    full = [band for band in group[:end] if len(band) > 1]
-    usual = median_high(map(len, full))
-    columns = merged((one.left, one.right) for band in full if len(band) >= usual for one in band)
-    spare = ((one.left, one.right) for band in full for one in band)
-    columns = sorted(
-        columns + merged(span for span in spare if not any(_overlap(span, other) > 0 for other in columns))
-    )
+    start, end = wide[0], next((before for before, after in pairwise(wide) if after - before > 4), wide[-1]) + 1
+    full = [band for band in lines[start:end] if len(band) > 1]
+    columns = _columns(full)
     narrowest = min((right[0] - left[1] for left, right in pairwise(columns)), default=0)
     if len(full) < 2 or len(columns) < 2 or (len(full) == 2 and narrowest < 1.5 * full[0][0].size):
         return None
     are_marks = all(LIST_MARK.fullmatch(one.text) for band in full for one in band[:-1])
     if are_marks and not any(kind_of(band[-1].text) in _FIGURES for band in full):  # A list with hanging numbers.
         return None
-    while end < len(group) and _wraps(group[end - 1], group[end], columns):
+    body = next(
+        (index for index in range(start, min(start + _MAX_HEAD_LINES, len(lines))) if _has_amounts(lines[index])),
+        end + 1,
+    )
+    head: list[Row] = []
+    if body <= end + 2 and sum(map(_has_amounts, lines[start : end + 4])) >= max(2, len(full) / 2 - 2):
+        end = _end_of_amounts(lines, body)
+        columns = _columns([band for band in lines[body:end] if _has_amounts(band)])
+        if len(columns) < 2:
+            return None
+        while body > max(earliest, start - 3) and _is_label(lines[body - 1], lines[body], columns):
+            body -= 1
+        start = min(start, body)
+        while start > earliest and body - start < _MAX_HEAD_LINES and _is_over(lines[start - 1], lines[start], columns):
+            start -= 1
+        head, start = (_head(lines[start:body], columns, rules, speller), start) if start < body else ([], body)
+    else:
+        body = start
+    while end < len(lines) and _wraps(lines[end - 1], lines[end], columns):
         end += 1
-    return _grid(list(_rows(group[:end], columns, speller)), columns), end
+    return _grid(head + list(_rows(lines[body:end], columns, speller)), columns), range(start, end)
+
+
+def _columns(full: Sequence[Band]) -> list[Span]:
+    usual = median_high(map(len, full))
+    columns = merged((one.left, one.right) for band in full if len(band) >= usual for one in band)
+    spare = ((one.left, one.right) for band in full for one in band)
+    return sorted(columns + merged(span for span in spare if not any(_overlap(span, other) > 0 for other in columns)))
+
+
+def _has_amounts(band: Band) -> bool:
+    """Years name columns, and amounts fill them."""
+    return len(band) > 1 and any(kind_of(one.text) == "number" and not _DATED.search(one.text) for one in band[1:])
+
+
+def _end_of_amounts(lines: Sequence[Band], body: int) -> int:
+    """Rows of amounts go on past a few labels, as long as they keep to the same columns."""
+    end, edges = body + 1, [(one.left, one.right) for one in lines[body][1:]]
+    for index in range(body + 1, len(lines)):
+        band, size = lines[index], lines[index][0].size
+        spans = [(one.left, one.right) for one in band[len(band) > 1 :]]
+        are_under = [any(_overlap(span, edge) > 0 for edge in edges) for span in spans]
+        if index - end > 6 or gap_between(lines[index - 1], band) > 3 * size or any(one.grid for one in band):
+            break
+        if len(band) == 1:
+            if band[0].right - band[0].left > 20 * size and are_under[0] and SENTENCE_END.search(band[0].text):
+                break
+            end = index + 1 if are_under[0] and kind_of(band[0].text) == "number" and index == end else end
+        elif _has_amounts(band) and (any(are_under) or index == end):
+            end, edges = index + 1, merged(edges + spans)
+        elif gap_between(lines[index - 1], band) > size or (are_under[-1] and _DATED.search(band[-1].text)):
+            break  # The next table's header.
+        elif index == end:
+            end += 1
+    return end
+
+
+def _is_label(band: Band, below: Band, columns: Sequence[Span]) -> bool:
+    """Whether a line above the first amounts is a section, or the start of a long label."""
+    is_near = gap_between(band, below) < 1.5 * band[0].size
+    return len(band) == 1 and is_near and band[0].right < columns[1][0] and not UNITS.search(band[0].text)
+
+
+def _is_over(band: Band, below: Band, columns: Sequence[Span]) -> bool:
+    """Whether a line above the table names some of its columns."""
+    first = band[len(band) > 1]
+    is_near = gap_between(band, below) < 1.5 * first.size and not any(one.grid for one in band)
+    is_title = len(band) == 1 and abs(first.left + first.right - columns[0][0] - columns[-1][1]) < 2 * first.size
+    return (
+        is_near
+        and not is_title
+        and first.left > columns[1][0] - 5 * first.size > columns[0][0]
+        and not _has_amounts(band)
+    )
+
+
+def _head(lines: Sequence[Band], columns: Sequence[Span], rules: Sequence[Box], speller: Speller) -> list[Row]:
+    """The header, below any words that stand over all of it."""
+    names: list[list[str]] = [[] for _ in columns]
+    titles: list[Row] = []
+    for below, band in pairwise([[], *reversed(lines)]):
+        parts: dict[int, Band] = defaultdict(list)
+        for one in sorted(band, key=lambda one: one.bottom):  # Lines that are out of step may share a band.
+            parts[column_of((one.left, one.right), columns)].append(one)
+        texts = {column: speller.join(as_line(line).text for line in bands(part)) for column, part in parts.items()}
+        groups = {column: part[-1] for column, part in parts.items() if column}
+        for column in groups:
+            # A word that lines up with the one below it is the start of that name, unless nothing is above it.
+            offsets = [(one.left - groups[column].left, one.right - groups[column].right) for one in below]
+            is_wrapped = band is not lines[0] and any(min(abs(a + b), abs(b)) < 2 for a, b in offsets)
+            if (any(names) or len(groups) == 1 < len(lines)) and not is_wrapped:
+                texts = dict.fromkeys(_spanned(column, groups, columns, names, rules), texts[column]) | texts
+        name = texts[min(groups)] if len(groups) == 1 else ""
+        if name and (
+            len(texts.keys() - {0}) == len(columns) - 1 > 1
+            or (len(lines) > 1 and name[0] == "(" and UNITS.search(name))
+        ):
+            titles.insert(0, Row([name]))
+            texts = {0: texts[0]} if 0 in texts else {}
+        for column, text in texts.items():
+            names[column].insert(0, text)
+    return [*titles, Row(list(map(speller.join, names)), is_header=True)]
+
+
+def _spanned(
+    own: int, groups: dict[int, Fragment], columns: Sequence[Span], below: list[list[str]], rules: Sequence[Box]
+) -> list[int]:
+    """The columns under a name: those over which its rule runs, or else years and names that recur."""
+    name, x = groups[own], groups[own].centre[0]
+    under = merged(((one.left, one.right) for one in rules if -2 < one.top - name.bottom < name.size / 2), _TOUCHING)
+    rule = next((span for span in under if span[0] < x < span[1]), None)
+
+    def is_near(column: int) -> bool:
+        nearest = min(groups.values(), key=lambda one: abs(one.left + one.right - sum(columns[column])))
+        is_vague = below.count(below[column]) > 1 or bool(_DATED.search(" ".join(below[column])))
+        return nearest is name and (_overlap(rule, columns[column]) > 0 if rule else is_vague)
+
+    near = list(filter(is_near, range(1, len(columns)))) or [own]
+    left, right = rule if rule and len(groups) == 1 else (columns[near[0]][0] - 2 * name.size, columns[near[-1]][1])
+    if abs(left + right - 2 * x) < 0.4 * (right - left) or abs(name.left - left) < name.size:
+        return near
+    return [column for column in near if _overlap((name.left, name.right), columns[column]) > 0]
 
 
 def _overlap(one: Span, other: Span) -> float:
@@ -164,20 +291,33 @@ def _wraps(above: Band, band: Band, columns: Sequence[Span]) -> bool:
     return len(band) == 1 and is_indented and gap_between(above, band) < band[0].size / 2
 
 
-def _rows(group: Sequence[Band], columns: Sequence[Span], speller: Speller) -> Iterator[list[str]]:
-    row: list[str] = []
+def _rows(group: Sequence[Band], columns: Sequence[Span], speller: Speller) -> Iterator[Row]:
+    row = Row([])
     for index, band in enumerate(group):
         parts: list[Band] = [[] for _ in columns]
         for fragment in band:
             end = fragment.right if len(band) > 1 else min(fragment.right, fragment.left + 3 * fragment.size)
             parts[column_of((fragment.left, end), columns)].append(fragment)
-        cells = [as_line(part).text if part else "" for part in parts]
-        if row and gap_between(group[index - 1], band) < 0.6 * band[0].size and _continues(row, cells):
-            row = [speller.join(filter(None, pair)) for pair in zip(row, cells, strict=True)]
+        cells, above = [as_line(part).text if part else "" for part in parts], group[index - 1]
+        is_close = row.cells and gap_between(above, band) < 0.6 * band[0].size
+        if is_close and (_continues(row.cells, cells) or _ends_label(row.cells, above[0], cells[0], columns)):
+            row = replace(row, cells=[speller.join(filter(None, pair)) for pair in zip(row.cells, cells, strict=True)])
         else:
-            yield from [row] * bool(row)
-            row = cells
+            yield from [row] * bool(row.cells)
+            row = Row(cells, is_header=all(one.is_bold for one in band), indent=round(band[0].left / 2))
     yield row
+
+
+def _ends_label(row: Sequence[str], line: Fragment, label: str, columns: Sequence[Span]) -> bool:
+    """Whether a label was too long for its line, so that its amounts stand beside its next line."""
+    if any(row[1:]) or not label or row[0].endswith(":"):
+        return False
+    return (
+        label[0].islower()
+        or len(row[0]) > _LONG_LABEL_CHARS
+        or row[0].endswith((",", "-"))
+        or line.right > columns[1][0] - 8 * line.size > line.left + 12 * line.size
+    )
 
 
 def _continues(row: Sequence[str], cells: Sequence[str]) -> bool:
@@ -190,7 +330,8 @@ def _continues(row: Sequence[str], cells: Sequence[str]) -> bool:
     return all(text[0].islower() or " " in above for above, text in texts) and kind_of(texts[0][0]) not in _FIGURES
 
 
-def _grid(rows: list[list[str]], columns: list[Span]) -> Grid:
-    if is_right_to_left("".join(cell for row in rows[:5] for cell in row)):
-        return Grid([row[::-1] for row in rows], columns[::-1])
+def _grid(rows: list[Row], columns: list[Span]) -> Grid:
+    rows = [row for row in rows if any(row.cells)]
+    if is_right_to_left("".join(cell for row in rows[:5] for cell in row.cells)):
+        return Grid([Row(row.cells[::-1], is_header=row.is_header) for row in rows], columns[::-1])
     return Grid(rows, columns)

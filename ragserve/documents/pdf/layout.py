@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from ragserve.documents.pdf.geometry import (
     Band,
+    Box,
     Fragment,
     Grid,
     as_line,
@@ -21,7 +22,7 @@ Column = list[Fragment]
 """Lines that are read one after another."""
 
 # In font sizes.
-_MIN_GUTTER = 0.7
+_MIN_GUTTER = 0.3
 _MIN_COLUMN = 8
 _BREAK = 2.5
 _MAX_DEPTH = 12
@@ -29,7 +30,9 @@ _MAX_GROUP_LINES = 300
 _PUNCTUATION = re.compile(r"[.,;!?。，、،](\s|$)|[。，、]")
 
 
-def arrange(fragments: Sequence[Fragment], speller: Speller, depth: int = 0) -> Iterator[Column | Grid]:
+def arrange(
+    fragments: Sequence[Fragment], rules: Sequence[Box], speller: Speller, depth: int = 0
+) -> Iterator[Column | Grid]:
     lines = bands(fragments)
     done = index = 0
     while index < len(lines):
@@ -45,14 +48,14 @@ def arrange(fragments: Sequence[Fragment], speller: Speller, depth: int = 0) -> 
             inside = [one for band in lines[index:end] for one in band]
             sides = [[one for one in inside if one.left < gutter], [one for one in inside if one.left >= gutter]]
             for side in sides[::-1] if is_right_to_left("".join(one.text for one in inside)) else sides:
-                yield from arrange(side, speller, depth + 1)
+                yield from arrange(side, rules, speller, depth + 1)
             done = index = end
-        elif gutters and (found := aligned_table(lines[index:end], speller)):
-            yield from _plain(lines[done:index])
+        elif gutters and (found := aligned_table(lines, range(index, end), done, rules, speller)):
+            yield from _plain(lines[done : found[1].start])
             yield found[0]
-            done = index = index + found[1]
+            done = index = found[1].stop
         else:
-            index += max(1, (end - index) // 8)
+            index += max(1, (end - index) // 8 * (len(lines[index]) > 1))
     yield from _plain(lines[done:])
 
 

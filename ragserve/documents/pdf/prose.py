@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median_low
 
-from ragserve.documents.blocks import Kind
+from ragserve.documents.blocks import Paragraph
 from ragserve.documents.pdf.geometry import Fragment, is_unspaced
 
 LIST_MARK = re.compile(
@@ -17,31 +16,10 @@ _ITEM = re.compile(rf"(?!\d+\.\d+ [^A-Z])(?:{LIST_MARK.pattern}) ")
 _WORD = re.compile(r"[^\W\d_]+(?:-[^\W\d_]+)?")
 _NOT_A_WORD = re.compile(r"[@/\\_=\d-]|\w\.\w")  # An address, a code, or a compound with other hyphens.
 _NO_VOWEL = re.compile(r"[b-df-hj-np-tv-xz]+")
-_COMPOUND_STARTS = {
-    "all",
-    "cross",
-    "full",
-    "half",
-    "high",
-    "ill",
-    "long",
-    "low",
-    "non",
-    "self",
-    "short",
-    "third",
-    "well",
-}
+_COMPOUND_START = re.compile("all|cross|full|half|high|ill|long|low|non|self|short|third|well")
 _PROSE_WORD_SHARE = 0.2
 _MAX_WORDS = 50_000
 _MIN_PROSE_WIDTH = 12  # In font sizes.
-
-
-@dataclass
-class Prose:
-    text: str
-    kind: Kind
-    size: float
 
 
 class Speller:
@@ -78,11 +56,13 @@ class Speller:
         are_words = min(len(start), len(end)) > 2 and start in self._words and end in self._words
         are_words |= len(start) > 5 and len(end) > 4 and start in self._words
         # Only justified text has reason to split off two letters. Elsewhere, re-sign is not resign.
-        is_prefix = start in _COMPOUND_STARTS or _NO_VOWEL.fullmatch(start) or len(start) <= 1 + (not is_justified)
+        is_prefix = (
+            _COMPOUND_START.fullmatch(start) or _NO_VOWEL.fullmatch(start) or len(start) <= 1 + (not is_justified)
+        )
         return "-" if are_words or is_prefix or not after[0].islower() else ""
 
 
-def paragraphs(column: Sequence[Fragment], speller: Speller) -> Iterator[Prose]:
+def paragraphs(column: Sequence[Fragment], speller: Speller) -> Iterator[Paragraph]:
     if not column:
         return
     left, right = min(line.left for line in column), max(line.right for line in column)
@@ -108,7 +88,8 @@ def _line_end(line: Fragment, following: Fragment, width: float, usual_gap: floa
     is_apart = gap > min(usual_gap + 0.4 * size, 1.6 * size) and not (
         is_lower and gap < 2 * size and not SENTENCE_END.search(line.text)
     )
-    if is_apart or abs(following.size - size) > 0.12 * size or _ITEM.match(following.text):
+    is_heading = line.is_bold != following.is_bold and not is_lower and (line.is_bold or SENTENCE_END.search(line.text))
+    if is_apart or is_heading or abs(following.size - size) > 0.12 * size or _ITEM.match(following.text):
         return "\n\n"
     first_word = following.text[:1] if is_unspaced(following.text[:1]) else following.text.partition(" ")[0]
     needed = (following.right - following.left) * (len(first_word) + 1) / max(len(following.text), 1)
@@ -122,13 +103,13 @@ def _line_end(line: Fragment, following: Fragment, width: float, usual_gap: floa
     return " " if is_lower or (is_prose and not is_short) or line.text[-1:] in "-\xad" else "\n"
 
 
-def _paragraph(runs: Sequence[Sequence[Fragment]], speller: Speller, is_justified: bool) -> Prose:
+def _paragraph(runs: Sequence[Sequence[Fragment]], speller: Speller, is_justified: bool) -> Paragraph:
     first = runs[0][0]
     if all(len(run) == 1 and run[0].is_monospaced for run in runs):
         left = min(run[0].left for run in runs)
         indents = (min(round((run[0].left - left) / (0.6 * run[0].size)), 80) for run in runs)
-        return Prose(
-            "\n".join(" " * indent + run[0].text for indent, run in zip(indents, runs, strict=True)), "code", first.size
-        )
+        lines = (" " * indent + run[0].text for indent, run in zip(indents, runs, strict=True))
+        return Paragraph("\n".join(lines), kind="code", size=round(first.size, 1))
     text = "\n".join(speller.join((line.text for line in run), is_justified) for run in runs)
-    return Prose(text, "item" if _ITEM.match(text) else "prose", first.size)
+    is_bold = all(line.is_bold for run in runs for line in run)
+    return Paragraph(text, kind="item" if _ITEM.match(text) else "prose", size=round(first.size, 1), is_bold=is_bold)

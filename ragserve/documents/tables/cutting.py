@@ -1,69 +1,63 @@
-"""Turns a table's rows into passages that each name their columns."""
+"""Turns a table's rows into passages that each name their columns and sections."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain, islice, zip_longest
+from itertools import chain, groupby, zip_longest
 
-from ragserve.documents.blocks import HeaderCells
-from ragserve.documents.cleaning import clean_line
+from ragserve.documents.blocks import Row
 from ragserve.documents.splitter import Splitter
-from ragserve.documents.tables.shapes import SAMPLE_ROWS, Cells, join_header, locate_header
+from ragserve.documents.tables.model import Cells, Table
 
 SEPARATOR = " | "
 _MAX_NAME_CHARS = 200
 
-
-@dataclass(frozen=True)
-class Table:
-    """`caption` is the text above the header, which is empty if the table has none. `rows` can be read once."""
-
-    caption: str
-    header: Cells
-    rows: Iterator[Cells]
+_Entry = tuple[Row, tuple[Row, ...]]
 
 
-def find_table(raw_rows: Iterable[Cells]) -> Table:
-    """Leaves out empty rows and repeats of the header, and tells the header from any title rows above it."""
-    rows = (cells for cells in map(_clean_row, raw_rows) if cells)
-    sample = list(islice(rows, SAMPLE_ROWS))
-    if not sample:
-        return Table("", (), rows)
-    place = locate_header(sample)
-    caption = " ".join(cell for cells in sample[: place.start] for cell in cells if cell)
-    head = sample[place.start : place.stop]
-    header = join_header(*head) if len(head) == 2 else head[0] if head else ()
-    return Table(caption, header, (cells for cells in chain(sample[place.start :], rows) if cells not in head))
-
-
-def split_table(title: str, table: Table, splitter: Splitter) -> Iterator[str]:
-    """Passages of whole rows, each under the header."""
-    first = next(table.rows, None)
-    if first is None or max(map(len, table.header), default=0) > _MAX_NAME_CHARS:
+def split_table(title: str, table: Table, splitter: Splitter, page: int | None) -> Iterator[tuple[str, int | None]]:
+    """Passages of whole rows, each under the header and the rows' sections, with their pages."""
+    first, header = next(table.rows, None), table.header
+    if first is None or max(map(len, header), default=0) > _MAX_NAME_CHARS:
         # A lone row names no columns, and nor does the prose in a table that only lays out a page.
-        rows = chain([table.header, first or ()], table.rows)
-        yield from splitter.split(title, (SEPARATOR.join(filter(None, cells)) + "\n" for cells in rows))
+        rows = chain([header], _lines(chain([first] if first else [], table.rows)))
+        texts = splitter.split(title, (SEPARATOR.join(filter(None, cells)) + "\n" for cells in rows))
+        yield from ((text, page) for text in texts)
         return
-    room = splitter.room(title) - splitter.count(_render([table.header]))
-    batch: list[Cells] = []
-    used = 0
-    for cells in chain([first], table.rows):
-        cost = splitter.count(_render([table.header, cells]).rpartition("\n")[2]) + 1
-        if batch and used + cost > room:
-            yield from _fit_rows(title, table.header, batch, splitter)
-            batch, used = [], 0
-        batch.append(cells)
-        used += cost
-    yield from _fit_rows(title, table.header, batch, splitter)
+
+    def cost(row: Row) -> int:
+        return splitter.count(_render([header, row.cells]).rpartition("\n")[2]) + 1
+
+    room = splitter.room(title) - splitter.count(_render([header]))
+    for page, entries in groupby(chain([first], table.rows), lambda entry: entry[0].page):
+        batch: list[_Entry] = []
+        used = 0
+        for row, sections in entries:
+            needed = cost(row) + sum(cost(section) for section in sections if not (batch and section in batch[-1][1]))
+            if batch and used + needed > room:
+                yield from ((text, page) for text in _fit_rows(title, header, batch, splitter))
+                batch, used, needed = [], 0, sum(map(cost, (*sections, row))) if sections else needed
+            batch.append((row, sections))
+            used += needed
+        yield from ((text, page) for text in _fit_rows(title, header, batch, splitter))
 
 
-def _fit_rows(title: str, header: Cells, rows: Sequence[Cells], splitter: Splitter) -> Iterator[str]:
-    if splitter.fits(title, text := _render([header, *rows])):
+def _lines(entries: Iterable[_Entry]) -> Iterator[Cells]:
+    shown: tuple[Row, ...] = ()
+    for row, sections in entries:
+        yield from (section.cells for section in sections if section not in shown)
+        yield row.cells
+        shown = sections
+
+
+def _fit_rows(title: str, header: Cells, entries: Sequence[_Entry], splitter: Splitter) -> Iterator[str]:
+    if splitter.fits(title, text := _render([header, *_lines(entries)])):
         yield text
-    elif half := len(rows) // 2:
-        yield from _fit_rows(title, header, rows[:half], splitter)
-        yield from _fit_rows(title, header, rows[half:], splitter)
+    elif half := len(entries) // 2:
+        yield from _fit_rows(title, header, entries[:half], splitter)
+        yield from _fit_rows(title, header, entries[half:], splitter)
     else:
-        yield from _fit_columns(title, header, rows[0], splitter)
+        [(row, sections)] = entries
+        label = " ".join([*(section.cells[0] for section in sections), row.cells[0]])
+        yield from _fit_columns(title, header, [label, *row.cells[1:]], splitter)
 
 
 def _fit_columns(title: str, header: Cells, cells: Cells, splitter: Splitter) -> Iterator[str]:
@@ -97,10 +91,3 @@ def _render(rows: Sequence[Cells]) -> str:
     rows = rows if any(rows[0]) else rows[1:]
     columns = [column for column in zip_longest(*rows, fillvalue="") if any(column)]
     return "\n".join(SEPARATOR.join(cells) for cells in zip(*columns, strict=True)).rstrip()
-
-
-def _clean_row(cells: Cells) -> Cells:
-    cleaned = [cell and clean_line(cell).replace(" |", " \\|") for cell in cells]  # A bar is not a cell's end.
-    while cleaned and not cleaned[-1]:
-        cleaned.pop()
-    return HeaderCells(cleaned) if isinstance(cells, HeaderCells) else cleaned

@@ -138,9 +138,8 @@ def test_a_chart_gives_its_values(tmp_path, texts):
         "ppt/_rels/a.xml.rels": rels(("chart", "chart.xml")),
         "ppt/chart.xml": xml("chart", CHART),
     }
-    assert texts(samples.archive(tmp_path / "a.pptx", deck)) == ["Visitors", CHART_TABLE]
+    assert texts(samples.archive(tmp_path / "a.pptx", deck)) == [CHART_TABLE]
     assert texts(samples.docx(tmp_path / "a.docx", '<w:p><a:chart r:id="r0"/></w:p>', chart=CHART)) == [
-        "Visitors",
         CHART_TABLE,
     ]
 

@@ -34,7 +34,7 @@ def test_columns_are_read_one_after_the_other(pages, order):
     by_line = [line for pair in zip(left, right, strict=True) for line in pair]
     lines = {"by line": by_line, "right first": right + left}.get(order, left + right)
     title = pdf_at(120, 740, "The rules of the site, in brief", size=16)
-    assert pages(b"".join(lines) + title) == [(f"The rules of the site, in brief\n\n{LEFT}\n\n{RIGHT}", 1)]
+    assert pages(b"".join(lines) + title) == [(f"{LEFT}\n\n{RIGHT}", 1)]
 
 
 @pytest.mark.parametrize("number", ["{}", "- {} -", "Page {} of 3", "Acme Ltd | 1{}"])

@@ -50,15 +50,14 @@ def test_a_hyphen_that_belongs_to_a_word_survives_the_end_of_a_line(tmp_path, te
     ]
 
 
-def test_what_was_typed_into_a_form_is_read(tmp_path, texts):
+def test_a_field_with_no_label_on_the_page_goes_by_its_name(tmp_path, texts):
     fields = [
-        b"/FT/Tx/T(f1)/TU(Surname)/V(Ib\xe1\xf1ez)",
+        b"/FT/Tx/T(f1)/TU(Surname)/V(Ib\xe1\xf1ez)/Rect[50 150 200 170]",
         b"/FT/Tx/T(city)/V(Leeds)",
         b"/FT/Tx/T(x)",
-        b"/FT/Btn/T(y)/V/Off",
     ]
     assert texts(pdf(tmp_path / "a.pdf", [pdf_text("Claim")], fields=fields)) == [
-        "Claim\n\nSurname: Ibáñez\ncity: Leeds"
+        "Claim\n\nSurname: Ibáñez\n\ncity: Leeds"
     ]
 
 

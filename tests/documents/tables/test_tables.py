@@ -6,7 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ragserve.documents import Splitter
-from ragserve.documents.tables.cutting import find_table, split_table
+from ragserve.documents.blocks import Row
+from ragserve.documents.tables.cutting import split_table
+from ragserve.documents.tables.model import find_table
 from tests.documents import samples, saved
 
 HEADER = ["Name", "City", "Salary", "Note"]
@@ -105,11 +107,11 @@ def narrow(tokenizer):
 @given(st.lists(st.lists(st.integers(0, 40), max_size=6), max_size=8))
 def test_any_table_fits_and_keeps_every_word(narrow, lengths):
     rows = [[" ".join(f"{r}{c}{w}" for w in range(n)) for c, n in enumerate(row)] for r, row in enumerate(lengths)]
-    table = find_table(rows)
-    passages = list(split_table("title", table, narrow))
+    table = find_table(map(Row, rows))
+    passages = [text for text, _ in split_table("title", table, narrow, None)]
     assert all(narrow.fits("title", text) for text in passages)
     header_words = set(" ".join(table.header).split())  # A name goes unsaid if nothing is under it.
-    found = set(" ".join([table.caption, *passages]).split()) | header_words
+    found = set(" ".join([*table.captions, *passages]).split()) | header_words
     assert found >= {word for row in rows for cell in row for word in cell.split()}
 
 

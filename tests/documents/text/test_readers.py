@@ -123,12 +123,12 @@ def test_html_gives_what_a_reader_sees(write, read):
 
 def test_html_cells_stay_under_their_columns(write, texts):
     table = "<table><tr><th>A<th>B<th>C<tr><td rowspan=2>x<td colspan=2>wide<tr><td>1<td><p>2<p>3</table>"
-    assert texts(write("a.html", table * 2)) == ["A | B | C\nx | wide | \nx | 1 | 2 3"] * 2
+    assert texts(write("a.html", table * 2)) == ["A | B | C\nx | wide | wide\nx | 1 | 2 3"] * 2
 
 
 def test_a_table_that_lays_out_a_page_is_running_text(write, texts):
-    page = "<table><tr><td>Side<td>Intro<table><tr><td>A<td>B<tr><td>1<td>2</table>End</table>"
-    assert texts(write("a.html", page)) == ["Side\n\nIntro", "A | B\n1 | 2", "End"]
+    page = "<table><tr><td>Side<td>Intro.<table><tr><td>A<td>B<tr><td>1<td>2</table>End</table>"
+    assert texts(write("a.html", page)) == ["Side\n\nIntro.", "A | B\n1 | 2", "End"]
 
 
 def test_a_very_long_html_paragraph_loses_nothing(write, texts):
