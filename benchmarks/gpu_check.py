@@ -26,7 +26,15 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu_runs import Figures, Setting, check_kernels, describe_card, run_accelerate, run_ragserve
+from benchmarks.gpu_runs import (
+    Figures,
+    Setting,
+    check_kernels,
+    describe_card,
+    run_accelerate,
+    run_encoder,
+    run_ragserve,
+)
 from benchmarks.shapes import SHAPES
 from ragserve.units import GIB
 
@@ -35,11 +43,12 @@ TESTS = (
     *(f"tests/kernels/test_{name}.py" for name in ("steps", "cuda", "check")),
     *(f"tests/generation/{name}.py" for name in ("running/test_graphs", "running/test_host", "test_parity")),
     "tests/device/test_contract.py",
+    "tests/models/test_encoder.py",
 )
 # Under 4 GiB the dense shape is streamed. The most telling runs come first, as time may run out.
 RUNS = (("8B", 8), ("35B-A3B", 8), ("8B", 4), ("35B-A3B", 12), ("8B", 12))
 _PEER_CAP_GIB, _RUNS_BEFORE_PEER = 8, 3
-_CORRECTNESS_SHARE, _RUN_SHARE = 0.4, 0.25
+_CORRECTNESS_SHARE, _ENCODER_SHARE, _RUN_SHARE = 0.4, 0.12, 0.25
 
 Job = Callable[[], Figures]
 
@@ -148,6 +157,8 @@ def check(report: Report, setting: Setting, seconds: float, test_options: list[s
     for share in (f"{number + 1}/{shares}" for number in range(shares)):
         jobs[f"tests {share}"] = partial(run_tests, share, test_options, _CORRECTNESS_SHARE * seconds - 10)
     run_jobs(report, jobs, _CORRECTNESS_SHARE * seconds)
+
+    run_jobs(report, {"encoder": partial(run_encoder, setting)}, _ENCODER_SHARE * seconds)
 
     ours = [("ragserve", run_ragserve, *run) for run in (RUNS[:2] if setting.tiny else RUNS)]
     theirs = [("accelerate", run_accelerate, shape, _PEER_CAP_GIB) for shape in SHAPES]

@@ -21,6 +21,8 @@ from ragserve.generation.loading import measure_budget
 from ragserve.generation.probe import measure, warm_up
 from ragserve.generation.running.runner import DeviceRunner
 from ragserve.generation.scheduling.state import work_of
+from ragserve.models.encoder import Encoder
+from ragserve.models.encoder_tokens import Tokens
 from ragserve.models.sizes import model_shape
 from ragserve.placement.costs import PassCosts
 from ragserve.placement.forecast import Workload
@@ -117,6 +119,32 @@ def run_ragserve(setting: Setting, shape_name: str, cap_gib: int) -> Figures:
         yield {f"decode {batch}": row} | ({"answer_s": prompt_s + ANSWER_TOKENS * seconds} if batch == 1 else {})
     yield {"warnings": [record.getMessage() for record in warnings.buffer]}
     runner.close()
+
+
+def run_encoder(setting: Setting) -> Figures:
+    """A random ModernBERT of the default embedder's shape: on the card, within its stated bytes, and on the CPU."""
+    import transformers
+
+    special = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")}
+    sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_attention_heads": 12, "vocab_size": 1000}
+    config = transformers.ModernBertConfig(**special, **sizes, num_hidden_layers=1 if setting.tiny else 12)
+    transformers.ModernBertModel(config).save_pretrained(setting.folder / "encoder")
+    device, encoder, warnings = setting.device(), Encoder.load(setting.folder / "encoder"), _warnings()
+    device.choose_kernels(*encoder.trials(device))
+    memory = device.memory()
+    device.limit(encoder.bytes_on(device) + (memory.context_bytes if memory else 0))
+    texts = [Tokens(random.choices(range(1000), k=random.randint(100, 128))) for _ in range(8 if setting.tiny else 256)]
+    vectors = []
+    for name, own in (("card", encoder.on(device)), ("cpu", encoder)):
+        step = own.batch_tokens // 128
+        own.pooled(texts[:step], mean=False)
+        started = time.perf_counter()
+        vectors.append(torch.cat([own.pooled(texts[at : at + step], mean=False) for at in range(0, len(texts), step)]))
+        yield {f"{name}_passages_per_s": len(texts) / (time.perf_counter() - started)}
+    cosine = float(torch.cosine_similarity(*vectors).min())
+    yield {"least_cosine": cosine, "warnings": [record.getMessage() for record in warnings.buffer]}
+    if not cosine >= 0.995:
+        yield {"error": "the card's vectors are not the CPU's"}
 
 
 def run_accelerate(setting: Setting, shape: str, cap_gib: int) -> Figures:

@@ -15,6 +15,7 @@ from ragserve.documents.limits import CHILD_CODE_BYTES, MAX_WORKER_BYTES
 from ragserve.errors import KnowledgeBaseError, NameTakenError
 from ragserve.ingest import uploads
 from ragserve.ingest.backup import back_up
+from ragserve.ingest.card import Card
 from ragserve.ingest.file_reader import FileReader
 from ragserve.ingest.queue import WriterQueue
 from ragserve.ingest.roots import Roots
@@ -39,9 +40,9 @@ _AS_REMEMBERED = SyncOptions()
 
 
 class Editor:
-    def __init__(self, index: Index, ram: RamKeeper | None = None) -> None:
+    def __init__(self, index: Index, ram: RamKeeper | None = None, card: Card | None = None) -> None:
         self._index, self._ram = index, ram or RamKeeper()
-        self.queue = WriterQueue(index, self._ram.account)
+        self.queue = WriterQueue(index, self._ram.account, card or Card())
         self._watchers: list[Watcher] = []
         self._syncing = threading.Lock()  # One ingest never passes another, whose survey it would outdate.
 

@@ -15,6 +15,7 @@ from sqlite3 import Connection
 
 from ragserve.errors import CancelledError, KnowledgeBaseError
 from ragserve.ingest import uploads
+from ragserve.ingest.card import Card
 from ragserve.memory import Account
 from ragserve.memory.shares import INGEST_BYTES
 from ragserve.records import Progress, no_progress
@@ -51,9 +52,9 @@ class Turn:
 
 
 class WriterQueue:
-    def __init__(self, index: Index, account: Account) -> None:
+    def __init__(self, index: Index, account: Account, card: Card) -> None:
         self.tickets: list[Ticket] = []
-        self._index, self._account = index, account
+        self._index, self._account, self._card = index, account, card
         self._threads: list[int] = []  # Of all that `close` must wait for.
         self._is_closed = False
         self._changed = threading.Condition()
@@ -72,7 +73,8 @@ class WriterQueue:
             db = stack.enter_context(database.transaction(folder, self._account.shares["ingest"] // 8, progress))
             if is_alone:
                 uploads.recover(db, folder)
-            yield (turn := Turn(ticket, db, Writer(db, self._index, progress), progress, check))
+            writer = Writer(db, self._index, progress, stack.enter_context(self._card.embedding()))
+            yield (turn := Turn(ticket, db, writer, progress, check))
             if self._started() == 1:
                 self._tidy(turn)
 

@@ -68,9 +68,11 @@ class RamKeeper:
         self.account.shortage = guard.shortage
         self._guard = Worker("guard", guard.step, _log_death, WATCH_S)
 
-    def start_without_plan(self, ram_bytes: int, shares: dict[Use, int], *, is_serving: bool) -> int:
+    def start_without_plan(
+        self, ram_bytes: int, shares: dict[Use, int], activation_bytes: int = 0, *, is_serving: bool
+    ) -> int:
         """Shares out what the helper models have left, and returns the part that is for the partition cache."""
-        least_bytes = rss_bytes() + SLACK_BYTES + _LEAST_CACHE_BYTES
+        least_bytes = rss_bytes() + activation_bytes + SLACK_BYTES + _LEAST_CACHE_BYTES
         least_bytes += sum(shares.values()) if is_serving else INGEST_BYTES + READERS_BYTES
         if least_bytes > ram_bytes:
             raise BudgetError(

@@ -4,7 +4,7 @@ from ragserve.memory.account import Use
 from ragserve.units import KIB, MIB
 
 SLACK_BYTES = 64 * MIB
-"""What no lease covers: the helper models' activations, compiled kernels, and the libraries' own growth."""
+"""What no lease covers: compiled kernels, and the libraries' own growth."""
 INGEST_BYTES = 32 * MIB
 READERS_BYTES = 64 * MIB
 

@@ -24,6 +24,7 @@ from ragserve.memory import heap
 from ragserve.models.encoder_tokens import MAX_TOKENS, Tokens
 from ragserve.models.rotary import Rotary
 from ragserve.placement.layout import PAGE_TOKENS, pages_for
+from ragserve.units import MIB
 from ragserve.weights.formats import PLAIN
 from ragserve.weights.matrix import Matrix, in_8_bits
 from ragserve.weights.reader import read_matrix, read_rows
@@ -81,6 +82,7 @@ FAMILIES = {
 }
 _ACTIVATIONS: dict[str, Activation] = {"gelu": "gelu", "silu": "silu"}
 _GPU_BATCH_TOKENS = 4096
+_GPU_WORKSPACE_BYTES = 64 * MIB  # For cuBLAS, and what the allocator rounds up.
 
 _Layer = tuple[Scores, Rotation | None]
 
@@ -147,7 +149,8 @@ class Encoder:
         weights = sum(m.rows * m.columns for m in self._matrices.values()) + sum(
             map(torch.numel, self._vectors.values())
         )
-        return weights * _dtype_on(device).itemsize + replace(self, batch_tokens=_GPU_BATCH_TOKENS).work_bytes
+        work_bytes = replace(self, batch_tokens=_GPU_BATCH_TOKENS).work_bytes
+        return weights * _dtype_on(device).itemsize + work_bytes + _GPU_WORKSPACE_BYTES
 
     def trials(self, device: Device) -> tuple[list[Trial], torch.dtype]:
         """What `on` will ask of a GPU's kernels."""

@@ -5,15 +5,17 @@ import logging
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING
 
 from ragserve.compression import Compressor, Scorer, load_scorer
+from ragserve.compression.scorer import work_bytes_of
 from ragserve.config import Settings
 from ragserve.errors import BudgetError, CancelledError, GeneratorError, KnowledgeBaseError, RagserveError
 from ragserve.generation.protocol import Generator, estimate_tokens
 from ragserve.ingest import Editor
+from ragserve.ingest.card import Card
 from ragserve.memory import heap
 from ragserve.memory.keeper import RamKeeper
 from ragserve.memory.shares import shares_for
@@ -26,6 +28,7 @@ from ragserve.placement.costs import RetrievalCosts
 from ragserve.placement.planner import Planner
 from ragserve.records import FailedPart, Progress, Query
 from ragserve.retrieval import Index, KnowledgeBase
+from ragserve.retrieval.embedder import encoder_of
 from ragserve.threads import Worker
 from ragserve.words import forget_texts
 
@@ -65,6 +68,7 @@ class Parts:
         self.open_knowledge: KnowledgeBase | None = None
         self._editor: Editor | None = None
         self._ram = RamKeeper(shares_for(settings.max_requests, settings.max_context), self._shed_caches)
+        self._card = Card(settings)
         self.memory = self._ram.account
         self._settings, self._progress = settings, progress
         self._profile = read_profile(settings.profile)
@@ -86,7 +90,7 @@ class Parts:
                 settings, progress = self._settings, self._progress
                 embedder = None if any_embedder else settings.embedder
                 index = Index.open(settings.index, embedder=embedder, create=create, progress=progress)
-                self._editor = Editor(index, self._ram)
+                self._editor = Editor(index, self._ram, self._card)
                 self._editor.recover()
                 self._closing.callback(index.close)
                 self._closing.callback(self._editor.close)
@@ -160,7 +164,13 @@ class Parts:
         knowledge, settings = self.knowledge(), self._settings
         ram_bytes = ceiling("ram", settings.ram, *host_memory())
         shares = shares_for(settings.max_requests, context_tokens)
-        knowledge.cache.resize(self._ram.start_without_plan(ram_bytes, shares, is_serving=is_serving))
+        activation_bytes = self._activation_bytes(is_serving) if is_serving or settings.ram is not None else 0
+        knowledge.cache.resize(self._ram.start_without_plan(ram_bytes, shares, activation_bytes, is_serving=is_serving))
+
+    def _activation_bytes(self, is_serving: bool) -> int:
+        """The helper models' weights show in what the process holds. Each also computes one batch at a time."""
+        encoder = encoder_of(self.knowledge().index.warm_up())
+        return (encoder.work_bytes if encoder else 0) + (work_bytes_of(self._scorer()) if is_serving else 0)
 
     def _check_open(self) -> None:
         if self._closed:
@@ -222,12 +232,14 @@ class Parts:
 
         # Everything runs once first, so that what it takes is measured and not guessed.
         knowledge.cache.resize(0)
-        knowledge.index.warm_up()
+        embedder = knowledge.index.warm_up()
         knowledge.search([Query("question")])
         self.score([("question", "sentence")])
         progress("Starting", 1, 1)
         budget = measure_budget(device, shape, settings.ram, settings.gpu_memory, settings.max_requests)
+        budget = replace(budget, reserved_ram_bytes=budget.reserved_ram_bytes + self._activation_bytes(is_serving=True))
         planner = Planner(shape, machine, budget, index, profile.retrieval or RetrievalCosts(), profile.tuning)
+        planner = self._card.set_aside(planner, embedder)
         generator = LocalGenerator(chat, *load_engine(source, device, planner, progress, draft))
         generator.share_ram_with(knowledge.cache.resize)
         self._ram.start(budget.ram_bytes, shares_for(settings.max_requests, shape.max_context), generator)

@@ -36,15 +36,18 @@ class Planner:
 
     def best(self, workload: Workload) -> Placement:
         """Raises `BudgetError` if nothing fits."""
-        # Where the model fits beside a full backlog there is nothing to trade, and the plan need never change.
-        busy = replace(workload, requests=max(workload.requests, BUSY_REQUESTS), longest_tokens=self.model.max_context)
-        roomy = self._filled(next(self._candidates(busy)))
-        if roomy and set(roomy.tiers) == {self._home} and self._holds_all_experts(roomy):
+        if roomy := self.roomy(workload):
             return roomy
         candidates = dict.fromkeys(filter(None, map(self._filled, self._candidates(workload))))
         if not candidates:
             raise self._refusal(workload.longest_tokens)
         return min(candidates, key=lambda placement: self.forecast(placement, workload).mean_s)
+
+    def roomy(self, workload: Workload) -> Placement | None:
+        """The whole model beside a full backlog, if that fits. Then nothing is traded, and the plan never changes."""
+        busy = replace(workload, requests=max(workload.requests, BUSY_REQUESTS), longest_tokens=self.model.max_context)
+        roomy = self._filled(next(self._candidates(busy)))
+        return roomy if roomy and set(roomy.tiers) == {self._home} and self._holds_all_experts(roomy) else None
 
     def forecast(self, placement: Placement, workload: Workload) -> Forecast:
         return forecast(PassCosts(self.model, self.machine, placement), self.retrieval, self.index, workload)

@@ -59,10 +59,10 @@ class Index:
             embedder = self._embedder
         return embedder.checked(db, self.folder)
 
-    def warm_up(self) -> None:
+    def warm_up(self) -> Embedder:
         """Loads the embedder and runs it once."""
         with database.reading(self.folder) as db:
-            self.embedder(db)
+            return self.embedder(db).model
 
     def adopt(self, embedder: NamedEmbedder) -> None:
         """For the model that the index has just been changed to."""

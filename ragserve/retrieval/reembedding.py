@@ -29,7 +29,7 @@ def reembed(db: Connection, writer: Writer, embedder: NamedEmbedder, progress: P
     while rows := db.execute(_WAITING, (last, EMBED_BATCH)).fetchall():
         progress(_TASK, done, total)
         texts = [embedded_text(title, text) for _, _, title, text in rows]
-        for row, text, vector in zip(rows, texts, model.embed_passages(texts), strict=True):
+        for row, text, vector in zip(rows, texts, writer.embed(model, texts), strict=True):
             is_cut = len(model.tokenizer.encode(text)) > model.passage_tokens
             db.execute("INSERT INTO next_vectors VALUES (?, ?, ?, ?)", (row[1], embedder.id, pack(vector), is_cut))
         done, last = done + len(rows), rows[-1][0]

@@ -19,7 +19,8 @@ from sqlite3 import Connection
 from ragserve.documents import Passage
 from ragserve.records import Progress
 from ragserve.retrieval.clustering import UNASSIGNED, Clustering
-from ragserve.retrieval.database import commit, count_passages, get_meta, new_version, pack, set_meta
+from ragserve.retrieval.database import Vectors, commit, count_passages, get_meta, new_version, pack, set_meta
+from ragserve.retrieval.embedder import Embedder
 from ragserve.retrieval.folder import Index
 from ragserve.retrieval.schema import Extents, new_uid
 from ragserve.retrieval.terms import indexed_words
@@ -61,8 +62,13 @@ def embedded_text(title: str, text: str) -> str:
     return f"{title}\n{text}" if title else text
 
 
+Embed = Callable[[Embedder, list[str]], Vectors]
+"""Embeds passages with that model, on whichever device."""
+
+
 class Writer:
-    def __init__(self, db: Connection, index: Index, progress: Progress) -> None:
+    def __init__(self, db: Connection, index: Index, progress: Progress, embed: Embed) -> None:
+        self.embed = embed
         self.batch_chars = math.inf  # Another change may wait for one batch, and larger ones waste less on padding.
         self.is_awaited = False  # By a client, whose request must cost only what it changes.
         self._db, self._index, self._progress = db, index, progress
@@ -175,7 +181,7 @@ class Writer:
         if self._unembedded:
             embedder = self._index.embedder(self._db)
             embedder.bind(self._db)
-            vectors = map(pack, embedder.model.embed_passages(list(self._unembedded.values())))
+            vectors = map(pack, self.embed(embedder.model, list(self._unembedded.values())))
             self._db.executemany("INSERT INTO vectors VALUES (?, ?)", zip(self._unembedded, vectors, strict=True))
             self._db.executemany("INSERT INTO members VALUES (?, NULL)", zip(self._unembedded))
             self._unembedded.clear()

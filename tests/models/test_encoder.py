@@ -7,12 +7,14 @@ import torch
 import transformers
 
 from ragserve.device import open_device
+from ragserve.device.cpu import CpuDevice
 from ragserve.kernels.cpu import cpu_kernels
 from ragserve.kernels.cpu.instructions import supported
 from ragserve.kernels.cuda.check import agrees
 from ragserve.kernels.reference import REFERENCE
 from ragserve.models.encoder import Encoder
 from ragserve.models.encoder_tokens import Tokens
+from ragserve.units import MIB
 from tests.kernels.tables import make_table
 from tests.simulated import SimulatedDevice
 
@@ -69,7 +71,7 @@ def test_a_result_does_not_depend_on_its_batch(case, mean):
 def test_a_copy_on_a_card_agrees_and_keeps_to_the_bytes_that_it_states(case):
     encoder, texts, (_, means, _) = case
     device = SimulatedDevice()
-    device.limit(encoder.bytes_on(device))
+    device.limit(encoder.bytes_on(device) - 64 * MIB)  # It has no cuBLAS, and rounds nothing up.
     copy = encoder.on(device)
     assert device.used_bytes > 0
     assert torch.cosine_similarity(copy.pooled(texts, mean=True), means).min() > 0.999
@@ -86,3 +88,10 @@ def test_tritons_kernels_run_an_encoder_and_pass_its_trials(case):
     assert torch.cosine_similarity(encoder.on(device).pooled(texts[4:], mean=False), firsts[4:]).min() > 0.995
     trials, dtype = encoder.trials(device)
     assert all(agrees(device.kernels, trial, device.torch_device, dtype) for trial in trials)
+
+
+def test_a_copy_on_a_card_leaves_no_tensor_on_the_host(case):
+    encoder, texts, _ = case
+    device = CpuDevice(kernels="reference")
+    device.torch_device = torch.device("meta")  # torch refuses to mix it with the CPU, as it does a GPU.
+    assert encoder.on(device)._hidden_states(texts, only_first=True).is_meta

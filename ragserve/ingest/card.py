@@ -1,0 +1,104 @@
+"""Embeds a large change's passages on the GPU, if it has room. Only the change whose turn it is comes here."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ragserve.config import Settings
+from ragserve.errors import DeviceError, first_line
+from ragserve.memory.heap import rss_bytes
+from ragserve.placement.budget import ceiling, host_memory
+from ragserve.placement.forecast import Workload
+from ragserve.placement.planner import Planner
+from ragserve.retrieval.database import Vectors
+from ragserve.retrieval.embedder import Embedder, SentenceEmbedder, encoder_of
+from ragserve.retrieval.writer import Embed
+from ragserve.units import GIB
+
+if TYPE_CHECKING:
+    from ragserve.device.base import Device
+    from ragserve.models.encoder import Encoder
+
+log = logging.getLogger(__name__)
+
+LARGE_CHARS = 200_000  # A few seconds' work for a CPU, so that a small change never waits for the card to open.
+_OPENING_RAM_BYTES = 4 * GIB  # CUDA's libraries, here and in the child that checks the kernels, beside the readers.
+
+
+class Card:
+    """Without settings, there is none."""
+
+    def __init__(self, settings: Settings | None = None) -> None:
+        self._settings = settings
+        self._is_decided = False  # By the plan, or else by the first large change.
+        self._device: Device | None = None
+        self._needs: object = None  # Those of the encoder that the room and the kernels are for.
+        self._is_taken = False
+
+    def set_aside(self, planner: Planner, embedder: Embedder) -> Planner:
+        """The planner less the embedder's room, if the generator is then still held whole beside a full backlog."""
+        budget, encoder, self._is_decided, self._device = planner.budget, encoder_of(embedder), True, None
+        if budget.gpu_bytes is None or encoder is None:
+            return planner
+        device = self._open()  # Again, for streams of its own: the generator's may be capturing a graph.
+        reserved_bytes = budget.reserved_gpu_bytes + encoder.bytes_on(device)
+        smaller = replace(planner, budget=replace(budget, reserved_gpu_bytes=reserved_bytes))
+        if smaller.roomy(Workload()) is None:
+            return planner
+        self._keep(device, encoder)
+        return smaller
+
+    @contextmanager
+    def embedding(self) -> Iterator[Embed]:
+        """For one change, which stays on the CPU until it has proved large."""
+        chars, copy = 0, None
+
+        def embed(embedder: Embedder, texts: list[str]) -> Vectors:
+            nonlocal chars, copy
+            chars += sum(map(len, texts))
+            try:
+                if chars > LARGE_CHARS and (copy := copy or self._copy_of(embedder)):
+                    return copy.embed_passages(texts)
+            except (DeviceError, RuntimeError) as error:  # Another program may have filled the card.
+                log.warning("The GPU cannot embed (%s), so the CPU goes on", first_line(error))
+                copy, self._device, self._is_taken = None, None, False
+            return embedder.embed_passages(texts)
+
+        try:
+            yield embed
+        finally:
+            if copy:
+                copy, self._is_taken = None, False
+
+    def _copy_of(self, embedder: Embedder) -> Embedder | None:
+        if not isinstance(embedder, SentenceEmbedder) or (encoder := encoder_of(embedder)) is None or self._is_taken:
+            return None
+        if not self._is_decided:
+            self._take_without_plan(encoder)
+        if (device := self._device) is None or self._needs != (encoder.bytes_on(device), encoder.trials(device)):
+            return None
+        self._is_taken = True
+        return embedder.on(device)
+
+    def _take_without_plan(self, encoder: "Encoder") -> None:
+        settings, self._is_decided = self._settings, True
+        if settings is None or ceiling("ram", settings.ram, *host_memory()) < rss_bytes() + _OPENING_RAM_BYTES:
+            return
+        if memory := (device := self._open()).memory():
+            gpu_bytes = ceiling("gpu_memory", settings.gpu_memory, memory.total_bytes, memory.free_bytes)
+            # The child that checks the kernels has a context too, and ends before the weights come.
+            if gpu_bytes >= memory.context_bytes + max(memory.context_bytes, encoder.bytes_on(device)):
+                device.limit(gpu_bytes)
+                self._keep(device, encoder)
+
+    def _keep(self, device: "Device", encoder: "Encoder") -> None:
+        device.choose_kernels(*encoder.trials(device))
+        self._device, self._needs = device, (encoder.bytes_on(device), encoder.trials(device))
+
+    def _open(self) -> "Device":
+        from ragserve.device import open_device
+
+        assert self._settings is not None
+        return open_device(self._settings.device, self._settings.kernels)
