@@ -18,4 +18,5 @@ jobs:
         with:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
-      - run: make llama-cpp test
+      - run: make llama-cpp
+      - run: make test
