@@ -13,7 +13,7 @@ from typing import Any, Literal, Self
 from urllib.request import urlopen
 
 from benchmarks.served import peak_rss_bytes
-from benchmarks.servers import START_S, Child, ragserve, started
+from harness.servers import START_S, Child, ragserve, started
 from ragserve.units import MIB
 
 PATIENCE_S = 1800

@@ -22,7 +22,7 @@ from benchmarks.exchange import FIRM, Call, PeakWatch, advised_budget, exchange,
 from benchmarks.mixed_requests import QUESTIONS, SCRIPTS, long_history, text
 from benchmarks.saved import load_results, save_results
 from benchmarks.served import parser_for
-from benchmarks.servers import MODEL, Child, ragserve, started
+from harness.servers import MODEL, Child, ragserve, started
 from ragserve import RagPipeline
 from ragserve.memory.heap import rss_bytes
 from ragserve.units import MIB

@@ -23,6 +23,7 @@ from pathlib import Path
 
 from benchmarks.saved import save_results
 from harness.embedders import WordEmbedder
+from harness.mounts import PRIVATE_MOUNTS, ROOT, can_mount
 from harness.store import Store
 from ragserve import ingest
 from ragserve.errors import KnowledgeBaseError
@@ -30,9 +31,7 @@ from ragserve.records import Query
 from ragserve.retrieval import database, writer
 from ragserve.retrieval.partitions import Layout
 
-ROOT = Path(__file__).parents[1]
 LAYOUT = Layout(target_size=16, probes=4)
-PRIVATE_MOUNTS = ["unshare", "--map-root-user", "--mount"]
 PHASES = ("ingest", "remove", "compaction")
 COMPACTION = {"compact", "rebalance"}
 
@@ -211,12 +210,6 @@ def kill_trials(scenario: Scenario, index: Path, points: int) -> list[dict]:
             trial["faults"] += [f"it ended with status {status}, not killed"] * (status != -signal.SIGKILL)
             trials.append(trial)
     return trials
-
-
-def can_mount() -> bool:
-    with tempfile.TemporaryDirectory() as folder:
-        command = [*PRIVATE_MOUNTS, "mount", "-t", "tmpfs", "tmpfs", folder]
-        return bool(shutil.which("unshare")) and subprocess.run(command, capture_output=True).returncode == 0
 
 
 def full_disk_trials(points: int) -> list[dict]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.servers import Child, free_port
+from harness.servers import Child, free_port
 from ragserve.evaluation.load import Submit
 from ragserve.generation.protocol import Completion, Generator
 from ragserve.generation.remote.generator import RemoteGenerator

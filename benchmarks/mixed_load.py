@@ -35,7 +35,7 @@ from benchmarks.exchange import (
 )
 from benchmarks.mixed_requests import rounds
 from benchmarks.saved import load_results, save_results
-from benchmarks.servers import MODEL, Child, ragserve, started
+from harness.servers import MODEL, Child, ragserve, started
 from ragserve.placement.adaptation import DWELL_S
 from ragserve.units import MIB, parse_size
 

@@ -32,7 +32,6 @@ from ragserve.profiler.profiling import profile, saturation_rate
 from ragserve.profiler.simulation import simulate
 from ragserve.profiler.trials import trial
 from ragserve.records import no_progress
-from ragserve.retrieval.partitions import Partition, PartitionFiles
 from ragserve.units import MIB
 
 SETTINGS = {"top_k": 3, "keep": 1, "max_tokens": 32}
@@ -91,15 +90,16 @@ def phased_arrivals(saturation: float, seed: int) -> list[float]:
 @contextmanager
 def past_the_page_cache() -> Iterator[None]:
     """A machine that is short of RAM has none to keep partitions' files in."""
-    read = PartitionFiles._read
+    read = Path.read_bytes
 
-    def read_and_drop(files: PartitionFiles, partition: Partition) -> bytes | None:
-        data = read(files, partition)
-        with files._path(partition).open("rb", buffering=0) as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    def read_and_drop(path: Path) -> bytes:
+        data = read(path)
+        if path.suffix == ".faiss":
+            with path.open("rb", buffering=0) as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         return data
 
-    with patch.object(PartitionFiles, "_read", read_and_drop):
+    with patch.object(Path, "read_bytes", read_and_drop):
         yield
 
 

@@ -22,9 +22,9 @@ from pathlib import Path
 import psutil
 from tokenizers import Tokenizer
 
+from harness import samples
 from ragserve.documents import Splitter, read_passages
 from ragserve.hub import fetch_helper
-from tests.documents import samples
 
 WORDS = "the member must return a borrowed instrument before term ends or pay for each week that it stays out".split()  # noqa: SIM905
 

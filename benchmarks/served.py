@@ -11,7 +11,7 @@ from typing import Any
 
 import tomli_w
 
-from benchmarks.servers import Child, started
+from harness.servers import Child, started
 from ragserve import RagPipeline
 from ragserve.evaluation import LoadReport, Question, bench, open_dataset, read_questions
 

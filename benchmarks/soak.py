@@ -24,7 +24,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.saved import save_results
-from benchmarks.servers import BRIEF, DEPOTS, MODEL, Child, facts, question, started, streaming_budget
+from harness.servers import BRIEF, DEPOTS, MODEL, Child, facts, question, started, streaming_budget
 from ragserve.units import MIB
 
 QUERY, CHAT = "/query", "/v1/chat/completions"

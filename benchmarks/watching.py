@@ -16,7 +16,7 @@ from statistics import median
 import psutil
 
 from benchmarks.saved import save_results
-from benchmarks.servers import BRIEF, MODEL, started
+from harness.servers import BRIEF, MODEL, started
 from ragserve import RagPipeline
 
 _FILES_A_FOLDER = 20

@@ -23,8 +23,8 @@ from ragserve.units import MIB, round_up
 from ragserve.weights.reader import room_for
 from ragserve.weights.stored import TensorSpec
 
-_GRAPH_LAYER_BYTES = 64 * 1024  # An allowance for the driver's own record of a layer's launches.
-_GRAPH_POOL_BYTES = 40 * MIB  # The allocator takes memory 20 MiB at a time.
+GRAPH_LAYER_BYTES = 64 * 1024  # An allowance for the driver's own record of a layer's launches.
+GRAPH_POOL_BYTES = 40 * MIB  # The allocator takes memory 20 MiB at a time.
 _EXPANSION_BYTES = 16  # For each weight that is being dequantised: codes, indices, float32, and the result.
 
 
@@ -46,7 +46,7 @@ def model_shape(model: Architecture[Spec], precision: Precision, kernels: Kernel
     gathered_item = precision.kv.itemsize + 2 * item + 4 * (precision.kv == torch.int8)
     token_bytes = max(_token_scratch_bytes(config, layer, item) for layer in config.layers)
     used = max((own.routing.used for own in config.experts.values()), default=0)
-    kept_bytes = _GRAPH_LAYER_BYTES * len(model.layers) + MOST_GRAPH_TOKENS * (used + 4) * config.hidden_size * item
+    kept_bytes = GRAPH_LAYER_BYTES * len(model.layers) + MOST_GRAPH_TOKENS * (used + 4) * config.hidden_size * item
     widest = max(sum(m.shape[0] for m in block.values()) for block in model.blocks.values())
     expert_biases = sum(4 * math.prod(t.shape) for key, t in model.small.items() if key.endswith("_exps.bias"))
     return ModelShape(
@@ -80,7 +80,7 @@ def model_shape(model: Architecture[Spec], precision: Precision, kernels: Kernel
         experts=_expert_shape(model),
         # Graphs share their scratch with each other, but not with plain passes.
         graph_bytes=kernels.replayable
-        * (MOST_GRAPH_TOKENS * token_bytes + _GRAPH_POOL_BYTES + MOST_GRAPHS * kept_bytes),
+        * (MOST_GRAPH_TOKENS * token_bytes + GRAPH_POOL_BYTES + MOST_GRAPHS * kept_bytes),
         host_scratch_bytes=MOST_HOST_TOKENS * (token_bytes * 4 // item + (4 + 2 * item) * widest) + expert_biases,
     )
 

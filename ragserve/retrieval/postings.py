@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ragserve.retrieval.database import Ids, as_json, count_passages
 
 _MOST_SPANS = 8
-_LEAST_GAP = 1024  # Reading past fewer passages than this costs less than a new query.
+LEAST_GAP = 1024  # Reading past fewer passages than this costs less than a new query.
 _K1, _B = 1.2, 0.75  # The constants of FTS5's BM25.
 
 
@@ -50,9 +50,9 @@ class FencedPostings(Postings):
         mask = np.zeros(ids.max(initial=0) + 1, np.uint8)
         mask[ids] = 1
         self._mask = memoryview(mask.tobytes())
-        self._spans = _runs(ids, _LEAST_GAP)
+        self._spans = _runs(ids, LEAST_GAP)
         # Each query for scores first counts the word in the whole index, at a quarter of the cost of reading past it.
-        self._scored_spans = _runs(ids, max(len(mask) // 4, _LEAST_GAP))
+        self._scored_spans = _runs(ids, max(len(mask) // 4, LEAST_GAP))
         # FTS5 documents both tables: the words in each column of a passage, and the passages and words of them all.
         query = "SELECT sz FROM keywords_docsize WHERE id IN (SELECT value FROM json_each(?)) ORDER BY id"
         self._words = np.fromiter((sum(_varints(row[0])) for row in db.execute(query, (as_json(ids),))), np.float32)

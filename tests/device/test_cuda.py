@@ -6,7 +6,7 @@ import logging
 import sys
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
-from unittest.mock import create_autospec
+from unittest.mock import Mock, create_autospec
 
 import pynvml
 import pytest
@@ -260,7 +260,8 @@ def test_a_missing_card_is_named(card):
 def test_without_a_gpu_the_message_says_what_to_install(monkeypatch, caplog, build, driver, advice):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "cuda", build)
-    monkeypatch.setattr(ragserve.device, "_has_nvidia_driver", lambda: driver)
+    monkeypatch.setattr(ragserve.device, "Path", lambda path: Mock(exists=lambda: driver))
+    monkeypatch.setattr("shutil.which", lambda program: None)
     with pytest.raises(DeviceError, match=advice):
         open_device("cuda")
     assert open_device("auto").memory() is None

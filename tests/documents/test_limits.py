@@ -10,12 +10,12 @@ from contextlib import nullcontext
 
 import pytest
 
+from harness import samples
+from harness.samples import word_paragraph
 from ragserve.documents import ReadOptions, UnreadableError, limits, reading
 from ragserve.documents.markup.archive import OLE_SIGNATURE
 from ragserve.documents.reading import read_blocks
 from ragserve.units import MIB
-from tests.documents import samples
-from tests.documents.samples import word_paragraph
 
 NOISE = random.Random(0).randbytes(4000)
 PIECE = "x" * (limits.MAX_PIECE_CHARS + MIB)

@@ -255,7 +255,7 @@ def test_sampled_tokens_follow_the_models_distribution_with_guesses_in_the_pass(
 
 @pytest.mark.parametrize("kv_pages", [32, 14], ids=["beside it", "in its pages"])
 def test_a_short_prompt_passes_a_long_one_that_has_started(tiny_llama, monkeypatch, kv_pages):
-    monkeypatch.setattr("ragserve.generation.scheduling.scheduler._LONG_PROMPT_TOKENS", 100)
+    monkeypatch.setattr("ragserve.generation.scheduling.scheduler.LONG_PROMPT_TOKENS", 100)
     folder, theirs = tiny_llama
     with tiny.rig(folder, CpuDevice(exact=True), "rr", pass_tokens=32, kv_pages=kv_pages) as rig:
         long = rig.submit(tiny.prompt(220), 3)

@@ -6,12 +6,12 @@ from collections import Counter
 import pytest
 
 import ragserve
+from harness.client import until
 from harness.embedders import WordEmbedder
 from ragserve.ingest import Editor, missing, survey, watching
 from ragserve.ingest.watching import Snapshot
 from ragserve.retrieval import database
 from ragserve.retrieval import folder as index_folder
-from tests.server.client import until
 
 
 @pytest.fixture

@@ -1,7 +1,9 @@
 """The check that guards every Triton kernel. The GPU check runs these on the card."""
 
+import pickle
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -33,6 +35,18 @@ def checked(tmp_path, monkeypatch):
     return lambda trials: check.checked_kernels(INTERPRETED, device, trials, torch.float16)
 
 
+def pass_every_trial(monkeypatch):
+    """Returns the list of the trials that a child is asked to make."""
+    asked = []
+
+    def run(command, input, **options):
+        asked.extend(trials := pickle.loads(input)[0])
+        return subprocess.CompletedProcess(command, 0, f"{check._VERDICT}\n".encode() * (1 + len(trials)), b"")
+
+    monkeypatch.setattr(check, "subprocess", SimpleNamespace(run=run))
+    return asked
+
+
 def test_a_kernel_that_faults_or_is_wrong_at_one_size_is_replaced_and_named(checked, tmp_path, monkeypatch, caplog):
     (tmp_path / "sitecustomize.py").write_text(SABOTAGE)
     kernels = checked(TRIALS)
@@ -41,8 +55,7 @@ def test_a_kernel_that_faults_or_is_wrong_at_one_size_is_replaced_and_named(chec
     assert "rms_norm cannot be used (its results are wrong)" in caplog.text
     assert "Q4_0 cannot be used (its check ended with status 9)" in caplog.text
 
-    asked = []
-    monkeypatch.setattr(check, "_causes", lambda trials, *_: asked.extend(trials) or [""] * len(trials))
+    asked = pass_every_trial(monkeypatch)
     checked([*TRIALS, Gate(64, "silu")])
     assert asked == [Norm(96), Products(Q4_0, 32), Gate(64, "silu")], "only what has not passed is checked again"
 
@@ -51,7 +64,7 @@ def test_without_a_c_compiler_the_reference_runs_even_if_the_kernels_once_passed
     checked, tmp_path, monkeypatch, caplog
 ):
     with monkeypatch.context() as earlier:
-        earlier.setattr(check, "_causes", lambda trials, *_: [""] * len(trials))
+        pass_every_trial(earlier)
         assert checked(TRIALS) is not REFERENCE
     # Triton's own builder, which the first launch on a card calls.
     (tmp_path / "sitecustomize.py").write_text(

@@ -9,6 +9,7 @@ from functools import partial
 
 import pytest
 
+from harness import samples
 from ragserve import BudgetError, CancelledError
 from ragserve.documents import ReadOptions, UnreadableError, sandbox
 from ragserve.documents.reading import read_blocks
@@ -17,7 +18,6 @@ from ragserve.memory.shares import shares_for
 from ragserve.pipeline.threads import tune_threads
 from ragserve.threads import carry_on
 from ragserve.units import MIB, TIB
-from tests.documents import samples
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the memory limit")
 

@@ -74,7 +74,7 @@ def test_quantize_converts_plain_weights_and_leaves_quantised_ones(tmp_path, cap
 
 
 def test_planning_reads_no_weights(file, monkeypatch):
-    monkeypatch.setattr(reader, "_open", None)
+    monkeypatch.setattr(reader, "io", None)
     assert opened(file).shape(CpuDevice()).layer_weights == 3 * 32 * (32 + 16 + 16 + 32 + 3 * 64)
 
 

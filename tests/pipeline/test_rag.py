@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 import ragserve
+from harness.client import until
 from ragserve import BudgetError, CancelledError, GeneratorError, KnowledgeBaseError, RagPipeline, UsageError
 from ragserve.compression import kept_text
 from ragserve.errors import ModelError
 from tests.handbook import MODEL, write_handbook
-from tests.server.client import until
 
 LEAVE, HOTEL = "How long is parental leave?", "What is the hotel limit?"
 

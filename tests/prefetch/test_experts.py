@@ -92,9 +92,9 @@ def test_the_cache_follows_use_and_one_long_prompt_does_not_flush_it(model, make
 
 
 def test_decoding_reads_only_what_is_routed_and_a_long_prompt_reads_the_next_layer_ahead(model, monkeypatch):
-    cache, reads, read = open_cache(model[2], device := CpuDevice()), [], experts._read
+    cache, reads, read = open_cache(model[2], device := CpuDevice()), [], Block.read
     layers = {block: layer for layer, blocks in cache._blocks.items() for block in blocks}
-    monkeypatch.setattr(experts, "_read", lambda block, slot: (reads.append(layers[block]), read(block, slot)))
+    monkeypatch.setattr(Block, "read", lambda block, buffer: reads.append(layers[block]) or read(block, buffer))
     place(cache, device, 0, 0, 4)
     for chosen, expected in (({1, 2}, {0: 2}), (range(COUNT), {0: 2 + COUNT, 1: 4})):
         fetched(cache, device, 0, chosen)

@@ -12,10 +12,10 @@ from pathlib import Path
 import pytest
 
 import ragserve
+from harness.client import events_in
 from ragserve.cli import run
 from ragserve.config import Settings
 from ragserve.pipeline.profile_file import read_profile
-from tests.server.client import events_in
 from tests.server.conftest import serving
 
 QUESTION, LEAVE = "How long is parental leave?", "/srv/released/handbook/leave.md"

@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 
-from benchmarks.index_faults import PRIVATE_MOUNTS, ROOT, can_mount
+from harness.mounts import PRIVATE_MOUNTS, ROOT, can_mount
 from harness.store import Store
 from ragserve.errors import KnowledgeBaseError
 from ragserve.records import Query

@@ -34,7 +34,7 @@ def names(library, *folders):
 
 
 def test_a_scope_gets_the_results_and_scores_of_an_index_of_its_folder_alone(library, monkeypatch):
-    monkeypatch.setattr(postings, "_LEAST_GAP", 4)
+    monkeypatch.setattr(postings, "LEAST_GAP", 4)
     write_folders(library, 10)
     alone = library.open(library.folder.with_name("alone"))
     alone.ingest([library.docs / "in" / f"{number}.md" for number in range(10)])

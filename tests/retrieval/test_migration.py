@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 
-from benchmarks.index_faults import ROOT
+from harness.mounts import ROOT
 from harness.store import Store
 from ragserve.records import Query, no_progress
 from ragserve.retrieval import database
@@ -88,12 +88,12 @@ def test_an_index_that_cannot_be_written_is_searched_all_the_same_and_left_as_it
 
 
 def test_so_is_one_on_a_read_only_disk(library, expected, old_format, monkeypatch):
-    plain_open = database._open
+    connect = sqlite3.connect
 
-    def read_only(folder, options):
-        return plain_open(folder if options == "immutable=1" else folder / "nowhere", options)
+    def read_only(name, **options):
+        return connect(str(name).replace("index.sqlite?mode=rw", "nowhere?mode=rw"), **options)
 
-    monkeypatch.setattr(database, "_open", read_only)
+    monkeypatch.setattr(sqlite3, "connect", read_only)
     Store.open(library.folder).close()
     assert (found(library.open()), library.open().info().format) == (expected, old_format)
 

@@ -3,9 +3,9 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 import ragserve
-from benchmarks.servers import MODEL
+from harness.client import Client
+from harness.servers import MODEL
 from ragserve.server.lifecycle import Server, listen
-from tests.server.client import Client
 from tests.server.fakes import FakePipeline
 from tests.server.office import write_office
 

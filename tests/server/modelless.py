@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
+from harness.client import Client
 from harness.embedders import WordEmbedder
 from ragserve import RagPipeline
 from ragserve.generation.protocol import Completion, Generator, estimate_tokens
@@ -14,7 +15,6 @@ from ragserve.pipeline import parts
 from ragserve.retrieval import folder as index_folder
 from ragserve.server.lifecycle import Server, listen
 from ragserve.words import content_stems
-from tests.server.client import Client
 
 
 def score(pairs):

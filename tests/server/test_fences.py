@@ -1,7 +1,7 @@
 """A key cannot tell the index from one that holds nothing outside its folders, whatever it asks of whichever route.
 
 The drive, the keys and the requests are random. Routes come from the router and bodies from the server's own schemas,
-so a new route or tool is tried as soon as it is added. `benchmarks/fence_mutants.py` shows that each read is covered.
+so a new route or tool is tried as soon as it is added. `tests/server/fence_mutants.py` shows that each read is covered.
 """
 
 import inspect

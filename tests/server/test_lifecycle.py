@@ -8,10 +8,10 @@ from queue import SimpleQueue
 
 import pytest
 
+from harness.client import PATIENCE_S, Client, events_in, finish, until
 from ragserve.errors import UsageError
 from ragserve.server.http import limits
 from ragserve.server.lifecycle import serve
-from tests.server.client import PATIENCE_S, Client, events_in, finish, until
 from tests.server.fakes import FakePipeline
 
 

@@ -4,7 +4,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from benchmarks.failover import FAILURES, KEY, NAME, after_failed_questions, nginx
+from harness.proxy import FAILURES, KEY, NAME, after_failed_questions, nginx
 
 
 @pytest.mark.skipif(not (shutil.which("nginx") and shutil.which("openssl")), reason="nginx or openssl is not installed")

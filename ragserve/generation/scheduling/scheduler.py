@@ -17,7 +17,7 @@ from ragserve.placement.layout import ModelShape, Placement, Tuning
 from ragserve.records import Counters, FinishReason
 
 _LONGEST_DRAFT = 16
-_LONG_PROMPT_TOKENS = 1024
+LONG_PROMPT_TOKENS = 1024
 
 
 class Scheduler:
@@ -175,7 +175,7 @@ class Scheduler:
 
     def _is_long_prefill(self, sequence: Sequence) -> bool:
         """A long prompt goes in slices, and having started does not put it ahead of those that are due sooner."""
-        return len(sequence.tokens) > _LONG_PROMPT_TOKENS and not sequence.decoding and not self._tuning.batch
+        return len(sequence.tokens) > LONG_PROMPT_TOKENS and not sequence.decoding and not self._tuning.batch
 
     def _job(self, sequence: Sequence, typical_output: float) -> Job:
         tokens = min(self._room(sequence), self._likely_rest(sequence, typical_output))

@@ -8,12 +8,12 @@ from email.message import EmailMessage
 import pytest
 from compressed_rtf import compress
 
+from harness import samples
+from harness.samples import outlook
 from ragserve.documents.mail import msg
 from ragserve.documents.reading import read_blocks
 from ragserve.documents.source import ReadOptions, SourceFile
 from ragserve.units import MIB
-from tests.documents import samples
-from tests.documents.samples import outlook
 
 ENVELOPE = "From: Zoé <zoe@example.org>\nTo: office@example.org\nDate: 2025-06-02 09:30+00:00\nSubject: Café order"
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.documents import samples
-from tests.documents.samples import rels, word_paragraph, xml
+from harness import samples
+from harness.samples import rels, word_paragraph, xml
 
 WEB_PAGES = {
     "$250<sup>1</sup> a year, 10<sup>-3</sup>m, 1<sup>st</sup>, X<sup>®</sup>": "$250^1 a year, 10^-3 m, 1st, X®",

@@ -1,8 +1,8 @@
 import pytest
 
+from harness import samples
+from harness.samples import rels, word_paragraph, xml
 from ragserve.documents.office.number_formats import show_number
-from tests.documents import samples
-from tests.documents.samples import rels, word_paragraph, xml
 
 
 def run(text):

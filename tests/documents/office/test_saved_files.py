@@ -2,8 +2,9 @@
 
 import pytest
 
+from harness import samples
 from ragserve.documents.office import legacy
-from tests.documents import samples, saved
+from tests.documents import saved
 
 MARKS = [
     "Rated for 10^6 cycles of CO2 gas.",

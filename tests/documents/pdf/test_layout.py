@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from tests.documents.samples import pdf, pdf_at
+from harness.samples import pdf, pdf_at
 
 LEFT = "Visitors must sign in at the gatehouse and wear a badge while they are on the site. Badges go back at night."
 RIGHT = "Deliveries are accepted only in the morning, and the driver must stay with the vehicle until it is counted."

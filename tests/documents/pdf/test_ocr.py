@@ -1,11 +1,11 @@
 import pypdfium2 as pdfium
 import pytest
 
+from harness.samples import pdf, pdf_at
 from ragserve.documents import ReadOptions, UnreadableError, reader_version
 from ragserve.documents.pdf import ocr
 from ragserve.documents.reading import read_blocks
 from ragserve.units import MIB
-from tests.documents.samples import pdf, pdf_at
 
 needs_ocr = pytest.mark.skipif(not ocr.is_installed(), reason="needs the ocr extra")
 LINES = ["The deposit is 4200 pounds, and it is", "paid back within ten days."]

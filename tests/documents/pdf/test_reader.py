@@ -3,9 +3,9 @@ import sys
 import psutil
 import pytest
 
+from harness.samples import PDF_IMAGE, pdf, pdf_text
 from ragserve.documents import read_passages
 from ragserve.units import MIB
-from tests.documents.samples import PDF_IMAGE, pdf, pdf_text
 
 pytestmark = pytest.mark.usefixtures("without_ocr")
 FOOTER = (

@@ -5,11 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from harness import samples
 from ragserve.documents import Splitter
 from ragserve.documents.blocks import Row
 from ragserve.documents.tables.cutting import split_table
 from ragserve.documents.tables.model import find_table
-from tests.documents import samples, saved
+from tests.documents import saved
 
 HEADER = ["Name", "City", "Salary", "Note"]
 ROWS = [[f"José {n}", "Málaga", f"{n},5", f'said "yes"; twice, {n}'] for n in range(500)]

@@ -1,14 +1,15 @@
 """Any division of a pass between the host and the device gives the same tokens. The GPU check runs these."""
 
+import inspect
 import itertools
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
 from ragserve.generation import probe
-from ragserve.generation.running.host import HostExecutor
+from ragserve.generation.running import host
 from ragserve.models import sizes
 from ragserve.models.source import ModelSource
 from ragserve.placement.budget import Budget
@@ -66,24 +67,24 @@ def test_what_the_host_computes_is_never_uploaded(model):
 
 
 def without_the_wait_for_downloads(device, monkeypatch):
-    download = HostExecutor._download
+    event = type(device.compute.record())
+    synchronize = event.synchronize
 
-    def hasty(self, *tensors):
-        with monkeypatch.context() as patch:
-            patch.setattr(type(device.compute.record()), "synchronize", lambda event: None)
-            return download(self, *tensors)
+    def unless_the_host_asks(self):
+        if inspect.currentframe().f_back.f_code.co_filename != host.__file__:
+            synchronize(self)
 
-    monkeypatch.setattr(HostExecutor, "_download", hasty)
+    monkeypatch.setattr(event, "synchronize", unless_the_host_asks)
 
 
 def without_the_wait_for_the_host(device, monkeypatch):
-    start = HostExecutor._start
+    class Hasty(ThreadPoolExecutor):
+        def submit(self, compute):
+            computing = super().submit(lambda: (time.sleep(0.002), compute()))
+            computing.result = lambda: None
+            return computing
 
-    def hasty(self, compute):
-        start(self, lambda: (time.sleep(0.002), compute()))
-        return SimpleNamespace(result=lambda: None)
-
-    monkeypatch.setattr(HostExecutor, "_start", hasty)
+    monkeypatch.setattr(host, "ThreadPoolExecutor", Hasty)
 
 
 @pytest.mark.parametrize("remove", [without_the_wait_for_downloads, without_the_wait_for_the_host])
@@ -98,8 +99,8 @@ def test_the_planners_own_splits_and_graphs_stay_within_both_budgets(model, monk
     monkeypatch.setattr(
         tiny, "MACHINE", replace(tiny.MACHINE, host_memory_bytes_per_s=1e9, host_flops=1e12, host_trips_per_s=1e6)
     )
-    monkeypatch.setattr(sizes, "_GRAPH_POOL_BYTES", 0)  # The simulated device has no allocator or driver to allow for.
-    monkeypatch.setattr(sizes, "_GRAPH_LAYER_BYTES", 0)
+    monkeypatch.setattr(sizes, "GRAPH_POOL_BYTES", 0)  # The simulated device has no allocator or driver to allow for.
+    monkeypatch.setattr(sizes, "GRAPH_LAYER_BYTES", 0)
     device, tuning = make_device("replaying"), Tuning(speculation=False)
     stored = ModelSource.of(open_checkpoint(str(model[0]), no_progress), 256, None).load(no_progress)
     shape = sizes.model_shape(stored, stored.precision(device), device.kernels)

@@ -3,10 +3,10 @@ import socket
 
 import pytest
 
+from harness.client import Client
 from ragserve.errors import UsageError
 from ragserve.server.lifecycle import Server, listen
 from ragserve.server.routes import page
-from tests.server.client import Client
 from tests.server.fakes import FakePipeline
 
 KEY = "a-test-key"

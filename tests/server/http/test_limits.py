@@ -4,8 +4,8 @@ from contextlib import suppress
 
 import pytest
 
+from harness.client import finish, until
 from ragserve.server.http import limits
-from tests.server.client import finish, until
 
 TURN = {"role": "user", "content": "hi"}
 

@@ -6,9 +6,9 @@ import openai
 import pytest
 from openai.types import ErrorObject
 
-from benchmarks.servers import MODEL
+from harness.client import until
+from harness.servers import MODEL
 from ragserve.records import Message
-from tests.server.client import until
 
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
 

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.server.client import PATIENCE_S
+from harness.client import PATIENCE_S
 from tests.server.modelless import modelless, write_files
 
 QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]

@@ -1,7 +1,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.server.client import until
+from harness.client import until
 from tests.server.page.steps import ask, button, give_key, pick
 
 

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from tests.documents.samples import pdf, pdf_text
-from tests.server.client import until
+from harness.client import until
+from harness.samples import pdf, pdf_text
 from tests.server.page.steps import ask, give_key
 
 SCRIPT = "<script>localStorage.setItem('ran', 'yes')</script>"

@@ -9,11 +9,11 @@ from urllib.parse import quote
 import pytest
 
 import ragserve
+from harness.client import Client, finish, until
 from harness.embedders import WordEmbedder
 from ragserve.ingest import file_reader, queue
 from ragserve.retrieval import folder as index_folder
 from ragserve.server.lifecycle import Server, listen
-from tests.server.client import Client, finish, until
 
 LARGE = "\n\n".join(f"Paragraph {number} " + "word " * 30 for number in range(400))
 

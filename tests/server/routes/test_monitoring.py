@@ -4,8 +4,8 @@ from functools import partial
 
 import pytest
 
+from harness.client import events_in, finish, until
 from tests.server import fakes
-from tests.server.client import events_in, finish, until
 from tests.server.fakes import PLAN
 
 

@@ -3,7 +3,7 @@ from urllib.parse import quote
 
 import pytest
 
-from tests.server.client import PATIENCE_S
+from harness.client import PATIENCE_S
 from tests.server.modelless import modelless, write_files
 
 LONG = "word " * 40_000

@@ -1,8 +1,8 @@
 import pytest
 
+from harness.client import events_in, finish, until
 from ragserve.records import Message
 from ragserve.server import answers
-from tests.server.client import events_in, finish, until
 
 
 def test_a_question_gets_an_answer_with_its_sources(fake):

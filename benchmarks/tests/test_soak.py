@@ -7,11 +7,11 @@ import shutil
 
 import pytest
 
-from benchmarks.servers import MODEL
 from benchmarks.soak import soak, streaming_server
+from harness.client import PATIENCE_S, Client, finish
+from harness.servers import MODEL
 from ragserve.records import no_progress
 from ragserve.weights.fetching import open_checkpoint
-from tests.server.client import PATIENCE_S, Client, finish
 
 CLIENTS = 8
 

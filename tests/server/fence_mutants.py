@@ -1,6 +1,6 @@
 """Takes the scope away from each read in turn, and fails unless the property test of keys notices every time.
 
-python -m benchmarks fence_mutants
+python -m tests.server.fence_mutants
 """
 
 import importlib
