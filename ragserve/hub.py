@@ -45,11 +45,11 @@ def fetch_helper(name: str, progress: Progress = no_progress, modular: bool = Fa
 
 def _has_modules(name: str, folder: Path) -> bool:
     """Whether a cached embedder is whole. One that another program fetched in part would pool wrongly."""
-    from huggingface_hub import try_to_load_from_cache
-
     try:
         modules = [(folder / m["path"], m["type"]) for m in json.loads((folder / _MODULES).read_bytes())]
     except (OSError, ValueError, LookupError, TypeError):
+        from huggingface_hub import try_to_load_from_cache
+
         known_absent = try_to_load_from_cache(name, _MODULES)
         return known_absent is not None and not isinstance(known_absent, str)
     return all(

@@ -13,6 +13,7 @@ from ragserve.weights.matrix import Matrix
 Activation = Literal["silu", "gelu_tanh", "gelu", "relu", "sigmoid", "clamped_silu"]
 CLAMP_LIMIT, CLAMP_SLOPE = 7.0, 1.702
 SCALE_BYTES = 4
+WHOLE_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -139,6 +140,11 @@ class Kernels:
     """Whether `attend` copies a sequence's pages, and holds its scores."""
     add_and_norm: Callable[[Tensor, Tensor, float, Tensor, float], Tensor] | None = None
     """`x += scale * branch` and then `rms_norm`, where one launch is worth having for the two."""
+    attend_whole: Callable[[list[Tensor], int, Batch, Rotation | None, Scores], Tensor] | None = None
+    """`rotate_and_store` and then `attend` with no cache, for the queries, keys and values of so many heads.
+
+    Each span is a whole text, of at most `WHOLE_TOKENS`. The scores have no cap and no sinks.
+    """
     replayable: bool = False
     """Whether every kernel takes its spans, carries and routes from the device, so that a graph can replay it."""
 

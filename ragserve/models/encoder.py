@@ -188,17 +188,11 @@ class Encoder:
             return hidden.cpu()
 
     def _hidden_states(self, texts: Sequence[Tokens], only_first: bool) -> Tensor:
-        kernels, heads = self.kernels, self.config["num_attention_heads"]
         batch = _packed([len(text.ids) for text in texts], self._vectors["first_norm"].device)
         residual = hidden = self._norm("first_norm", self._embedded(texts, batch))
-        shape = page_shape(heads, PAGE_TOKENS, hidden.shape[1] // heads, hidden.dtype)
-        cache = hidden.new_zeros(sum(pages_for(span.tokens) for span in batch.spans), *shape)
-        for number, (scores, rotation) in enumerate(self._layers):
+        for number, layer in enumerate(self._layers):
             is_last = number + 1 == len(self._layers)
-            queries, keys, values = self._linear(hidden, number, "query", "key", "value")
-            queries = kernels.rotate_and_store(queries, keys, values, cache, batch, rotation)
-            branch = kernels.attend(queries, cache, batch, scores)
-            del queries, keys, values
+            branch = self._attend(self._linear(hidden, number, "query", "key", "value"), batch, layer)
             if is_last and only_first:  # Nothing reads the other tokens again.
                 branch, residual = branch[batch.span_table[:, 0]], residual[batch.span_table[:, 0]]
             [branch] = self._linear(branch, number, "output")
@@ -229,6 +223,21 @@ class Encoder:
             hidden += self._vectors["segments"][(batch.rotations >= second_at.to(hidden.device)).long()]
             hidden += self._vectors["positions"][batch.rotations + self._first_position]
         return hidden
+
+    def _attend(self, parts: list[Tensor], batch: Batch, layer: _Layer) -> Tensor:
+        kernels, heads, (queries, keys, values), (scores, rotation) = (
+            self.kernels,
+            self.config["num_attention_heads"],
+            parts,
+            layer,
+        )
+        if kernels.attend_whole:
+            return kernels.attend_whole(parts, heads, batch, rotation, scores)
+        shape = page_shape(heads, PAGE_TOKENS, keys.shape[1] // heads, keys.dtype)
+        cache = keys.new_zeros(sum(pages_for(span.tokens) for span in batch.spans), *shape)
+        return kernels.attend(
+            kernels.rotate_and_store(queries, keys, values, cache, batch, rotation), cache, batch, scores
+        )
 
     def _feed_forward(self, hidden: Tensor, layer: int) -> Tensor:
         if f"{layer}.gated" in self._matrices:

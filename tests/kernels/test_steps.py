@@ -59,3 +59,18 @@ def test_attention_agrees_on_scattered_pages(table, dtype, kv_heads, sharing, he
     torch.testing.assert_close(cache, expected_cache)
     attended = kernels.attend(queries, cache, batch, scores)
     torch.testing.assert_close(attended, REFERENCE.attend(queries, cache, batch, scores), atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", [name for name in TABLES if name != "triton"])
+@pytest.mark.parametrize(
+    ("head_size", "rotary", "scores"),
+    [(32, Rotary(32, 1e4), Scores(0.2, window=9, ahead=8)), (10, None, Scores(0.3, ahead=512))],
+)
+def test_attention_within_whole_texts_is_that_through_pages(name, head_size, rotary, scores):
+    batch = scattered_batch([(0, tokens) for tokens in (37, 1, 512, 32, 3)], 16, torch.device("cpu"))
+    parts = list(torch.randn(3, len(batch.slots), 3 * head_size))
+    cache = torch.zeros(batch.pages.numel(), 3, 2, 16, head_size)
+    rotation = rotary and Rotation(torch.from_numpy(rotary.table(head_size, 512, {})), rotary.size, False)
+    expected = REFERENCE.attend(REFERENCE.rotate_and_store(*parts, cache, batch, rotation), cache, batch, scores)
+    attended = make_table(name)[0].attend_whole(parts, 3, batch, rotation, scores)
+    torch.testing.assert_close(attended, expected, atol=2e-5, rtol=1e-4)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from ragserve.kernels.cpu import attention, experts, pointwise, products, recurrence
+from ragserve.kernels.cpu import attention, experts, pointwise, products, recurrence, whole_attention
 from ragserve.kernels.cpu.instructions import PORTABLE, instruction_set
 from ragserve.kernels.reference import REFERENCE
 from ragserve.kernels.table import Kernels
@@ -27,6 +27,7 @@ def cpu_kernels(name: str) -> Kernels:
         gate=partial(pointwise.gate, instructions),
         rotate_and_store=partial(attention.rotate_and_store, instructions),
         attend=partial(attention.attend, instructions),
+        attend_whole=partial(whole_attention.attend_whole, instructions),
         weighted_sum=partial(pointwise.weighted_sum, instructions),
         convolve=partial(recurrence.convolve, instructions),
         delta_rule=partial(recurrence.delta_rule, instructions),
