@@ -6,11 +6,15 @@ from pathlib import Path
 from sqlite3 import Connection
 from typing import Any
 
+from ragserve.retrieval.database import get_meta, set_meta
 from ragserve.retrieval.sources import Sources
 
 
 class Roots:
-    """A copy in memory, which `save` writes back. A root is a folder or a file that was named to `ingest`."""
+    """A copy in memory, which `save` writes back. A root is a folder or a file that was named to `ingest`.
+
+    `unfinished` are the folders whose first run has not ended, which answers warn of.
+    """
 
     def __init__(self, db: Connection, sources: Sources) -> None:
         self._sources = sources
@@ -18,8 +22,11 @@ class Roots:
             sources.path(source): json.loads(settings) for source, settings in db.execute("SELECT * FROM roots")
         }
         self.removed = {sources.path(row[0]) for row in db.execute("SELECT source FROM removed")}
+        self.unfinished = set(map(sources.path, json.loads(get_meta(db, "unfinished_ingest") or "[]")))
 
     def remember(self, path: Path, given: Mapping[str, Any]) -> None:
+        if self.above(path) is None and path.is_dir():
+            self.unfinished.add(path)
         self.settings[path] = {**self.settings.get(path, {}), **given}
         self.removed.discard(path)
 
@@ -27,6 +34,11 @@ class Roots:
         """Drops all that is known of `place` and what lies below it."""
         self.settings = {path: own for path, own in self.settings.items() if not path.is_relative_to(place)}
         self.removed = {path for path in self.removed if not path.is_relative_to(place)}
+        self.finish(place)
+
+    def finish(self, place: Path) -> None:
+        """A run has read all that lies at or below `place`."""
+        self.unfinished = {path for path in self.unfinished if not path.is_relative_to(place)}
 
     def follow(self, old: Path, new: Path) -> None:
         """Carries what is known of a folder over to where it was moved. What was said of the new place wins."""
@@ -63,3 +75,4 @@ class Roots:
         rows = ((stored(path), json.dumps(own)) for path, own in self.settings.items())
         db.executemany("INSERT OR IGNORE INTO roots VALUES (?, ?)", rows)
         db.executemany("INSERT OR IGNORE INTO removed VALUES (?)", zip(map(stored, self.removed)))
+        set_meta(db, "unfinished_ingest", json.dumps(sorted(map(stored, self.unfinished))) if self.unfinished else 0)

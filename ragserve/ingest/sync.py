@@ -103,6 +103,8 @@ class Sync:
         survey.forget_refusals(self._paths, self._everything)
         self._missing.remember(self._held)
         self._roots.save(self._db)
+        if self._roots.unfinished:
+            writer.publish()
         for each in survey.changes("touch"):
             writer.touch(each.place)
             self._forget_refusal(each)
@@ -112,6 +114,9 @@ class Sync:
         self._read_all(reader)
         # Removals come last, so that a file that was renamed and edited finds its embeddings.
         writer.remove(self._leaving(), check)
+        for place in [*self._paths, *self._moves]:
+            self._roots.finish(place)
+        self._roots.save(self._db)
         self._forget_vanished_roots()
         writer.publish(is_last=True)
         for source, why in self._db.execute(

@@ -1,14 +1,13 @@
 """Reads the keyword table: all of it, or as if it held only the passages inside a fence."""
 
 from collections.abc import Iterator
-from functools import lru_cache
 from itertools import chain
 from sqlite3 import Connection
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ragserve.retrieval.database import Ids, as_json, count_passages
+from ragserve.retrieval.database import Ids, as_json, count_passages, select_ids
 
 _MOST_SPANS = 8
 LEAST_GAP = 1024  # Reading past fewer passages than this costs less than a new query.
@@ -53,11 +52,9 @@ class FencedPostings(Postings):
         self._spans = _runs(ids, LEAST_GAP)
         # Each query for scores first counts the word in the whole index, at a quarter of the cost of reading past it.
         self._scored_spans = _runs(ids, max(len(mask) // 4, LEAST_GAP))
-        # FTS5 documents both tables: the words in each column of a passage, and the passages and words of them all.
-        query = "SELECT sz FROM keywords_docsize WHERE id IN (SELECT value FROM json_each(?)) ORDER BY id"
-        self._words = np.fromiter((sum(_varints(row[0])) for row in db.execute(query, (as_json(ids),))), np.float32)
-        passages, *words = _varints(db.execute("SELECT block FROM keywords_data WHERE id = 1").fetchone()[0]) or (0,)
-        self._mean_words_in_all = sum(words) / max(passages, 1)
+        query = "SELECT words FROM lengths WHERE passage IN (SELECT value FROM json_each(?)) ORDER BY passage"
+        self._words = select_ids(db, query, (as_json(ids),)).astype(np.float32)
+        self._mean_words_in_all = db.execute("SELECT avg(words) FROM lengths").fetchone()[0]
         self._mean_words = self._words.sum(dtype=float) / max(len(ids), 1)
 
     def holders(self, db: Connection, expression: str, first: int = 0, last: int = 2**62) -> Iterator[int]:
@@ -107,13 +104,3 @@ def _runs(ids: Ids, least_gap: int) -> list[tuple[int, int]]:
 
 def _damping(relative_length: NDArray[np.float64]) -> NDArray[np.float64]:
     return _K1 * (1 - _B + _B * relative_length)
-
-
-@lru_cache(4096)
-def _varints(data: bytes) -> tuple[int, ...]:
-    """SQLite's integers: seven bits to a byte, the highest first, and the top bit set on all but the last byte."""
-    numbers = [0]
-    for byte in data:
-        numbers[-1] = numbers[-1] << 7 | byte & 0x7F
-        numbers += [0] * (byte < 0x80)
-    return tuple(numbers[:-1])

@@ -11,7 +11,7 @@ from ragserve.documents.extents import continued
 from ragserve.documents.passages import Passage, guess_blocks
 from ragserve.records import ExtentKind
 from ragserve.retrieval.sources import as_text
-from ragserve.retrieval.terms import indexed_words
+from ragserve.retrieval.terms import count_words, indexed_words
 
 FORMAT = 3
 APPLICATION_ID = int.from_bytes(b"RAGS")
@@ -77,6 +77,7 @@ _SINCE_FORMAT_3 = (
     "ALTER TABLE {schema}.skipped ADD COLUMN cause TEXT",
     "ALTER TABLE {schema}.skipped RENAME COLUMN had TO held_since",
     "UPDATE {schema}.skipped SET held_since = NULL, cause = " + FORMAT_2_CAUSE,
+    "CREATE TABLE {schema}.lengths (passage INTEGER PRIMARY KEY, words INTEGER NOT NULL)",
     "CREATE TABLE {schema}.folders (source TEXT PRIMARY KEY, mount TEXT NOT NULL, inode TEXT NOT NULL) WITHOUT ROWID",
 )
 
@@ -160,6 +161,9 @@ def _add_format_3(db: Connection, schema: str) -> None:
         db.execute("CREATE TEMP TABLE skipped AS SELECT * FROM main.skipped")
     for statement in _SINCE_FORMAT_3:
         db.execute(statement.format(schema=schema))
+    searchable = "SELECT id, title, text FROM passages JOIN members ON passage = id WHERE partition IS NOT NULL"
+    lengths = ((passage, count_words(*map(indexed_words, texts))) for passage, *texts in db.execute(searchable))
+    db.executemany("INSERT INTO lengths VALUES (?, ?)", lengths)
     for (document,) in db.execute("SELECT id FROM documents WHERE source IS NOT NULL"):
         extents, before = Extents(db, document), None
         for position, passage in enumerate(_stored_passages(db, document)):

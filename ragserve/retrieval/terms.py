@@ -7,6 +7,7 @@ from ragserve.words import FUNCTION_WORDS, UNSPACED, fold, pairs, variants
 
 _UNSPACED = re.compile(f"[{UNSPACED}]+")
 _COMPOUND = re.compile(r"[^\W_]+(?:[-_./:@][^\W_]+)*")
+_WORD = re.compile(r"[^\W_]+")
 _JOINER = re.compile(r"[-_./:@]")
 _MAX_TERMS = 64
 _ALPHABETS = (
@@ -21,6 +22,11 @@ def indexed_words(text: str) -> str:
     """What FTS5 is given for a text. Part of the format: deleting an entry takes the same words again."""
     words = " ".join([fold(text), *variants(text)])
     return _UNSPACED.sub(lambda run: f" {' '.join([*pairs(run[0]), *run[0]])} ", words)
+
+
+def count_words(*indexed: str) -> int:
+    """How many words FTS5 finds in these results of `indexed_words`."""
+    return sum(len(_WORD.findall(text)) for text in indexed)
 
 
 def content_terms(question: str) -> list[str]:

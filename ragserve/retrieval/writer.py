@@ -23,7 +23,7 @@ from ragserve.retrieval.database import Vectors, commit, count_passages, get_met
 from ragserve.retrieval.embedder import Embedder
 from ragserve.retrieval.folder import Index
 from ragserve.retrieval.schema import Extents, new_uid
-from ragserve.retrieval.terms import indexed_words
+from ragserve.retrieval.terms import count_words, indexed_words
 from ragserve.threads import Check
 
 COMMIT_INTERVAL_S = 2.0
@@ -194,7 +194,7 @@ class Writer:
         db = self._db
         arriving = """SELECT passage FROM members WHERE +partition IS NULL
                       AND passage IN (SELECT passage FROM occurrences WHERE document = ?)"""
-        self._change_keywords("NULL", arriving, draft)
+        self._change_keywords(arriving, draft, are_leaving=False)
         db.execute(f"UPDATE members SET partition = {UNASSIGNED} WHERE passage IN ({arriving})", (draft,))
         # A count marks the draft as published, so withdrawing the old version spares the passages they share.
         db.execute(
@@ -225,7 +225,7 @@ class Writer:
         leaving = """SELECT passage FROM occurrences AS own WHERE document = ?1 AND NOT EXISTS (
                          SELECT 1 FROM occurrences AS other JOIN documents ON documents.id = other.document
                          WHERE other.passage = own.passage AND other.document != ?1 AND passages IS NOT NULL)"""
-        self._change_keywords("'delete'", leaving, found[0])
+        self._change_keywords(leaving, found[0], are_leaving=True)
         losses = Counter(
             row[0] for row in db.execute(f"SELECT partition FROM members WHERE passage IN ({leaving})", found)
         )
@@ -235,14 +235,18 @@ class Writer:
         self._delete(found[0])
         self._changed = True
 
-    def _change_keywords(self, command: str, passages_query: str, document: int) -> None:
-        changed = self._db.execute(
-            f"""INSERT INTO keywords (keywords, rowid, title, text)
-                SELECT {command}, id, indexed_words(title), indexed_words(text)
-                FROM passages WHERE id IN ({passages_query}) ORDER BY id""",
-            (document,),
-        ).rowcount
-        set_meta(self._db, "keyword_changes", get_meta(self._db, "keyword_changes", 0) + changed)
+    def _change_keywords(self, passages_query: str, document: int, *, are_leaving: bool) -> None:
+        db, changed = self._db, 0
+        query = f"SELECT id, indexed_words(title), indexed_words(text) FROM passages WHERE id IN ({passages_query})"
+        for passage, *texts in db.execute(f"{query} ORDER BY id", (document,)):
+            row = ("delete" if are_leaving else None, passage, *texts)
+            db.execute("INSERT INTO keywords (keywords, rowid, title, text) VALUES (?, ?, ?, ?)", row)
+            if are_leaving:
+                db.execute("DELETE FROM lengths WHERE passage = ?", (passage,))
+            else:
+                db.execute("INSERT INTO lengths VALUES (?, ?)", (passage, count_words(*texts)))
+            changed += 1
+        set_meta(db, "keyword_changes", get_meta(db, "keyword_changes", 0) + changed)
 
     def _delete(self, document: int) -> None:
         self._db.execute("DELETE FROM occurrences WHERE document = ?", (document,))

@@ -1,6 +1,7 @@
 """What a later run does with the paths and choices of earlier ones."""
 
 import io
+from unittest.mock import Mock
 
 import pytest
 
@@ -36,6 +37,24 @@ def test_exclude_is_remembered_for_its_folder_and_holds_for_any_run_that_reaches
     library.ingest(library.docs / "it"), library.refresh()
     assert library.names() == ["hr/a.txt"]
     assert library.ingest(exclude=[]).added == 2
+
+
+def test_the_index_is_marked_as_unfinished_until_a_folders_first_run_has_ended(library):
+    def is_unfinished():
+        with database.reading(library.folder) as db:
+            return bool(database.get_meta(db, "unfinished_ingest"))
+
+    library.fill("first", 2), library.fill("other", 1)
+    library.before_batch = Mock(side_effect=[KeyboardInterrupt, None, None, None])
+    with pytest.raises(KeyboardInterrupt):
+        library.ingest(library.docs / "first")
+    library.index.editor.upload("a.txt", io.BytesIO(b"Text.")), library.ingest(library.docs / "other")
+    assert is_unfinished()
+    library.refresh()
+    library.write("first/later.txt", "Later.")
+    library.before_batch = lambda: seen.append(is_unfinished())
+    seen = [is_unfinished()]
+    assert (library.ingest(library.docs / "first").added, seen) == (1, [False, False])
 
 
 def test_a_bad_pattern_is_not_remembered(library):

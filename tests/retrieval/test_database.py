@@ -67,6 +67,7 @@ def test_format_3_stores_what_the_manual_says(library):
         "documents": "id source digest size_bytes passages warnings uid name target modified_ns stamp "
         "reader_version metadata",
         "skipped": "source reason stamp reader_version held_since cause",
+        "lengths": "passage words",
         "folders": "source mount inode",
         "removed": "source",
         "roots": "source settings",

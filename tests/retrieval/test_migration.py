@@ -14,7 +14,8 @@ from ragserve.records import Query, no_progress
 from ragserve.retrieval import database
 from ragserve.scope import EVERYTHING
 
-TO_FORMAT_2 = """DROP TABLE extents; DROP TABLE folders; ALTER TABLE skipped DROP COLUMN cause;
+TO_FORMAT_2 = """DROP TABLE extents; DROP TABLE folders; DROP TABLE lengths;
+ ALTER TABLE skipped DROP COLUMN cause;
 ALTER TABLE skipped RENAME COLUMN held_since TO had; PRAGMA user_version = 2;"""
 TO_FORMAT_1 = f"""
 {TO_FORMAT_2}
