@@ -27,10 +27,9 @@ from ragserve.pipeline.profile_file import read_profile
 from ragserve.placement.forecast import Workload
 from ragserve.placement.layout import Placement, Tuning
 from ragserve.placement.planner import Planner
-from ragserve.profiler.calibration import Calibration, calibrate
+from ragserve.profiler.calibration import Calibration, calibrate, trial
 from ragserve.profiler.profiling import profile, saturation_rate
 from ragserve.profiler.simulation import simulate
-from ragserve.profiler.trials import trial
 from ragserve.records import no_progress
 from ragserve.units import MIB
 

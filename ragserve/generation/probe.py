@@ -14,7 +14,6 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-import psutil
 import torch
 
 from ragserve.device import explained_if_full
@@ -27,6 +26,7 @@ from ragserve.kernels.trials import Feeding, Noise, Products
 from ragserve.models.architecture import Architecture
 from ragserve.models.config import TABLE, Attention
 from ragserve.models.trials import trials_for
+from ragserve.placement.budget import watch_others
 from ragserve.placement.costs import Machine
 from ragserve.placement.layout import MOST_HOST_TOKENS, PAGE_TOKENS
 from ragserve.records import Progress
@@ -60,11 +60,11 @@ def probe(device: Device, architecture: Model, weight_file: Path | None, progres
     with suppress(OSError, ValueError, TypeError):
         return Machine(**json.loads(path.read_bytes()))
     progress("Measuring this machine", 0, 1)
-    started, others_s = time.perf_counter(), _others_cpu_s()
+    others_share = watch_others()
     for _ in range(2):  # The first round can find half the rate: new threads take a while to spread over the cores.
         machine = measure(device, architecture, weight_file)
     progress("Measuring this machine", 1, 1)
-    if _others_cpu_s() - others_s > _QUIET_SHARE * (os.cpu_count() or 1) * (time.perf_counter() - started):
+    if others_share() > _QUIET_SHARE:
         return machine  # These figures are true of a busy moment, and not worth keeping.
     with suppress(OSError):  # A read-only home costs a few seconds at each start, and nothing else.
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -130,11 +130,6 @@ def _widest(architecture: Model) -> TensorSpec:
 
 def _first_attention(architecture: Model) -> Attention:
     return next(iter(architecture.config.attention.values()))
-
-
-def _others_cpu_s() -> float:
-    times = psutil.cpu_times()
-    return times.user + times.system + getattr(times, "nice", 0.0) - time.process_time()
 
 
 def _best_s(device: Device, work: Callable[[], object]) -> float:

@@ -22,8 +22,7 @@ from ragserve.memory.shares import shares_for
 from ragserve.pipeline.context import ContextBuilder
 from ragserve.pipeline.profile_file import Subject, read_profile
 from ragserve.pipeline.retrieval_stage import RetrievalStage
-from ragserve.pipeline.threads import tune_threads
-from ragserve.placement.budget import ceiling, host_memory
+from ragserve.placement.budget import ceiling, host_memory, tune_threads
 from ragserve.placement.costs import RetrievalCosts
 from ragserve.placement.planner import Planner
 from ragserve.records import FailedPart, Progress, Query

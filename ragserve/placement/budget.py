@@ -2,7 +2,10 @@
 
 import logging
 import math
-from collections.abc import Iterator
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,6 +71,18 @@ def cpu_quota(root: Path = Path("/")) -> int | None:
     return min(quotas, default=None)
 
 
+def watch_others() -> Callable[[], float]:
+    """What it returns gives the share of the machine's cores that other programs have used since."""
+
+    def others_s() -> float:
+        times = psutil.cpu_times()
+        busy_s = sum(getattr(times, kind, 0.0) for kind in ("user", "nice", "system", "steal"))
+        return busy_s - time.process_time()
+
+    started, before_s = time.perf_counter(), others_s()
+    return lambda: max(0.0, (others_s() - before_s) / (time.perf_counter() - started) / (os.cpu_count() or 1))
+
+
 def _cgroup_limits(root: Path) -> Iterator[tuple[int, int]]:
     """Each limit on memory, with the usage apart from page cache."""
     for controller, limit_file, usage_file, prefix in _CGROUP_FILES:
@@ -87,3 +102,19 @@ def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
     for group in (Path(path) for _, controllers, path in memberships if controller in controllers.split(",")):
         for level in (group, *group.parents):
             yield root / "sys/fs/cgroup" / controller / level.relative_to("/")
+
+
+def tune_threads() -> None:
+    """Sets how many threads the libraries use, and how they wait.
+
+    Call it before torch is imported, if possible. What the user has set stays as it is.
+    """
+    # By default an idle OpenMP thread spins for milliseconds, on a core that the other stage could be using.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    # OpenMP counts the host's cores. So many threads use up a quota early in each period, and then all stall.
+    quota = cpu_quota()
+    if quota is None or "OMP_NUM_THREADS" in os.environ or quota >= (psutil.cpu_count(logical=False) or 1):
+        return
+    os.environ["OMP_NUM_THREADS"] = str(quota)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(min(quota, torch.get_num_threads()))

@@ -1,4 +1,4 @@
-"""Fits the cost model to a running pipeline, by timing its real parts one at a time."""
+"""Times a loaded pipeline: its parts one at a time, to fit the cost model, and then load under one configuration."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -8,17 +8,18 @@ from statistics import fmean, median
 from typing import TypeVar
 
 from ragserve.compression import KEEP_FLOOR
-from ragserve.errors import UsageError
+from ragserve.errors import GeneratorError, UsageError
+from ragserve.evaluation import Question, replay
+from ragserve.generation.local import LocalGenerator
 from ragserve.pipeline import RagPipeline
 from ragserve.pipeline.request import Request
+from ragserve.placement.adaptation import fit
 from ragserve.placement.costs import PassCosts, RetrievalCosts, Work
 from ragserve.placement.forecast import Workload
 from ragserve.placement.layout import Tier, Tuning
-from ragserve.placement.learning import fit
 from ragserve.placement.planner import Planner
 from ragserve.profiler.simulation import Exchange, simulate
-from ragserve.profiler.trials import local_generator
-from ragserve.records import Progress, Task
+from ragserve.records import Progress, Task, no_progress
 from ragserve.scope import EVERYTHING
 from ragserve.words import forget_texts
 
@@ -126,3 +127,26 @@ def _timed(work: Callable[[T], U], argument: T) -> tuple[U, float]:
 
 def _ms(seconds: float) -> str:
     return f"{1000 * seconds:.1f} ms"
+
+
+def local_generator(rag: RagPipeline) -> LocalGenerator:
+    generator = None if rag.settings.generator_url else rag.parts.start(create_index=False).generator
+    if not isinstance(generator, LocalGenerator):
+        raise UsageError("with generator_url the model runs on another server, so there is nothing to profile")
+    return generator
+
+
+def trial(
+    rag: RagPipeline,
+    planner: Planner,
+    questions: Sequence[Question],
+    arrivals: Sequence[float],
+    progress: Progress = no_progress,
+) -> list[float]:
+    """The latency of each arrival, with nothing kept from an earlier trial of the same questions."""
+    local_generator(rag).restart(planner)
+    forget_texts()
+    report = replay(rag.submit, questions, arrivals, progress)
+    if report.errors:
+        raise GeneratorError(f"a trial run failed: {next(iter(report.failures))}")
+    return [outcome.latency_s for outcome in report.outcomes]

@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
-from ragserve.config import Settings
+from ragserve.compression import KEEP_FLOOR
+from ragserve.config import QuestionSettings, Settings
 from ragserve.device import open_device
 from ragserve.device.base import Precision
 from ragserve.errors import BudgetError, KnowledgeBaseError, UsageError
@@ -21,17 +23,20 @@ from ragserve.models.source import ModelSource, chat_format, open_draft
 from ragserve.pipeline.profile_file import Subject, read_profile
 from ragserve.placement.budget import Budget, ceiling
 from ragserve.placement.costs import RetrievalCosts
+from ragserve.placement.forecast import Workload
 from ragserve.placement.layout import ModelShape
 from ragserve.placement.planner import Planner
-from ragserve.profiler.cards import CARDS, GPU_MEMORY_SOLD, RAM_SOLD, UPGRADES, find_hardware
-from ragserve.profiler.hardware import Hardware
-from ragserve.profiler.outlook import DESCRIBED_SPEED, MEASURED_SPEED, Outlook, Range, cases, outlook, workload_for
+from ragserve.profiler.hardware import CARDS, GPU_MEMORY_SOLD, RAM_SOLD, UPGRADES, Hardware, find_hardware
 from ragserve.records import IndexShape, Plan, Prediction, Progress, Quantization
 from ragserve.retrieval import Index
 from ragserve.units import GIB, MIB, parse_size
 from ragserve.weights.fetching import open_checkpoint
 from ragserve.weights.stored import TensorSpec
 
+PASSAGE_TOKENS = 200
+_FRAME_TOKENS = 80  # The instructions, the question and the chat template.
+_USUAL_KEEP = 0.5
+_COPYING_YIELD = 1.5  # Tokens a pass, where an answer copies much from its passages.
 # Nothing is loaded here, so these stand in for what loading would measure.
 _HELPER_BYTES = 190 * MIB
 _RUNTIME_BYTES = 870 * MIB
@@ -39,6 +44,57 @@ _CUDA_CONTEXT_BYTES = 660 * MIB
 _WORTH_BUYING = 1.05
 _MOST_SIZES = 2
 _USERS = 4
+
+
+class Range(NamedTuple):
+    low: float
+    high: float
+
+
+MEASURED_SPEED = Range(0.7, 1.1)
+DESCRIBED_SPEED = Range(0.5, 1.15)
+"""How fast a machine may prove to be, against its probe, or against the share of its data sheet that is assumed."""
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """What `users` who ask at the same moment would notice, as means over them, from a quick case to a slow one."""
+
+    users: int
+    first_word_s: Range
+    tokens_per_s: Range
+    answer_s: Range
+
+
+def workload_for(settings: QuestionSettings, context_tokens: int, auto_keep: float = _USUAL_KEEP) -> Workload:
+    """One question whose answer runs to its limit, cut to the window as a real one would be."""
+    keep = auto_keep if settings.keep == "auto" else float(settings.keep)
+    retrieved, reply = settings.top_k * PASSAGE_TOKENS, settings.reply_tokens
+    prompt = min(round(_FRAME_TOKENS + keep * retrieved), context_tokens - min(reply, context_tokens // 4))
+    output = min(reply, context_tokens - prompt)
+    scored = 0.0 if settings.keep == 1 else min(1.0, 2 * (KEEP_FLOOR if settings.keep == "auto" else keep))
+    return Workload(1, prompt + output, prompt, output, scored * retrieved)
+
+
+def cases(settings: QuestionSettings, context_tokens: int) -> tuple[Workload, Workload]:
+    """The quick case keeps the least that `keep` allows, and has guesses come right. The slow one has neither."""
+    quick = replace(workload_for(settings, context_tokens, KEEP_FLOOR), tokens_per_pass=_COPYING_YIELD)
+    return quick, workload_for(settings, context_tokens, 1.0)
+
+
+def outlook(planner: Planner, workloads: tuple[Workload, Workload], users: int, speed: Range) -> Outlook:
+    figures = []
+    for workload, factor in zip(workloads, reversed(speed), strict=True):
+        workload = replace(workload, requests=users)
+        rates = {name: factor * rate for name, rate in vars(planner.machine).items() if rate}
+        paced = replace(
+            planner,
+            machine=replace(planner.machine, **rates),
+            retrieval=planner.retrieval.slower(1 / factor, 1 / factor),
+        )
+        forecast = paced.forecast(paced.best(workload), workload)
+        figures.append((forecast.first_token_s, 1 / forecast.token_s, forecast.mean_s))
+    return Outlook(users, *(Range(min(pair), max(pair)) for pair in zip(*figures, strict=True)))
 
 
 @dataclass(frozen=True)

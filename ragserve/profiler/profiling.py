@@ -18,10 +18,10 @@ from ragserve.errors import UsageError
 from ragserve.evaluation import Question, Ratio, burst, paired_ratio, steady
 from ragserve.pipeline import RagPipeline
 from ragserve.pipeline.profile_file import Profile, Subject
+from ragserve.placement.budget import watch_others
 from ragserve.placement.layout import Tuning
-from ragserve.profiler.calibration import Calibration, calibrate, questions_from_index
+from ragserve.profiler.calibration import Calibration, calibrate, questions_from_index, trial
 from ragserve.profiler.chart import latency_chart
-from ragserve.profiler.trials import trial, watch_others
 from ragserve.records import Plan, Progress, Task
 
 log = logging.getLogger(__name__)

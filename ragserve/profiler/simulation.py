@@ -1,6 +1,5 @@
 """Runs the real engine, scheduler and adapter on a virtual clock, with passes that cost what the model predicts."""
 
-import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle
@@ -26,15 +25,6 @@ class Exchange:
     prompt: list[int]
     answer: list[int]
     retrieve_s: float
-
-    @classmethod
-    def invented(cls, prompt_tokens: int, answer_tokens: int, retrieve_s: float, rng: random.Random) -> "Exchange":
-        """The answer copies from the prompt, and moves to another place in it after every other token on average."""
-        prompt, answer, place = [rng.randrange(50_000) for _ in range(prompt_tokens)], [], 0
-        for _ in range(answer_tokens):
-            place = (place + 1 if rng.random() < 0.5 else rng.randrange(prompt_tokens)) % prompt_tokens
-            answer.append(prompt[place])
-        return cls(prompt, answer, retrieve_s)
 
 
 def simulate(planner: Planner, exchanges: Sequence[Exchange], arrivals: Sequence[float]) -> list[float]:

@@ -15,7 +15,7 @@ from ragserve.documents import ReadOptions, UnreadableError, sandbox
 from ragserve.documents.reading import read_blocks
 from ragserve.memory.keeper import RamKeeper
 from ragserve.memory.shares import shares_for
-from ragserve.pipeline.threads import tune_threads
+from ragserve.placement.budget import tune_threads
 from ragserve.threads import carry_on
 from ragserve.units import MIB, TIB
 
@@ -107,7 +107,7 @@ def test_without_a_plan_the_shares_fit_the_budget_and_a_small_one_is_refused(mon
 @pytest.mark.parametrize(("quota", "given", "threads"), [(2, None, "2"), (2, "6", "6"), (64, None, None)])
 def test_threads_follow_a_cpu_quota_unless_the_user_has_chosen(monkeypatch, quota, given, threads):
     monkeypatch.setattr(os, "environ", {"OMP_NUM_THREADS": given} if given else {})
-    monkeypatch.setattr("ragserve.pipeline.threads.cpu_quota", lambda: quota)
+    monkeypatch.setattr("ragserve.placement.budget.cpu_quota", lambda: quota)
     monkeypatch.setattr("psutil.cpu_count", lambda logical: 16)
     monkeypatch.delitem(sys.modules, "torch", raising=False)
     tune_threads()

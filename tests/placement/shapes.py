@@ -4,6 +4,7 @@ from ragserve.placement.budget import Budget
 from ragserve.placement.costs import Machine
 from ragserve.placement.layout import ModelShape
 from ragserve.placement.planner import Planner
+from ragserve.profiler.simulation import Exchange
 from ragserve.units import GIB, KIB, MIB
 
 MODEL = ModelShape(
@@ -32,3 +33,12 @@ def on_gpu(gpu_gib, ram_gib, **parts):
 
 def on_cpu(ram_gib, **parts):
     return Planner(MODEL, CPU, Budget(int(ram_gib * GIB), None, GIB), **parts)
+
+
+def invented(prompt_tokens, answer_tokens, rng, retrieve_s=0.0):
+    """The answer copies from the prompt, and moves to another place in it after every other token on average."""
+    prompt, answer, place = [rng.randrange(50_000) for _ in range(prompt_tokens)], [], 0
+    for _ in range(answer_tokens):
+        place = (place + 1 if rng.random() < 0.5 else rng.randrange(prompt_tokens)) % prompt_tokens
+        answer.append(prompt[place])
+    return Exchange(prompt, answer, retrieve_s)

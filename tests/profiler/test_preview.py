@@ -9,10 +9,10 @@ from transformers import AutoConfig
 from ragserve.cli import run
 from ragserve.errors import UsageError
 from ragserve.placement.forecast import Workload
-from ragserve.profiler.cards import CARDS, find_hardware
-from ragserve.profiler.simulation import Exchange, simulate
+from ragserve.profiler.hardware import CARDS, find_hardware
+from ragserve.profiler.simulation import simulate
 from ragserve.units import GIB
-from tests.placement.shapes import on_cpu, on_gpu
+from tests.placement.shapes import invented, on_cpu, on_gpu
 
 
 @pytest.fixture
@@ -76,5 +76,5 @@ def test_an_unknown_card_or_number_of_users_is_refused_with_a_cure(plan):
 def test_the_closed_form_agrees_with_the_real_scheduler_on_a_virtual_clock(planner, users):
     planner = replace(planner, tuning=replace(planner.tuning, speculation=False))
     workload, rng = Workload(users, 512, 400, 40, 0), random.Random(0)
-    simulated_s = fmean(simulate(planner, [Exchange.invented(400, 40, 0.015, rng) for _ in range(users)], [0] * users))
+    simulated_s = fmean(simulate(planner, [invented(400, 40, rng, 0.015) for _ in range(users)], [0] * users))
     assert planner.forecast(planner.best(workload), workload).mean_s == pytest.approx(simulated_s, rel=0.25)

@@ -4,9 +4,9 @@ import sys
 import pytest
 
 from ragserve.evaluation import paired_ratio, steady
+from ragserve.placement.budget import watch_others
 from ragserve.placement.layout import Tuning
 from ragserve.profiler.profiling import DEFAULTS, Candidate, choose
-from ragserve.profiler.trials import watch_others
 
 DEFAULTS_S = [1.0, 2.0, 1.5, 3.0]
 

@@ -9,9 +9,9 @@ from ragserve.generation.scheduling.batching import Job, choose_compression, gue
 from ragserve.placement.costs import PassCosts, RetrievalCosts, Work
 from ragserve.placement.forecast import Workload
 from ragserve.placement.layout import ExpertShape, Tuning
-from ragserve.profiler.simulation import Exchange, simulate
+from ragserve.profiler.simulation import simulate
 from ragserve.units import MIB
-from tests.placement.shapes import MODEL, on_cpu, on_gpu
+from tests.placement.shapes import MODEL, invented, on_cpu, on_gpu
 
 CHOICES = ((1.0, False), (0.5, False), (0.25, True))
 
@@ -25,7 +25,7 @@ COMPUTE_BOUND, TRANSFER_BOUND, FAST = costs_of(on_cpu(32)), costs_of(on_gpu(4, 4
 
 def exchanges(*sizes):
     rng = random.Random(0)
-    return [Exchange.invented(prompt, answer, 0.0, rng) for prompt, answer in sizes]
+    return [invented(prompt, answer, rng) for prompt, answer in sizes]
 
 
 def test_a_pass_takes_all_that_fits_when_it_waits_on_weights_and_little_when_compute_is_the_limit():
