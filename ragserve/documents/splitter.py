@@ -84,6 +84,9 @@ class Splitter:
         window = text[start : start + self._max_chars + 1]
         if blank := len(window) - len(window.lstrip()):
             return start + blank
+        if len(window) <= 4 * room and len(self._tokenizer.encode(f"{title}\n{window}")) <= room:
+            yield window.rstrip()  # Most texts fit whole, and are then tokenised once and not twice.
+            return start + len(window)
         end = self._cut(window, room)
         # Tokens are not additive: a cut word, or the seam with the title, can cost more than it did in place.
         while end > 1 and not self.fits(title, window[:end].rstrip()):
