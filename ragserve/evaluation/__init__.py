@@ -4,7 +4,14 @@ from ragserve.evaluation.arrivals import burst, poisson, steady, trace
 from ragserve.evaluation.client import bench
 from ragserve.evaluation.load import LoadReport, Outcome, Summary, replay
 from ragserve.evaluation.metrics import Interval, Ratio, contains_answer, paired_interval, paired_ratio
-from ragserve.evaluation.quality import Scores, answer_in_context, evaluate, facts_in_context, open_dataset
+from ragserve.evaluation.quality import (
+    Scores,
+    answer_in_context,
+    context_words,
+    evaluate,
+    facts_in_context,
+    open_dataset,
+)
 from ragserve.evaluation.questions import Question, read_questions
 
 __all__ = [
@@ -19,6 +26,7 @@ __all__ = [
     "bench",
     "burst",
     "contains_answer",
+    "context_words",
     "evaluate",
     "facts_in_context",
     "open_dataset",

@@ -9,12 +9,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from ragserve.compression import kept_text, whole
+from ragserve.compression import whole
 from ragserve.config import DEFAULT_EMBEDDER
 from ragserve.errors import UsageError
 from ragserve.evaluation.beir import CORPUS, Beir, read_beir
 from ragserve.evaluation.metrics import contains_answer, ndcg
 from ragserve.evaluation.questions import Question, read_questions
+from ragserve.pipeline.context.builder import NOTHING_FOUND
+from ragserve.pipeline.prompt import excerpts_of
 from ragserve.records import Answer, Progress, SearchMode, Source, no_progress
 
 if TYPE_CHECKING:
@@ -35,7 +37,8 @@ class Scores:
 
     `recall_at_k` is the share of relevant documents among the first `k` passages. `answer_in_context` and `accuracy`
     are the shares of questions with a right answer in what reached the model, and in what it wrote.
-    `facts_in_context` is the share of questions with `facts` for which every one of them reached the model.
+    `facts_in_context` is the share of questions with `facts` for which every one of them reached the model. `refused`
+    is the share that were told that nothing was found, and `context_words` counts the kept text and its labels.
     """
 
     questions: int
@@ -46,6 +49,8 @@ class Scores:
     accuracy: float | None = None
     prompt_tokens: float | None = None
     facts_in_context: float | None = None
+    refused: float | None = None
+    context_words: float | None = None
 
 
 def evaluate(
@@ -100,13 +105,19 @@ def answer_in_context(question: Question, sources: Sequence[Source]) -> bool:
 
 
 def facts_in_context(question: Question, sources: Sequence[Source], reply: str | None = None) -> bool:
-    """Whether each of the facts does, or stands in a `reply` that was given without the model."""
+    """Whether the words of each fact do, or stand in a `reply` that was given without the model."""
     shown = "\n".join([*_shown(sources), reply or ""])
     return all(contains_answer(shown, [fact]) for fact in question.facts)
 
 
+def context_words(sources: Sequence[Source]) -> int:
+    """Of the labels and the kept text, without the bars between cells."""
+    return sum(word != "|" for part in _shown(sources) for word in part.split())
+
+
 def _shown(sources: Sequence[Source]) -> list[str]:
-    return [part for source in sources for part in (source.label or source.title, kept_text(source))]
+    """As the model reads them: a fact may run on from one passage into the next."""
+    return [part for excerpt in excerpts_of(sources) for part in (excerpt.label, excerpt.text)]
 
 
 def _search(
@@ -158,6 +169,8 @@ def _with_contexts(scores: Scores, questions: Sequence[Question], contexts: Sequ
         scores,
         answer_in_context=_mean(answer_in_context(question, given[0]) for question, given in pairs if question.answers),
         facts_in_context=_mean(facts_in_context(question, *given) for question, given in pairs if question.facts),
+        refused=_mean(reply == NOTHING_FOUND for _, reply in contexts),
+        context_words=_mean(context_words(sources) for sources, _ in contexts),
     )
 
 

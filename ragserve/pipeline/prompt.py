@@ -1,7 +1,7 @@
 """Writes the messages that the model reads, and fits them to its window."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ragserve.compression import kept_text
 from ragserve.errors import UsageError
@@ -32,6 +32,25 @@ class Prompt:
     tokens: int = 0
 
 
+@dataclass(frozen=True)
+class Excerpt:
+    """Sources that the model reads as one, under the `number` of the first of them, which counts from 1."""
+
+    number: int
+    label: str
+    text: str
+
+
+def excerpts_of(sources: Sequence[Source]) -> list[Excerpt]:
+    excerpts: list[Excerpt] = []
+    for index, source in enumerate(sources):
+        if index and _continues(sources[index - 1], source):
+            excerpts[-1] = replace(excerpts[-1], text=f"{excerpts[-1].text}\n{kept_text(source)}")
+        else:
+            excerpts.append(Excerpt(index + 1, source.label or source.title, kept_text(source)))
+    return excerpts
+
+
 def instructions_for(kind: QuestionKind) -> str:
     return _INSTRUCTIONS_BY_KIND.get(kind, INSTRUCTIONS)
 
@@ -47,12 +66,7 @@ def write_messages(
 ) -> list[Message]:
     """What recurs comes first, so that its cached pages can be reused."""
     system = "\n\n".join(filter(None, [instructions, *(m.content for m in history if m.role == "system")]))
-    passages: list[str] = []
-    for index, source in enumerate(sources):
-        if index and _continues(sources[index - 1], source):
-            passages[-1] += f"\n{kept_text(source)}"
-        else:
-            passages.append(f"[{index + 1}] {_shown(source)}")
+    passages = [f"[{each.number}] {each.label}\n{each.text}" for each in excerpts_of(sources)]
     asked = "\n\n".join([*passages, f"Question: {question}"]) if sources else question
     turns = [*(message for message in history if message.role != "system"), Message("user", asked)]
     return [Message("system", system), *turns] if system else turns

@@ -9,8 +9,17 @@ import pytest
 from ragserve import RagPipeline
 from ragserve.config import Settings
 from ragserve.errors import UsageError
-from ragserve.evaluation import Question, Scores, answer_in_context, evaluate, open_dataset
+from ragserve.evaluation import (
+    Question,
+    Scores,
+    answer_in_context,
+    context_words,
+    evaluate,
+    facts_in_context,
+    open_dataset,
+)
 from ragserve.pipeline.context import Context
+from ragserve.pipeline.context.builder import NOTHING_FOUND
 from ragserve.records import Answer, Explanation, IngestReport, Skipped, Source, Timings, Usage
 
 LEAVE = Source("corpus.jsonl", 1, "Parental leave lasts sixteen weeks.", 1.0)
@@ -56,7 +65,7 @@ class Pipeline:
 
 def test_ranking_counts_documents_and_recall_counts_the_first_k_passages(dataset):
     scores = evaluate(dataset, partial(Pipeline, top_k=2), retrieval_only=True)
-    assert scores == Scores(2, 2, pytest.approx((1 + SECOND_NDCG) / 2), recall_at_k=0.5, answer_in_context=0.5)
+    assert scores == Scores(2, 2, pytest.approx((1 + SECOND_NDCG) / 2), 0.5, 0.5, refused=0, context_words=5)
     assert evaluate(dataset, partial(Pipeline, top_k=3), retrieval_only=True).recall_at_k == 0.75
 
 
@@ -83,7 +92,29 @@ def test_a_question_counts_only_if_all_of_its_facts_reach_the_model(tmp_path):
         {"question": "And that?", "history": [{"role": "user", "content": leave}], "facts": "sixteen weeks"},
     ]
     path.write_text("\n".join(map(json.dumps, lines)))
-    assert evaluate(path, Pipeline, retrieval_only=True) == Scores(3, 5, facts_in_context=pytest.approx(2 / 3))
+    assert evaluate(path, Pipeline, retrieval_only=True).facts_in_context == pytest.approx(2 / 3)
+
+
+def test_a_fact_is_matched_by_its_words_across_cells_and_passages():
+    parts = [
+        replace(LEAVE, text=text, label="Rates", document="d", position=n) for n, text in enumerate(["A | 1,200", "B"])
+    ]
+    sources = [replace(part, kept=((0, len(part.text)),)) for part in parts]
+    assert [facts_in_context(Question("?", facts=(fact,)), sources) for fact in ("a: 1200, b", "A 120")] == [
+        True,
+        False,
+    ]
+    assert context_words(sources) == 4
+
+
+def test_refusals_are_counted(tmp_path):
+    class Refusing(Pipeline):
+        def explain(self, question, history):
+            return Context(Explanation(), reply=NOTHING_FOUND) if "wear" in question else super().explain(question, ())
+
+    (tmp_path / "q.jsonl").write_text("\n".join(json.dumps({"question": each, "facts": "a"}) for each in RANKINGS))
+    scores = evaluate(tmp_path / "q.jsonl", Refusing, retrieval_only=True)
+    assert (scores.refused, scores.context_words) == (0.5, 2.5)
 
 
 def test_accuracy_judges_the_answer_and_not_its_sources(dataset):
@@ -95,7 +126,9 @@ def test_accuracy_judges_the_answer_and_not_its_sources(dataset):
 def test_a_file_of_questions_is_scored_on_the_users_index_and_by_those_with_answers(tmp_path):
     path, pipeline = tmp_path / "questions.jsonl", Pipeline()
     path.write_text('{"question": "What do visitors wear?", "answer": "badge"}\n"How long is parental leave?"\n')
-    assert evaluate(path, lambda: pipeline) == Scores(2, 5, answer_in_context=0, accuracy=1, prompt_tokens=24.5)
+    assert evaluate(path, lambda: pipeline) == Scores(
+        2, 5, answer_in_context=0, accuracy=1, prompt_tokens=24.5, refused=0, context_words=5
+    )
     assert pipeline.ingested == []
 
 
