@@ -1,171 +1,111 @@
-"""What the default context holds under a backlog, what it costs in tokens, and when nothing is found.
+"""What the default context holds and costs, when it warns, and when nothing is found. No generator is run.
 
-    python -m benchmarks questions DATA --indexes FOLDER [--only PART ...]
+    python -m benchmarks questions DATA --indexes FOLDER [--only PART ...] [--embedder NAME] [--scorer NAME] [--tuning]
 
-No generator is run. Each part reports on questions that were not used for tuning, unless its name says so.
+Each part reports on questions that were not used for tuning. Other models need a folder of indexes of their own.
 """
 
 import json
-import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from benchmarks.compression import MODEL, argument_parser, indexed
 from benchmarks.saved import load_results, save_results
-from harness.store import DEFAULT_BYTES
+from benchmarks.sets import OUTSIDE, Asked, argument_parser, asked, opened
 from ragserve import RagPipeline
-from ragserve.config import DEFAULT_EMBEDDER, MULTILINGUAL_EMBEDDER
-from ragserve.documents import Passage
-from ragserve.evaluation import Question, answer_in_context, facts_in_context, read_questions
-from ragserve.evaluation.beir import CORPUS, read_beir
+from ragserve.context import NOTHING_FOUND, Context
+from ragserve.evaluation import Question, answer_in_context, context_words, facts_in_context
+from ragserve.evaluation.beir import read_beir
 from ragserve.evaluation.metrics import ndcg
-from ragserve.pipeline.context import Context
-from ragserve.pipeline.prompt import instructions_for, write_messages
-from ragserve.records import no_progress
-from ragserve.retrieval import database
-from ragserve.retrieval.folder import DEFAULT_LAYOUT
-from ragserve.retrieval.partitions import PartitionFiles
-from ragserve.retrieval.writer import Document, Writer
+from ragserve.pipeline.prompt import INSTRUCTIONS, write_messages
 
-FIRM = Path(__file__).parent / "firm"
-TUNED, REPORTED = slice(0, None, 2), slice(1, None, 2)
-# nq-open is tuned on questions 500 to 799.
-UNTUNED = {"nq-open": slice(300), "scifact": REPORTED}
-UNRELATED_QUESTIONS = {10: 30, 100: 30, 1000: 100}  # By the documents in the index, for each of the two sets.
-LANGUAGE_QUESTIONS = {"xquad-de": slice(0, None, 4), "xquad-zh": slice(0, None, 4), "hotpotqa-100": slice(None)}
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+UNRELATED = {  # The documents, and whose questions they are asked.
+    "firm": "nq-open",
+    "manuals": "nq-open",
+    "contracts": "scifact",
+    "nq-open": "scifact",
+    "scifact": "nq-open",
+}
+UNRELATED_QUESTIONS = 40
+LANGUAGES = {"de-to-en": ("xquad-de", "xquad-en"), "zh-to-en": ("xquad-zh", "xquad-en")}
+LANGUAGES |= {"de": ("xquad-de", "xquad-de"), "zh": ("xquad-zh", "xquad-zh")}
 
 Result = dict[str, Any]
 
 
-def summary(rag: RagPipeline, questions: Sequence[Question], **settings: Any) -> Result:
+def summary(rag: RagPipeline, questions: Asked, is_enough: Callable[[Question, Context], bool]) -> Result:
     def prompt_tokens(question: Question, context: Context) -> int:
-        messages = write_messages(instructions_for(context.explanation.kind), (), context.sources, question.text)
-        return len(rag.parts.chat().encode(messages)) if context.sources else 0
+        return len(rag.parts.chat().encode(write_messages(INSTRUCTIONS, (), context, question.text)))
 
-    def is_enough(question: Question, context: Context) -> bool:
-        if question.facts:
-            return facts_in_context(question, context.sources, context.reply)
-        return answer_in_context(question, context.sources)
+    def share_warned(words: str, among: list[Context]) -> list[int]:
+        return [sum(words in " ".join(context.warnings) for context in among), len(among)]
 
-    pairs = [(question, rag.explain(question.text, history=question.history, **settings)) for question in questions]
+    pairs = [(question, rag.explain(question.text, history=question.history)) for question, _ in questions]
+    enough, lacking = ([c for question, c in pairs if is_enough(question, c) == wanted] for wanted in (True, False))
     return {
         "questions": len(pairs),
-        "in_context": sum(is_enough(*pair) for pair in pairs),
-        "prompt_tokens": round(fmean(prompt_tokens(*pair) for pair in pairs), 1),
-        "refused": sum(not context.sources and context.explanation.kind != "documents" for _, context in pairs),
-        "warned_of_weak_evidence": sum("is weak" in " ".join(context.warnings) for _, context in pairs),
+        "in_context": round(len(enough) / len(pairs), 3),
+        "words": round(fmean(context_words(context.sources) for _, context in pairs)),
+        "prompt_tokens": round(fmean(prompt_tokens(*pair) for pair in pairs)),
+        "refused": sum(context.reply == NOTHING_FOUND for _, context in pairs),
+        "called_weak_with_the_facts": share_warned("is weak", enough),
+        "called_weak_without_them": share_warned("is weak", lacking),
+        "told_of_an_absent_name_with_the_facts": share_warned("mentions", enough),
     }
 
 
-def firm(data: Path, indexes: Path) -> Result:
-    questions = read_questions(FIRM / "questions.jsonl")
-    with RagPipeline(index=indexes / "firm", model=MODEL) as rag:
-        rag.ingest(FIRM / "drive")
-        return {
-            "default": summary(rag, questions[REPORTED]),
-            "five_whole_passages": summary(rag, questions[REPORTED], top_k=5, keep=1),
-            "default_on_the_tuned_half": summary(rag, questions[TUNED]),
-        }
-
-
-def nq_open(data: Path, indexes: Path) -> Result:
-    with RagPipeline(index=indexed(data / "nq-open", indexes), model=MODEL) as rag:
-        return {"default": summary(rag, read_questions(data / "nq-open")[UNTUNED["nq-open"]])}
-
-
-def hotpotqa(data: Path, indexes: Path) -> Result:
-    questions = read_questions(data / "hotpotqa-100")
-    with RagPipeline(index=indexed(data / "hotpotqa-100", indexes), model=MODEL) as rag:
-        return {
-            f"{name}{half}": summary(rag, questions[part], **settings)
-            for name, settings in (("default", {}), ("five_whole_passages", {"top_k": 5, "keep": 1}))
-            for half, part in (("", REPORTED), ("_on_the_tuned_half", TUNED))
-        }
-
-
-def copy_records(index: Path, folder: Path, pages: set[int]) -> None:
-    """Makes an index of some of another's records, with the vectors that they already have."""
-    query = """SELECT page, title, text, vector FROM occurrences JOIN passages ON passages.id = occurrences.passage
-               JOIN vectors ON vectors.passage = passages.id ORDER BY position"""
-    with database.reading(index) as db:
-        rows = [row for row in db.execute(query) if row[0] in pages]
-    stored = {f"{title}\n{text}" if title else text: vector for _, title, text, vector in rows}
-    database.create(folder)
-    with database.writing(folder, DEFAULT_BYTES, no_progress) as db:
-        embed = lambda texts: database.unpack([stored[text] for text in texts])  # noqa: E731
-        writer = Writer(db, PartitionFiles(folder), DEFAULT_LAYOUT, embed, no_progress)
-        passages = [Passage(text, title, page) for page, title, text, _ in rows]
-        writer.put(passages, partial(Document, f"/{CORPUS}", b"", 0, name=CORPUS))
-
-
-def refusals(data: Path, indexes: Path) -> Result:
-    """Indexes of each set's first documents are asked the questions that they answer, and the other set's."""
-    sets = {name: read_beir(data / name) for name in UNTUNED}
-    results = {}
-    for name, other in (("nq-open", "scifact"), ("scifact", "nq-open")):
-        beir, own = sets[name], sets[name].questions[UNTUNED[name]]
-        ordered = list(dict.fromkeys([*(each for q in own for each in beir.grades[q.id]), *beir.document_ids]))
-        for size, count in UNRELATED_QUESTIONS.items():
-            held = set(ordered[:size])
-            asked = {
-                "answerable": [question for question in own if held.issuperset(beir.grades[question.id])],
-                "unrelated": sets[other].questions[UNTUNED[other]][-count:],
-            }
-            with tempfile.TemporaryDirectory() as folder:
-                pages = {page for page, each in enumerate(beir.document_ids, 1) if each in held}
-                copy_records(indexed(data / name, indexes), Path(folder), pages)
-                with RagPipeline(index=folder, model=MODEL) as rag:
-                    results[f"{size} of {name}"] = {
-                        kind: {"questions": len(each), "refused": sum(not rag.context(q.text) for q in each)}
-                        for kind, each in asked.items()
-                    }
-    return results
-
-
-def ranking(rag: RagPipeline, dataset: Path, part: slice) -> float:
-    beir = read_beir(dataset)
-    questions, gains = beir.questions[part], []
-    for question, sources in zip(questions, rag.search_many([q.text for q in questions], top_k=40), strict=True):
-        documents = dict.fromkeys(beir.document_ids[source.page - 1] for source in sources)
-        gains.append(ndcg(list(documents), beir.grades[question.id], 10))
-    return round(fmean(gains), 4)
-
-
-def scifact(data: Path, indexes: Path) -> Result:
-    with RagPipeline(index=indexed(data / "scifact", indexes)) as rag:
-        return {"ndcg_at_10": ranking(rag, data / "scifact", slice(None))}
-
-
-def languages(data: Path, indexes: Path) -> Result:
-    """What a multilingual embedder gains in other languages, and loses in English."""
-    results = {}
-    for name, part in LANGUAGE_QUESTIONS.items():
-        for label, embedder in (("default", DEFAULT_EMBEDDER), ("multilingual", MULTILINGUAL_EMBEDDER)):
-            with RagPipeline(index=indexes / f"{name}-{label}", embedder=embedder, model=MODEL) as rag:
-                warnings = rag.ingest(data / name / CORPUS).warnings
-                result = {"ndcg_at_10": ranking(rag, data / name, part), "ingest_warnings": len(warnings)}
-                if label == "multilingual" and name.startswith("xquad"):
-                    result["context"] = summary(rag, read_questions(data / name)[::16])
-                results[f"{name}, {label}"] = result
-    return results
-
-
-PARTS: dict[str, Callable[[Path, Path], Result]] = {
-    part.__name__: part for part in (firm, nq_open, hotpotqa, refusals, scifact, languages)
-}
+def holds_the_facts(question: Question, context: Context) -> bool:
+    if question.facts:
+        return facts_in_context(question, context.sources, context.reply)
+    return answer_in_context(question, context.sources)
 
 
 def main() -> None:
+    parts = [*OUTSIDE, "firm", "nq-open", "hotpotqa-100", *LANGUAGES, "unrelated", "scifact"]
     parser = argument_parser(__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--embedder")
+    parser.add_argument("--scorer")
+    parser.add_argument("--tuning", action="store_true", help="ask the questions that are for tuning, and save nothing")
     arguments = parser.parse_args()
-    for name in arguments.only:
-        result = PARTS[name](arguments.data, arguments.indexes)
-        save_results("questions", load_results("questions") | {name: result})
-        print(name, json.dumps(result), flush=True)
+    models = {name: getattr(arguments, name) for name in ("embedder", "scorer") if getattr(arguments, name)}
+    data, reported = arguments.data, not arguments.tuning
+    open_set = partial(opened, data=data, indexes=arguments.indexes, model=TOKENIZER, **models)
+
+    def refused(documents: str, other: str) -> list[int]:
+        questions = asked(other, data, reported)[-UNRELATED_QUESTIONS:]
+        with open_set(documents) as rag:
+            return [sum(not rag.context(question.text) for question, _ in questions), len(questions)]
+
+    def measure(part: str) -> Result:
+        if part == "unrelated":
+            return {
+                f"{other} asked of {documents}": refused(documents, other) for documents, other in UNRELATED.items()
+            }
+        name, documents = LANGUAGES.get(part, (part, part))
+        with open_set(documents) as rag:
+            if part not in (*LANGUAGES, "scifact"):
+                return summary(rag, asked(name, data, reported), holds_the_facts)
+            beir = read_beir(data / name)
+            ids = beir.document_ids  # A source's page is its record's number, in each language's corpus alike.
+            if part in LANGUAGES:
+                return summary(
+                    rag,
+                    asked(name, data, reported),
+                    lambda question, context: any(ids[s.page - 1] in beir.grades[question.id] for s in context.sources),
+                )
+            found = rag.search_many([question.text for question in beir.questions], top_k=40)
+            rankings = (list(dict.fromkeys(ids[source.page - 1] for source in sources)) for sources in found)
+            gains = [ndcg(own, beir.grades[q.id], 10) for q, own in zip(beir.questions, rankings, strict=True)]
+            return {"ndcg_at_10": round(fmean(gains), 4)}
+
+    for part in arguments.only:
+        result = measure(part)
+        if reported:
+            save_results("questions", load_results("questions") | {", ".join([part, *models.values()]): result})
+        print(part, json.dumps(result), flush=True)
 
 
 if __name__ == "__main__":

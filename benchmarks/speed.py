@@ -115,7 +115,7 @@ class Benchmark:
         """What ragserve sends its model without compression. The peers get it ready made, and do no retrieval."""
         with patch.dict(os.environ), RagPipeline(index=self.index, model=LARGE, keep=1, top_k=5) as rag:
             texts = [question.text for question in self.questions[:AT_ONCE]]
-            return {text: write_messages(INSTRUCTIONS, (), rag.context(text), text) for text in texts}
+            return {text: write_messages(INSTRUCTIONS, (), rag.explain(text), text) for text in texts}
 
 
 def ratios(rounds: list[dict[str, Row]]) -> dict[str, Any]:

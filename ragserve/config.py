@@ -28,8 +28,7 @@ from ragserve.units import TIB, parse_size
 
 log = logging.getLogger(__name__)
 
-DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
-MULTILINGUAL_EMBEDDER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+DEFAULT_EMBEDDER = "ibm-granite/granite-embedding-97m-multilingual-r2"
 ENVIRONMENT_PREFIX = "RAGSERVE_"
 MAX_TOP_K = 100
 MAX_TOKENS = 32_768

@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 SearchMode = Literal["hybrid", "dense", "keyword"]
 FinishReason = Literal["stop", "length"]
-QuestionKind = Literal["fact", "steps", "list", "comparison", "aggregate", "summary", "documents", "greeting", "chat"]
+QuestionKind = Literal["fact", "list", "aggregate", "summary", "rework", "documents", "greeting", "chat"]
 TextBlock = tuple[int, int, Literal["list", "table", "rows", "code"]]
 """A character range of a passage that is not prose. A `table` starts with its header, and `rows` have none."""
 ExtentKind = Literal["section", "list", "table"]

@@ -2,7 +2,10 @@
 
 import re
 import unicodedata
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
+
+import snowballstemmer
 
 Stems = frozenset[str]
 
@@ -33,13 +36,9 @@ _SPACED_CODE = re.compile(
     r"\b(?:([a-z]{1,4}) )?([a-z]{0,4}\d[^\W_]*+(?:[ -]\d[^\W_]*+){0,4})( (?-i:[A-Z]{2,3})\b)?", re.IGNORECASE
 )
 _SEPARATOR = re.compile(r"[-_./ ]")
-_ENDING = re.compile(r"(?<=...)(?:ies|ied|ing|ed|es|(?<!s)s|e|y)$")
-_STEM_CHARS = 6
 _CACHED_TEXTS = 64  # One question compares the same few passages again and again.
 _NAME_WORD = re.compile(r"[^\W_]+(?:[-./&'’][^\W_]+)*[+#]*")
-_COMMANDS = frozenset(  # They open a sentence, and are no part of a name that follows.
-    "ask call compare contact contrast describe email explain find give list see show summarise summarize".split()  # noqa: SIM905
-)
+_YEAR = re.compile(r"(?<!\d)(?:19|20)\d\d(?!\d)")
 _POSSESSIVE = re.compile(r"['’]s$")
 _SENTENCE_START = re.compile(r"(?:^|[.!?:]\s|\n)\W*\Z")
 
@@ -80,8 +79,10 @@ def words(text: str) -> list[str]:
 
 @lru_cache(maxsize=8192)
 def stem(word: str) -> str:
-    """A folded word's first letters stand for its inflections in most languages. Numbers and codes stay whole."""
-    return _ENDING.sub("", word)[:_STEM_CHARS] if word.isalpha() else word.lstrip("0") or word
+    """Of a folded word, by the rules for English, which leave most others alone. Numbers and codes stay whole."""
+    if not word.isalpha():
+        return word.lstrip("0") or word
+    return str(snowballstemmer.stemmer("english").stemWord(word))  # A stemmer has state, so threads cannot share one.
 
 
 @lru_cache(_CACHED_TEXTS)
@@ -111,22 +112,35 @@ def forget_texts() -> None:
         cached.cache_clear()
 
 
-def names(text: str) -> list[str]:
-    """Runs of capitalised words and codes, such as `Tom Okafor`, `Model 3` and `INV-42`, as they are written.
+def names(text: str, is_name: Callable[[str], bool] = lambda word: False) -> list[str]:
+    """Runs of capitalised words and codes, such as `Tom Okafor`, `Model 3` and `INV-42`, as written; and years.
 
-    A word by itself that opens a sentence has a capital anyway, and is not taken for a name.
+    `is_name` knows names in any case. A word that opens a sentence has a capital anyway, so that alone makes it none.
     """
     runs: list[tuple[int, int]] = []
     for match in _NAME_WORD.finditer(text):
         word = _POSSESSIVE.sub("", match[0])
-        joins = bool(runs) and text[runs[-1][1] : match.start()] == " "
+        joins = bool(runs) and text[runs[-1][1] : match.start()] == " " and not _YEAR.search(word)
         is_code = any(map(str.isdigit, word)) and (joins or any(map(str.isalpha, word)))
-        is_plain = word.lower() in FUNCTION_WORDS or (word.lower() in _COMMANDS and not joins)
-        if is_code or (word[0].isupper() and (not is_plain or (joins and len(word) == 1 and word != "I"))):
+        opens = word.istitle() and _SENTENCE_START.search(text, max(match.start() - 8, 0), match.start())
+        is_plain = FUNCTION_WORDS.issuperset(words(word)) and not (
+            joins and len(word) == 1 and word.isupper() and word != "I"
+        )
+        if is_code or (not is_plain and ((word[0].isupper() and not opens) or is_name(word))):
             runs.append((runs.pop()[0] if joins else match.start(), match.start() + len(word)))
+    found = (text[start:end] for start, end in runs)
+    return list(
+        dict.fromkeys([*(name for name in found if not re.fullmatch(r"\D{0,3}\d{4}", name)), *_YEAR.findall(text)])
+    )
 
-    def is_name(start: int, end: int) -> bool:
-        run = text[start:end]
-        return not (run.istitle() and run.isalpha() and _SENTENCE_START.search(text, max(start - 8, 0), start))
 
-    return list(dict.fromkeys(text[start:end] for start, end in runs if is_name(start, end)))
+def absent_names(wanted: Iterable[str], texts: Sequence[tuple[str, str]]) -> list[str]:
+    """Those of the names whose words stand together in no line of these texts, each of which has a label."""
+    lines = [f"{label} {line}" for label, text in texts for line in re.split(r"\n(?![a-z])", text)]
+    held = [{*words(line), *variants(line), *_YEAR.findall(line)} for line in lines]
+
+    def is_held(name: str) -> bool:
+        joined = "".join(own := words(name))
+        return any(joined in line or all(line & {word, f"{word}s"} for word in own) for line in held)
+
+    return [name for name in wanted if not is_held(name)]

@@ -92,7 +92,10 @@ def passages(sources: Sequence[Source]) -> str:
 
 
 def citations(answer: Answer) -> str:
-    lines = [f"  [{number}] {_place(source)}" for number, source in enumerate(answer.sources, 1)]
+    numbers: dict[str, list[str]] = {}
+    for number, source in enumerate(answer.sources, 1):
+        numbers.setdefault(_place(source), []).append(str(number))
+    lines = [f"  [{', '.join(own)}] {place}" for place, own in numbers.items()]
     return "\n".join(["\nSources:", *lines]) if lines else ""
 
 

@@ -1,125 +1,146 @@
-"""Judges which sentences are likeliest to hold the answer, and spends a token budget on them."""
+"""Judges passages and sentences against a question, on one scale for any scorer, and cuts passages down."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from functools import cached_property
+from statistics import fmean
 
-from ragserve.compression.candidates import Candidate, CountTokens, list_candidates
 from ragserve.compression.scorer import Scorer
-from ragserve.compression.sentences import Span
-from ragserve.compression.signals import SCORER_WEIGHT, WEIGHTS_ALONE, WEIGHTS_WITH_SCORER, Signals, measure
+from ragserve.compression.sentences import Sentence, Span, split_sentences
 from ragserve.records import Source
 from ragserve.slices import pause
+from ragserve.words import content_stems, held_stems
+
+CountTokens = Callable[[Sequence[str]], list[int]]
 
 KEEP_FLOOR = 0.25
-"""About the share of the retrieved tokens that a question about one fact needs."""
+"""About the share of five passages that a question about one fact needs."""
 
-# The scorer first reads this many times the budget, and goes on only if no logit there is convincing.
-_SHORTLIST_BUDGETS = 1.2
-_CONVINCING_LOGIT = 5.0
+# Each text answers its own question and has nothing to do with the next, which shows the range of a scorer's logits.
+PROBES = (
+    ("How long should pasta boil?", "Pasta should boil for about ten minutes in salted water."),
+    ("When is the deposit paid?", "The tenant pays the deposit two weeks before the lease begins."),
+    ("Which planet has the most moons?", "Saturn has more moons than any other planet."),
+    ("What does insulin do?", "Insulin is a hormone that lowers the level of glucose in the blood."),
+)
+_GERMAN_PROBE = "Welcher Himmelskörper hat die meisten Monde?"
+_PASSAGE_WEIGHT, _POSITION_WEIGHT = 0.4, 0.05
+_SURE = 0.8
+_NEEDLESS = 0.2  # A sentence is surely not needed if it is this far below the best.
 
 
 @dataclass(frozen=True)
 class Judged:
-    """`odds` is a logarithm, and compares only among sentences that all have a `logit`, or all lack one."""
+    """A sentence of the source at `rank`. `worth` is about its relevance."""
 
-    candidate: Candidate
-    odds: float
-    logit: float | None
+    rank: int
+    sentence: Sentence
+    worth: float
 
 
 class Compressor:
-    """Holds no state of its own. `count_tokens` counts in the generator's tokens."""
+    """Any thread may call it. `count_tokens` counts in the generator's tokens."""
 
     def __init__(self, scorer: Scorer, count_tokens: CountTokens) -> None:
         self._scorer = scorer
         self.count_tokens = count_tokens
 
-    def judge(
-        self, question: str, sources: Sequence[Source], keep: float = KEEP_FLOOR, *, score: bool = True
-    ) -> list[Judged]:
-        """Every sentence, the best for its tokens first. `keep` sizes the scorer's shortlist."""
-        candidates = list_candidates(sources, self.count_tokens)
-        if not candidates:
-            return []
-        signals = dict(zip(candidates, measure(question, sources, candidates), strict=True))
-        order, repeats = _split_repeats(sorted(candidates, key=lambda c: -_worth(signals[c], WEIGHTS_ALONE)))
-        logits = self._score(question, order, keep * _tokens(candidates)) if score else {}
-        scored = [
-            Judged(c, signals[c].weighed(WEIGHTS_WITH_SCORER) + SCORER_WEIGHT * logit, logit)
-            for c, logit in logits.items()
-        ]
-        scored.sort(key=lambda judged: signals[judged.candidate].length - judged.odds)
-        return scored + [Judged(c, signals[c].weighed(WEIGHTS_ALONE), None) for c in order[len(scored) :] + repeats]
+    def relevance(self, question: str, texts: Sequence[str]) -> list[float]:
+        """About 0 for an unrelated text and 1 for a plain answer. Empty if the scorer cannot read the script."""
+        logits = self._scorer([(question, text) for text in texts]) if texts else []
+        unrelated, answering = self._range if len(logits) else (0, 1)
+        return [(logit - unrelated) / (answering - unrelated) for logit in logits]
 
-    def compress(self, question: str, sources: Sequence[Source], keep: float, *, score: bool = True) -> list[Source]:
-        """The sources that keep anything, in their order, with `kept` set. With `score` off, no scorer is called."""
-        if keep >= 1:
-            return [whole(source) for source in sources if source.text]
-        return keep_share(sources, self.judge(question, sources, keep, score=score), keep)
+    def judge(self, question: str, sources: Sequence[Source], *, score: bool = True) -> list[Judged]:
+        """Every sentence, the best first. Without `score`, or a scorer that reads it, by the question's words."""
+        found = []
+        for rank, source in enumerate(sources):
+            pause()
+            found += [(rank, *each) for each in enumerate(split_sentences(source.text, source.blocks))]
+        texts = [standalone(sources[rank], sentence) for rank, _, sentence in found]
+        relevances = (self.relevance(question, texts) if score else []) or _overlaps(question, texts)
+        judged = []
+        for (rank, position, sentence), relevance in zip(found, relevances, strict=True):
+            # An answer tends to come early in a passage. The order of rows says nothing.
+            doubt = _PASSAGE_WEIGHT * rank / (rank + 2) + _POSITION_WEIGHT * math.log1p(
+                0 if sentence.header else position
+            )
+            judged.append(Judged(rank, sentence, relevance - doubt))
+        return sorted(judged, key=lambda each: -each.worth)
 
-    def _score(self, question: str, order: list[Candidate], budget: float) -> dict[Candidate, float]:
-        """Logits for a leading part of `order`: as little of it as finds an answer, or none in a foreign script."""
-        starts = accumulate((candidate.tokens for candidate in order[:-1]), initial=0)
-        shortlist = sum(start <= _SHORTLIST_BUDGETS * budget for start in starts)
-        logits: dict[Candidate, float] = {}
-        for part in filter(None, (order[:shortlist], order[shortlist:])):
-            scores = self._scorer([(question, candidate.standalone) for candidate in part])
-            logits.update(zip(part, scores, strict=False))
-            if len(scores) == 0 or max(scores) >= _CONVINCING_LOGIT:
-                break
-        return logits
+    def cut(self, question: str, source: Source) -> Source:
+        """Without what is surely not needed, if one sentence plainly answers. Otherwise whole.
+
+        The sentence after a needed one stays, as it may be the exception. So does the first, for its subject.
+        """
+        judged = self.judge(question, [source])
+        if not judged or judged[0].worth < _SURE:
+            return whole(source)
+        needed = {each.sentence for each in judged if each.worth > judged[0].worth - _NEEDLESS}
+        order = sorted((each.sentence for each in judged), key=lambda sentence: sentence.span)
+        return with_kept(source, (s.span for n, s in enumerate(order) if not n or needed & {s, order[n - 1]}))
+
+    def keep_share(self, question: str, sources: Sequence[Source], keep: float) -> list[Source]:
+        """The best sentences, which with their labels and table headers come to at most `keep` of all the tokens.
+
+        The very best is kept however long it is.
+        """
+        judged = self.judge(question, sources)
+        # A label is paid for like a header: once, by the first sentence under it.
+        needs = [{(each.rank, span) for span in (*each.sentence.spans, None)} for each in judged]
+        parts = list(set().union(*needs))
+        texts = [sources[rank].text[slice(*span)] if span else _label(sources[rank]) for rank, span in parts]
+        tokens = dict(zip(parts, self.count_tokens(texts), strict=True))
+        left_tokens, paid, chosen = keep * sum(tokens.values()), set[tuple[int, Span | None]](), list[Judged]()
+        for each, needed in zip(judged, needs, strict=True):
+            if (price := sum(tokens[part] for part in needed - paid)) <= left_tokens or not chosen:
+                left_tokens -= price
+                paid |= needed
+                chosen.append(each)
+        return holding(sources, chosen)
+
+    @cached_property
+    def reads_across_languages(self) -> bool:
+        return max(self.relevance(_GERMAN_PROBE, [PROBES[2][1]]), default=0) > 0.5
+
+    @cached_property
+    def _range(self) -> tuple[float, float]:
+        """The scorer's logits for an unrelated text and for a plain answer."""
+        questions, texts = zip(*PROBES, strict=True)
+        logits = self._scorer([*zip(questions[1:], texts, strict=False), *PROBES])
+        if not len(logits):
+            return -10.0, 10.0
+        unrelated = fmean(logits[: len(PROBES) - 1])
+        return unrelated, max(fmean(logits[len(PROBES) - 1 :]), unrelated + 1e-3)
 
 
-def _worth(signals: Signals, weights: Signals) -> float:
-    """Logarithm of a sentence's odds for each token that it costs."""
-    return signals.weighed(weights) - signals.length
+def standalone(source: Source, sentence: Sentence) -> str:
+    """The sentence after its label, and a row's cells after their names: so the scorer learns what they are about."""
+    text = source.text[slice(*sentence.span)]
+    if sentence.header:
+        header = source.text[slice(*sentence.header)]
+        if len(names := header.split(" | ")) == len(cells := text.split(" | ")):
+            text = ", ".join(f"{name}: {cell}" for name, cell in zip(names, cells, strict=True) if cell)
+        else:
+            text = f"{header}: {text}"
+    return f"{_label(source)}: {text}" if _label(source) else text
 
 
-def _split_repeats(order: list[Candidate]) -> tuple[list[Candidate], list[Candidate]]:
-    """The first of each sentence, and its copies under the same title, as two versions of a document give."""
-    firsts: dict[str, Candidate] = {}
-    repeats = [c for c in order if firsts.setdefault(c.standalone, c) is not c]
-    return list(firsts.values()), repeats
-
-
-def _tokens(candidates: Iterable[Candidate]) -> int:
-    """What these sentences cost, with each of their titles and headers once."""
-    distinct = set(candidates)
-    return sum(c.tokens for c in distinct) + sum(h.tokens for h in {h for c in distinct for h in c.headings})
-
-
-def keep_share(sources: Sequence[Source], judged: Sequence[Judged], keep: float) -> list[Source]:
-    """Kept sentences, titles and table headers come to at most `keep` of all the tokens.
-
-    A sentence is taken with its group or not at all, except that the best is kept however long it is, if need be alone.
-    """
-    order = [each.candidate for each in judged]
-    budget, chosen = keep * _tokens(order), set[Candidate]()
-    for candidate, group in zip(order, groups_of(order), strict=True):
-        pause()
-        if _tokens([*chosen, *group]) <= budget:
-            chosen.update(group)
-        elif not chosen:
-            chosen.add(candidate)
-    marked = (with_kept(source, spans_of(c for c in chosen if c.rank == rank)) for rank, source in enumerate(sources))
+def holding(sources: Sequence[Source], chosen: Sequence[Judged]) -> list[Source]:
+    """The sources that hold any of these sentences, in their order, with just those kept."""
+    marked = (
+        with_kept(source, (span for each in chosen if each.rank == rank for span in each.sentence.spans))
+        for rank, source in enumerate(sources)
+    )
     return [source for source in marked if source.kept]
 
 
-def groups_of(candidates: Sequence[Candidate]) -> list[list[Candidate]]:
-    """The group of each of a question's candidates."""
-    by_place = {(c.rank, c.position): c for c in candidates}
-    return [[by_place[c.rank, position] for position in c.group] for c in candidates]
-
-
-def spans_of(candidates: Iterable[Candidate]) -> list[Span]:
-    return [span for c in candidates for span in (c.span, c.header and c.header.span) if span]
-
-
 def with_kept(source: Source, spans: Iterable[Span]) -> Source:
-    """`source` with these ranges kept as well. Neighbours become one range, so their spacing survives."""
+    """`source` with just these ranges kept. Neighbours become one range, so their spacing survives."""
     kept: list[Span] = []
-    for start, end in sorted({*source.kept, *spans}):
+    for start, end in sorted(set(spans)):
         if kept and not source.text[kept[-1][1] : start].strip():
             start, end = kept[-1][0], max(end, kept.pop()[1])
         kept.append((start, end))
@@ -131,5 +152,17 @@ def whole(source: Source) -> Source:
 
 
 def kept_text(source: Source) -> str:
-    """What the prompt shows of a source, without its title. A new line starts wherever something was left out."""
+    """What the prompt shows of a source, without its label. A new line starts wherever something was left out."""
     return "\n".join(source.text[start:end] for start, end in source.kept)
+
+
+def _label(source: Source) -> str:
+    return source.label or source.title
+
+
+def _overlaps(question: str, texts: Sequence[str]) -> list[float]:
+    """The share of the question's words that each text holds. Those that few of the texts hold count for more."""
+    matches = [held_stems(text) & content_stems(question) for text in texts]
+    rarities = {stem: math.log1p(len(texts) / count) for stem, count in Counter(s for m in matches for s in m).items()}
+    total = math.fsum(rarities.values()) or 1.0
+    return [math.fsum(rarities[stem] for stem in match) / total for match in matches]

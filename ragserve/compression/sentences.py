@@ -7,16 +7,13 @@ from itertools import pairwise
 
 import sentencex
 
+from ragserve.documents.extents import LIST_ITEM
 from ragserve.records import TextBlock
 
 Span = tuple[int, int]
 
 _LINE = re.compile(r"[^\n]+\n?|\n")
 _TABLE_RULE = re.compile(r"[\s|:-]+")
-LIST_ITEM = re.compile(
-    r"^[ \t]*(?:[-*+•◦▪‣–☐☑☒]|(?:Step )?(?P<number>\d{1,3})[.):]|\(?(?:[a-z]|[ivx]+|\d+)\)|[a-z]\.)[ \t]|^\d{1,3}、",
-    re.MULTILINE,
-)
 _OWN_LINE = re.compile(r"^[ \t]*(?:#+|\d+(?:\.\d+)+\.?)[ \t]+(?![a-z])", re.MULTILINE)  # A heading or a clause.
 _LIST_NUMBER = re.compile(r"(?:Step )?(?:[\d.]+|[a-z])[.)]")
 _ORDINAL_END = re.compile(r"\b(?:[ai]m|beim|bis|das|de[mnrs]|die|vom|zu[mr]) \d{1,3}\.\s*\Z", re.IGNORECASE)
@@ -31,6 +28,10 @@ class Sentence:
 
     span: Span
     header: Span | None = None
+
+    @property
+    def spans(self) -> tuple[Span, ...]:
+        return (self.header, self.span) if self.header else (self.span,)
 
 
 def split_sentences(text: str, blocks: Sequence[TextBlock] = ()) -> list[Sentence]:

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 
 from ragserve.compression import whole
 from ragserve.config import DEFAULT_EMBEDDER
+from ragserve.context import NOTHING_FOUND
 from ragserve.errors import UsageError
 from ragserve.evaluation.beir import CORPUS, Beir, read_beir
 from ragserve.evaluation.metrics import contains_answer, ndcg
 from ragserve.evaluation.questions import Question, read_questions
-from ragserve.pipeline.context.builder import NOTHING_FOUND
 from ragserve.pipeline.prompt import excerpts_of
 from ragserve.records import Answer, Progress, SearchMode, Source, no_progress
 
@@ -64,7 +64,7 @@ def evaluate(
 ) -> Scores:
     """Scores the first `limit` questions of a BEIR folder, or of a file of questions against the user's index.
 
-    With `retrieval_only` no generator is loaded, and the context is the one that `ask` uses under a backlog.
+    With `retrieval_only` no generator is loaded, and the context is the one that `ask` uses.
     """
     if limit is not None and limit < 1:
         raise UsageError(f"the limit must be at least 1, not {limit}")

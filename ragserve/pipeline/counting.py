@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from ragserve.compression.candidates import CountTokens
+from ragserve.compression import CountTokens
 
 _PIECE_CHARS = 4096
 MOST_CHARS_PER_TOKEN = 10

@@ -4,30 +4,27 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ragserve.compression import Compressor, kept_text, whole, with_kept
-from ragserve.compression.candidates import Candidate, CountTokens, list_candidates
-from ragserve.compression.compressor import spans_of
+from ragserve.compression import Compressor, CountTokens, kept_text, whole
+from ragserve.compression.compressor import holding
+from ragserve.context import Context
+from ragserve.context.finding import path_of
 from ragserve.errors import UsageError
-from ragserve.pipeline.context import Context
-from ragserve.pipeline.context.labels import headings
 from ragserve.records import Source
 from ragserve.retrieval import IndexView
 
 _SHOWN_SENTENCES = 2
-_RIVAL_ODDS = 2.0  # A logarithm: a sentence this far below its passage's best is not shown.
-_READ_AT_ONCE = 8
-_IN_READING_ORDER = ("steps", "list", "summary", "aggregate")
+_NEARLY_BEST = 0.1  # A sentence this far below its passage's best is not shown.
+_READ_AT_ONCE, _PAGE_PASSAGES = 8, 100_000
+_IN_READING_ORDER = ("list", "summary", "aggregate")
 _MORE = "Some was left out to fit max_tokens"
 
 
 def with_matches(question: str, sources: Sequence[Source], compressor: Compressor, *, score: bool) -> list[Source]:
     """Each source with `kept` set to the sentences of it that best match the question."""
-    judged = compressor.judge(question, sources, 1.0, score=score)
-    marked = []
+    judged, marked = compressor.judge(question, sources, score=score), []
     for rank, source in enumerate(sources):
-        own = sorted((j for j in judged if j.candidate.rank == rank), key=lambda j: (j.logit is None, -j.odds))
-        best = [each.candidate for each in own[:_SHOWN_SENTENCES] if each.odds >= own[0].odds - _RIVAL_ODDS]
-        marked.append(with_kept(source, spans_of(best)))
+        own = [replace(each, rank=0) for each in judged if each.rank == rank][:_SHOWN_SENTENCES]
+        marked += holding([source], [each for each in own if each.worth >= own[0].worth - _NEARLY_BEST]) or [source]
     return marked
 
 
@@ -39,8 +36,7 @@ def written(sources: Sequence[Source], notes: Sequence[str] = ()) -> str:
             blocks[-1] += f"\n{kept_text(source)}"
         else:
             page = f"page {source.page}, " if source.page else ""
-            path = " > ".join([source.name, *headings(source)])
-            blocks.append(f"[{path} ({page}part {source.position})]\n{kept_text(source)}")
+            blocks.append(f"[{path_of(source)} ({page}part {source.position})]\n{kept_text(source)}")
     return "\n\n".join([*blocks, *(f"Note: {note}" for note in notes)])
 
 
@@ -52,16 +48,16 @@ def context_within(question: str, context: Context, compressor: Compressor, max_
         return replace(context, reply=text)
     if not sources:
         return replace(context, reply=_cut(text, count, max_tokens))
-    if context.explanation.kind in _IN_READING_ORDER:
-        order = list_candidates(sources, count)
-    else:
-        order = [each.candidate for each in compressor.judge(question, sources)]
-    order = [c for c in order if any(start < c.span[1] and c.span[0] < end for start, end in sources[c.rank].kept)]
+    is_in_order = context.explanation.kind in _IN_READING_ORDER
+    order = compressor.judge(question, sources, score=not is_in_order)
+    order = [each for each in order if any(a <= each.sentence.span[0] < b for a, b in sources[each.rank].kept)]
+    if is_in_order:
+        order.sort(key=lambda each: (each.rank, each.sentence.span))
     for notes in ((*context.warnings, _MORE), (_MORE,), ()):
-        if most := _most(len(order), lambda n: written(_holding(sources, order[:n]), notes), count, max_tokens):  # noqa: B023
-            kept = _holding(sources, order[:most])
+        if most := _most(len(order), lambda n: written(holding(sources, order[:n]), notes), count, max_tokens):  # noqa: B023
+            kept = tuple(holding(sources, order[:most]))
             return replace(context, sources=kept, reply=written(kept, notes))
-    kept = _holding(sources, order[:1])
+    kept = tuple(holding(sources, order[:1]))
     return replace(context, sources=kept, reply=_cut(written(kept), count, max_tokens))
 
 
@@ -72,12 +68,11 @@ def read_part(view: IndexView, name: str, part: int, page: int | None, count: Co
         raise UsageError(f"there is no document {name!r}; give a name as the list of documents or a search shows it")
     document = original.document
     if page is not None:
-        on_page = view.outline(document, 1, page)
-        if not on_page:
+        if not (on_page := view.outline(document, _PAGE_PASSAGES, page)):
             raise UsageError(
                 f"{name} has no text on page {page}; give a part, or leave both out to read from the start"
             )
-        part = min(entry.position for entry in on_page)
+        part = on_page[0].position
     sources: list[Source] = []
     tokens = 0
     while tokens <= max_tokens:
@@ -100,14 +95,6 @@ def read_part(view: IndexView, name: str, part: int, page: int | None, count: Co
 
 def _place(source: Source) -> tuple[str, str, int | None]:
     return source.document, source.title, source.page
-
-
-def _holding(sources: Sequence[Source], chosen: Sequence[Candidate]) -> tuple[Source, ...]:
-    marked = (
-        with_kept(replace(source, kept=()), spans_of(c for c in chosen if c.rank == rank))
-        for rank, source in enumerate(sources)
-    )
-    return tuple(source for source in marked if source.kept)
 
 
 def _most(limit: int, text_of: Callable[[int], str], count: CountTokens, max_tokens: int) -> int:

@@ -1,20 +1,18 @@
 """What can be had from the index and the helper models, without the generator. Any thread may call it."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from ragserve.compression import Compressor
 from ragserve.config import Settings
+from ragserve.context import NOTHING_FOUND, Context, ContextRequest
 from ragserve.errors import ModelError
-from ragserve.generation.protocol import estimate_tokens
 from ragserve.memory.shares import retrieving_bytes
 from ragserve.pipeline import excerpts
-from ragserve.pipeline.context import Context, Need
 from ragserve.pipeline.parts import Parts
 from ragserve.pipeline.request import Request
-from ragserve.records import SearchMode, Source
+from ragserve.records import Explanation, Query, SearchMode, Source
 from ragserve.retrieval import Entry
 from ragserve.retrieval.database import Vectors
 from ragserve.scope import EVERYTHING, Scope
@@ -60,10 +58,23 @@ class Lookups:
         request = Request(question, [], self.settings.for_question({"where": where}), scope)
         max_tokens = min(max_tokens, self._most_tokens)
         room_tokens = max(max_tokens - _NOTES_TOKENS, _LEAST_ROOM_TOKENS)
-        context = self.parts.builder().build(Need(request.searched, (), request.settings, room_tokens, scope))
+        context = self.parts.builder().build(ContextRequest(request.searched, (), request.settings, room_tokens, scope))
         warnings = tuple(warning.replace("raise max_context", "raise max_tokens") for warning in context.warnings)
         context = replace(context, warnings=warnings)
         return excerpts.context_within(request.searched, context, self.parts.compressor, max_tokens)
+
+    def matches(
+        self, question: str, max_tokens: int, mode: SearchMode, settings: Mapping[str, Any], scope: Scope
+    ) -> Context:
+        """A search's results, with their best sentences in at most `max_tokens` as the `reply`."""
+        request = Request(question, [], self.settings.for_question(settings), scope)
+        with self.parts.knowledge().view(scope) as view:
+            [found] = view.find([Query(request.searched, request.settings.top_k, request.settings.where, mode)])
+        sources = tuple(self.with_matches(question, found.sources, mode)) if found.is_related else ()
+        context = Context(Explanation(), sources, reply=None if sources else NOTHING_FOUND)
+        return excerpts.context_within(
+            request.searched, context, self.parts.compressor, min(max_tokens, self._most_tokens)
+        )
 
     def read(self, name: str, part: int, page: int | None, max_tokens: int, scope: Scope) -> str:
         with self.parts.knowledge().view(scope) as view:
@@ -79,8 +90,7 @@ class Lookups:
 
     def with_matches(self, question: str, sources: Sequence[Source], mode: SearchMode) -> list[Source]:
         """Marks each source's best sentences. A keyword search loads no model, and no search needs the network."""
-        searched = Request(question, [], self.settings, EVERYTHING).searched
-        compressor = Compressor(self.parts.score, estimate_tokens)
+        searched, compressor = Request(question, [], self.settings, EVERYTHING).searched, self.parts.compressor
         try:
             return excerpts.with_matches(searched, sources, compressor, score=mode != "keyword")
         except ModelError:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from ragserve.compression import Compressor, Scorer, load_scorer
 from ragserve.compression.scorer import work_bytes_of
 from ragserve.config import Settings
+from ragserve.context import ContextBuilder
 from ragserve.errors import BudgetError, CancelledError, GeneratorError, KnowledgeBaseError, RagserveError
 from ragserve.generation.protocol import Generator, estimate_tokens
 from ragserve.ingest import Editor
@@ -19,7 +20,6 @@ from ragserve.ingest.card import Card
 from ragserve.memory import heap
 from ragserve.memory.keeper import RamKeeper
 from ragserve.memory.shares import shares_for
-from ragserve.pipeline.context import ContextBuilder
 from ragserve.pipeline.profile_file import Subject, read_profile
 from ragserve.pipeline.retrieval_stage import RetrievalStage
 from ragserve.placement.budget import ceiling, host_memory, tune_threads

@@ -1,25 +1,25 @@
 """Writes the messages that the model reads, and fits them to its window."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from ragserve.compression import kept_text
+from ragserve.context import Context
 from ragserve.errors import UsageError
 from ragserve.generation.protocol import Generator
 from ragserve.pipeline.counting import counts_within
-from ragserve.records import Message, QuestionKind, Source
+from ragserve.records import Message, Source
 from ragserve.slices import pause
+from ragserve.words import absent_names, content_stems, names
 
-_GROUNDED = "using only the passages. If they do not say, say so."
-INSTRUCTIONS = f"Answer the question in one or two sentences, {_GROUNDED}"
-_INSTRUCTIONS_BY_KIND: dict[QuestionKind, str] = {
-    "steps": f"Answer the question with every step, in order, {_GROUNDED}",
-    "list": f"Answer all of the question, and leave out no item or part, {_GROUNDED}",
-    "comparison": f"Give the facts for each side, and then compare them, {_GROUNDED}",
-    "aggregate": f"Answer the question briefly, taking every row and figure into account and {_GROUNDED}",
-    "summary": "Summarise the passages, with the main point of each. Add nothing that they do not say.",
-}
-_FRAME_TOKENS = 96  # The instructions and the chat template.
+INSTRUCTIONS = (
+    "Answer the question in one or two sentences, using only the passages. If they do not say, say so. "
+    "Give steps, lists and summaries in full. Write in the language of the question."
+)
+_FRAME_TOKENS = 128  # The instructions, the chat template and a note of absent names.
+_COMPARED_CHARS = 2000
 
 
 @dataclass(frozen=True)
@@ -51,10 +51,6 @@ def excerpts_of(sources: Sequence[Source]) -> list[Excerpt]:
     return excerpts
 
 
-def instructions_for(kind: QuestionKind) -> str:
-    return _INSTRUCTIONS_BY_KIND.get(kind, INSTRUCTIONS)
-
-
 def room_for_passages(max_context: int, max_tokens: int, fixed_tokens: int, history_tokens: int) -> int:
     """What is left beside the answer, the question and the instructions. Earlier turns get up to a third of it."""
     room = _prompt_limit(max_context, max_tokens) - fixed_tokens - _FRAME_TOKENS
@@ -62,26 +58,51 @@ def room_for_passages(max_context: int, max_tokens: int, fixed_tokens: int, hist
 
 
 def write_messages(
-    instructions: str | None, history: Sequence[Message], sources: Sequence[Source], question: str
+    instructions: str | None, history: Sequence[Message], context: Context, question: str
 ) -> list[Message]:
-    """What recurs comes first, so that its cached pages can be reused."""
+    """What recurs comes first, so that its cached pages are reused: the instructions, and then the earlier turns.
+
+    The sources stand with the question that found them. So a request to rework an answer repeats its whole prompt.
+    """
     system = "\n\n".join(filter(None, [instructions, *(m.content for m in history if m.role == "system")]))
-    passages = [f"[{each.number}] {each.label}\n{each.text}" for each in excerpts_of(sources)]
-    asked = "\n\n".join([*passages, f"Question: {question}"]) if sources else question
-    turns = [*(message for message in history if message.role != "system"), Message("user", asked)]
+    turns = [*(message for message in history if message.role != "system"), Message("user", question)]
+    if context.sources:
+        asking = [index for index, turn in enumerate(turns) if turn.role == "user"]
+        at = asking[-1 - context.turns_back] if context.turns_back < len(asking) else asking[0]
+        excerpts = excerpts_of(context.sources)
+        parts = [f"[{each.number}] {each.label}\n{each.text}" for each in excerpts]
+        if context.absent:
+            absent = " or ".join(context.absent)
+            parts.append(f"The passages do not mention {absent}. Say so, and do not answer with facts about another.")
+        asked = Message("user", "\n\n".join([*parts, f"Question: {turns[at].content}"]))
+        turns = [*_still_true(turns[:at], turns[at].content, excerpts), asked, *turns[at + 1 :]]
     return [Message("system", system), *turns] if system else turns
+
+
+def _still_true(turns: Sequence[Message], question: str, excerpts: Sequence[Excerpt]) -> list[Message]:
+    """Without earlier answers to the same question whose names or figures the sources no longer have.
+
+    A model would sooner repeat itself than read a file that has changed since.
+    """
+    asked, shown, outdated = content_stems(question), [(each.label, each.text) for each in excerpts], set()
+    for index, (earlier, answer) in enumerate(pairwise(turns)):
+        said = content_stems(earlier.content[:_COMPARED_CHARS])
+        if (earlier.role, answer.role) == ("user", "assistant") and 2 * len(asked & said) > len(asked | said):
+            text = answer.content[:_COMPARED_CHARS]
+            outdated |= {index, index + 1} if absent_names([*names(text), *re.findall(r"\d+", text)], shown) else set()
+    return [turn for index, turn in enumerate(turns) if index not in outdated]
 
 
 def fit_prompt(
     generator: Generator,
     instructions: str | None,
     history: Sequence[Message],
-    sources: Sequence[Source],
+    context: Context,
     question: str,
     max_tokens: int,
 ) -> Prompt:
     """Drops the oldest turns while they take over a third, or else the lowest passages, until an answer has room."""
-    limit = _prompt_limit(generator.max_context, max_tokens)
+    limit, sources = _prompt_limit(generator.max_context, max_tokens), context.sources
     system = [message for message in history if message.role == "system"]
     turns = [message for message in history if message.role != "system"]
     turn_tokens = counts_within(generator.count_tokens, (turn.content for turn in reversed(turns)), limit)[::-1]
@@ -89,7 +110,7 @@ def fit_prompt(
     while True:
         pause()
         kept_turns, kept_sources = turns[len(turns) - len(turn_tokens) :], sources[: len(source_tokens)]
-        messages = write_messages(instructions, system + kept_turns, kept_sources, question)
+        messages = write_messages(instructions, system + kept_turns, replace(context, sources=kept_sources), question)
         excess = generator.prompt_tokens(messages) - limit
         if excess <= 0:
             break

@@ -12,13 +12,13 @@ from queue import SimpleQueue
 from typing import IO, Any, Self
 
 from ragserve.config import Settings
+from ragserve.context import Context
+from ragserve.context.finding import Subject, find
 from ragserve.errors import CancelledError, UsageError
 from ragserve.generation.protocol import GeneratorStatus
 from ragserve.ingest import Editor, SyncOptions, preview
 from ragserve.memory.heap import rss_bytes
 from ragserve.memory.shares import retrieving_bytes
-from ragserve.pipeline.context import Context
-from ragserve.pipeline.context.conversation import Conversation
 from ragserve.pipeline.lookups import Lookups
 from ragserve.pipeline.parts import Parts
 from ragserve.pipeline.request import History, Request, read_history
@@ -157,7 +157,7 @@ class RagPipeline:
         return self._search(requests, mode, _scope_in(overrides))
 
     def context(self, question: str, *, history: History = (), **overrides: Any) -> list[Source]:
-        """The passages that `ask` gives the model under a backlog, without loading the generator."""
+        """The passages that `ask` gives the model, without loading the generator."""
         return list(self.explain(question, history=history, **overrides).sources)
 
     def explain(self, question: str, *, history: History = (), **overrides: Any) -> Context:
@@ -167,7 +167,7 @@ class RagPipeline:
         window = running.generator.max_context if running else settings.max_context
         request = self._request(question, history, overrides)
         with self.memory.wait_for("answering", retrieving_bytes(window)):
-            return self.parts.builder().build(request.need(self.count_tokens, window, settings.system_prompt))
+            return self.parts.builder().build(request.for_context(self.count_tokens, window, settings.system_prompt))
 
     def count_tokens(self, texts: Sequence[str]) -> list[int]:
         return self.parts.count_tokens(texts)
@@ -262,12 +262,9 @@ class RagPipeline:
         if mode not in ("hybrid", "dense", "keyword"):
             raise UsageError(f"mode is {mode!r}; give hybrid, dense or keyword")
         with self.parts.knowledge().view(scope) as view:
-            queries = []
-            for request in requests:
-                where = request.settings.where
-                resolved = Conversation(view, where, request.history).resolve(request.searched)
-                text = request.searched if resolved.is_guess else resolved.text
-                queries.append(Query(text, request.settings.top_k, where, mode))
+            queries = [Query(each.searched, each.settings.top_k, each.settings.where, mode) for each in requests]
+            if history := next((request.history for request in requests), None):  # Only a lone search has one.
+                return [find(view, queries[0], Subject((), queries[0].text), history, queries[0].top_k).candidates]
             return [found.sources if found.is_related else [] for found in view.find(queries)]
 
 

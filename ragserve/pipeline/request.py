@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 
-from ragserve.compression.candidates import CountTokens
+from ragserve.compression import CountTokens
 from ragserve.config import QuestionSettings
+from ragserve.context import Context, ContextRequest
 from ragserve.errors import UsageError
 from ragserve.generation.protocol import Completion, OnText, unheard
 from ragserve.pipeline.citations import cite
-from ragserve.pipeline.context import Context, Need
 from ragserve.pipeline.counting import counts_within
 from ragserve.pipeline.prompt import Prompt, room_for_passages
 from ragserve.records import Answer, Message, Sampling, Source, Timings, Usage
@@ -67,7 +67,7 @@ class Request:
             len(self.question) > _LIGHT_CHARS or self.settings.top_k > _LIGHT_TOP_K or len(self.history) > _LIGHT_TURNS
         )
 
-    def need(self, count_tokens: CountTokens, max_context: int, system_prompt: str | None) -> Need:
+    def for_context(self, count_tokens: CountTokens, max_context: int, system_prompt: str | None) -> ContextRequest:
         """Refuses a question that cannot fit, before anything is searched for."""
         fixed = [self.question, system_prompt or "", *(turn.content for turn in self.history if turn.role == "system")]
         turns = [turn.content for turn in self.history if turn.role != "system"]
@@ -80,7 +80,7 @@ class Request:
         fixed_tokens, counts = sum(fixed_counts), counts_within(count_tokens, turns, max_context // 3)
         history_tokens = sum(counts) + _TURN_TOKENS * len(turns) if len(counts) == len(turns) else max_context
         room_tokens = room_for_passages(max_context, self.settings.reply_tokens, fixed_tokens, history_tokens)
-        return Need(self.searched, self.history, self.settings, room_tokens, self.scope)
+        return ContextRequest(self.searched, self.history, self.settings, room_tokens, self.scope)
 
     def emit(self, text: str) -> None:
         self.first_text_at = self.first_text_at or time.perf_counter()
@@ -115,7 +115,7 @@ class Request:
             warnings,
             usage,
             timings,
-            cite(text, sources),
+            cite(text, sources, context.is_name),
             explanation,
             completion.reasoning,
         )

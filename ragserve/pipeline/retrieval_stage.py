@@ -10,22 +10,21 @@ from concurrent.futures import Future
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ragserve.compression import KEEP_FLOOR, kept_text
+from ragserve.context import Context, ContextBuilder, ContextRequest
 from ragserve.errors import KnowledgeBaseError
 from ragserve.generation.protocol import Completion, Generator
-from ragserve.generation.scheduling.batching import choose_compression, search_batch
 from ragserve.memory import Account
 from ragserve.memory.shares import generating_bytes, retrieving_bytes
-from ragserve.pipeline.context import Context, ContextBuilder, Need
 from ragserve.pipeline.lanes import LIGHT_S, Job, Lanes
-from ragserve.pipeline.prompt import Prompt, fit_prompt, instructions_for
+from ragserve.pipeline.prompt import INSTRUCTIONS, Prompt, fit_prompt
 from ragserve.pipeline.request import Request
 from ragserve.placement.adaptation import Upstream
 from ragserve.placement.costs import RetrievalCosts
 from ragserve.records import Explanation, IndexShape
-from ragserve.retrieval import Findings, KnowledgeBase
+from ragserve.retrieval import KnowledgeBase
 from ragserve.threads import relay, settle
 
 log = logging.getLogger(__name__)
@@ -33,7 +32,6 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 Prepared = tuple[Context, Prompt]
 
-_UNCUT, _CUT = (1.0, False), (0.5, False)  # Shares of the relevant passages, which are scored already.
 _WEIGHT = 0.2
 _INDEX_CHECK_S = 2.0
 _LIGHT_TOKENS = 2000  # Retrieved, by a question that is twice the usual.
@@ -44,8 +42,7 @@ class _Question:
     """A request, and what the stage has worked out for it so far."""
 
     request: Request
-    need: Need | None = None
-    ahead: list[Findings] | None = None
+    need: ContextRequest | None = None
 
 
 class RetrievalStage:
@@ -59,7 +56,7 @@ class RetrievalStage:
         system_prompt: str | None,
         account: Account,
     ) -> None:
-        self.lanes = Lanes(account, self._next_batch)
+        self.lanes = Lanes(account)
         self.index_failure: str | None = None
         self._knowledge, self._builder, self._generator = knowledge, builder, generator
         self._system_prompt = system_prompt
@@ -92,6 +89,7 @@ class RetrievalStage:
     def step(self) -> bool:
         """Returns whether there may be more to do."""
         self._check_index()
+        self._publish()
         has_run = self.lanes.step()
         self._publish()
         return has_run
@@ -100,58 +98,32 @@ class RetrievalStage:
         """The messages that the model reads for this context."""
         if context.reply is not None:
             return Prompt([], (), ())
-        instructions = self._system_prompt or (instructions_for(context.explanation.kind) if request.retrieve else None)
+        instructions = self._system_prompt or (INSTRUCTIONS if request.retrieve else None)
         history, max_tokens = request.history, request.settings.reply_tokens
-        return fit_prompt(self._generator, instructions, history, context.sources, request.question, max_tokens)
+        return fit_prompt(self._generator, instructions, history, context, request.question, max_tokens)
 
     def _check(self, question: _Question) -> None:
         self._check_generator()
-        need = question.request.need(self._generator.count_tokens, self._generator.max_context, self._system_prompt)
+        need = question.request.for_context(
+            self._generator.count_tokens, self._generator.max_context, self._system_prompt
+        )
         question.need = need if question.request.retrieve else None
 
     def _check_generator(self) -> None:
         if failure := self._generator.failure():
             raise copy(failure)
 
-    def _next_batch(self, light: list[Job[Any]]) -> int:
-        self._publish()
-        fixed_s = self._costs.batch_s + self._missed_s()
-        size = search_batch(len(light), fixed_s, self._costs.question_s)
-        questions = [job.subject for job in light[:size] if isinstance(job.subject, _Question)]
-        self._search_ahead([question for question in questions if question.need and question.ahead is None])
-        return size
-
-    def _search_ahead(self, questions: list[_Question]) -> None:
-        started, work = time.perf_counter(), _stopwatch()
-        try:
-            found = self._builder.search_ahead([question.need for question in questions if question.need])
-        except Exception:  # Each question then searches for itself, and only a bad one fails.
-            found = []
-        if found:
-            hot_s = self._costs.search_s(len(found), self._index, self._index.size_bytes, 1.0)
-            self._costs = self._costs.slower(search=_smoothed(work() / hot_s))
-        for question in questions:
-            question.ahead, question.request.retrieve_s = found, time.perf_counter() - started
-
     def _prepare(self, question: _Question) -> Prepared:
         request, need, started, work = question.request, question.need, time.perf_counter(), _stopwatch()
-        request.wait_s = started - request.submitted_at - request.retrieve_s
-        context = self._builder.build(need, question.ahead or (), self._is_cheap) if need else Context(Explanation())
+        request.wait_s = started - request.submitted_at
+        context = self._builder.build(need) if need else Context(Explanation())
         if context.retrieved_tokens and context.explanation.kind == "fact" and not request.looks_heavy:
             expected_s = self._costs.score_s(context.retrieved_tokens, KEEP_FLOOR)
             self._costs = self._costs.slower(score=_smoothed(work() / expected_s))
         prompt = self.prompt_for(request, context)
         request.kept_tokens = sum(self._generator.count_tokens([kept_text(source) for source in prompt.sources]))
-        request.compress_s = time.perf_counter() - started
+        request.retrieve_s, request.compress_s = context.search_s, time.perf_counter() - started - context.search_s
         return context, prompt
-
-    def _is_cheap(self, tokens: int) -> bool:
-        """Whether reading passages of this many tokens uncut would hardly delay anyone."""
-        if (costs := self._generator.costs()) is None:
-            return True
-        status = self._generator.status()
-        others = self.backlog - 1 + status.waiting + status.running
-        return choose_compression((_UNCUT, _CUT), tokens, others, costs.passes, self._costs, costs.workload) == _UNCUT
 
     def _finish(self, request: Request, prepared: Prepared) -> int:
         self._publish(leaving=1)
@@ -173,14 +145,6 @@ class RetrievalStage:
             settle(request.future, error)
             return
         relay(generating, request.future, lambda completion: request.answer(context, prompt, completion))
-
-    def _missed_s(self) -> float:
-        """The time that one question spends reading partitions, which the others in its batch may share."""
-        if (costs := self._generator.costs()) is None:
-            return 0.0
-        placement, machine = costs.passes.placement, costs.passes.machine
-        cold_s = self._costs.search_s(1, self._index, placement.index_bytes, machine.disk_bytes_per_s)
-        return cold_s - self._costs.search_s(1, self._index, self._index.size_bytes, 1.0)
 
     def _check_index(self) -> None:
         if time.monotonic() - self._index_checked_at < _INDEX_CHECK_S:

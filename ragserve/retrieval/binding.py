@@ -1,6 +1,7 @@
 """Ties an index to the embedder that filled it, since vectors of two models cannot be compared."""
 
 import hashlib
+import math
 import re
 from functools import cached_property
 from pathlib import Path
@@ -8,7 +9,7 @@ from sqlite3 import Connection
 
 import numpy as np
 
-from ragserve.config import MULTILINGUAL_EMBEDDER
+from ragserve.config import DEFAULT_EMBEDDER
 from ragserve.errors import KnowledgeBaseError
 from ragserve.retrieval.database import Vectors, get_meta, pack, set_meta, unpack
 from ragserve.retrieval.embedder import Embedder, SentenceEmbedder
@@ -26,6 +27,7 @@ _UNRELATED = (
     "Who won the cup final?",
     "Insulin lowers the level of glucose in the blood.",
 )
+_NAME_ODDS = 0.5
 _RUNNING_WORD = re.compile(r"(?<![\w./@-])[^\W\d_]+(?![\w/@(=-]|\.\w)")
 _LEAST_SAMPLE_BYTES = 20
 _ONE_LANGUAGE_VOCABULARY = 70_000  # Multilingual models have 100,000 tokens or more.
@@ -40,6 +42,7 @@ class NamedEmbedder:
     def __init__(self, name: str, model: Embedder) -> None:
         self.name = name
         self.model = model
+        self._examples: dict[tuple[str, ...], Vectors] = {}
         passages = model.embed_passages([_PROBE, *_UNRELATED[1::2]])
         self._fingerprint = passages[0]
         self.id = hashlib.sha256(name.encode() + pack(self._fingerprint)).digest()[:8]
@@ -51,8 +54,30 @@ class NamedEmbedder:
 
     def knows(self, word: str) -> bool:
         """Whether the vocabulary holds the word whole, which a misspelling seldom is."""
-        tokens = self.model.tokenizer.encode(word, add_special_tokens=False).tokens
-        return len(tokens) == 1 and word in tokens[0].lower()
+        encode = self.model.tokenizer.encode
+        forms = (encode(f" {form}", add_special_tokens=False).tokens for form in (word.lower(), word.capitalize()))
+        return any(len(tokens) == 1 and word.lower() in tokens[0].lower() for tokens in forms)
+
+    def is_name(self, word: str) -> bool:
+        """Whether the word is usually written with a capital."""
+        return self.capital_odds(word) > _NAME_ODDS
+
+    def capital_odds(self, word: str) -> float:
+        """About the log-odds that the word has a capital in a text: a vocabulary lists its commonest tokens first.
+
+        They are 0 for every word if the vocabulary has no capitals.
+        """
+        lower, capital = (
+            sum(map(math.log1p, self.model.tokenizer.encode(f" {form}", add_special_tokens=False).ids))
+            for form in (word.lower(), word.capitalize())
+        )
+        return lower - capital
+
+    def examples(self, texts: tuple[str, ...]) -> Vectors:
+        """The vectors of fixed texts, which are embedded once."""
+        if texts not in self._examples:
+            self._examples[texts] = self.model.embed_queries(texts)
+        return self._examples[texts]
 
     def language_warning(self, text: str) -> str | None:
         """The cause and the cure, if the vocabulary can only spell the text out."""
@@ -70,7 +95,7 @@ class NamedEmbedder:
             return None
         return (
             f"the embedder {self.name} does not seem to know the language, so search finds little but exact words; "
-            f"run `ragserve reembed {MULTILINGUAL_EMBEDDER}`, or start a new index with that --embedder"
+            f"run `ragserve reembed {DEFAULT_EMBEDDER}`, or start a new index with that --embedder"
         )
 
     def bind(self, db: Connection, *, replace: bool = False) -> None:

@@ -96,6 +96,13 @@ class Catalogue:
         found = {term: [row[0] for row in db.execute(query, (quoted(term), *parameters))] for term in terms}
         return {term: rows for term, rows in found.items() if 0 < len(rows) <= _NAME_HOLDERS}
 
+    def opened_by(self, db: Connection, passages: Collection[int]) -> list[int]:
+        """The row numbers of the documents whose first passage is one of these."""
+        inside, parameters = self._fence.documents()
+        query = f"""SELECT id FROM occurrences CROSS JOIN documents ON id = document
+                    WHERE passage IN (SELECT value FROM json_each(?)) AND +position = 0 AND {inside}"""
+        return [row[0] for row in db.execute(query, (as_json(passages), *parameters))]
+
     def name_scores(self, db: Connection, rarities: Mapping[str, float]) -> dict[int, float]:
         """By row number, the rarity of the terms that a document's name holds, as far as they single it out."""
         scores: dict[int, float] = {}
@@ -136,10 +143,11 @@ class Catalogue:
         }
 
     def with_line(self, db: Connection, document: str, text: str, limit: int) -> list[Source]:
-        """The passages of a document in which a line starts with `text`."""
+        """The passages of a document in which a heading or a line starts with `text`."""
         inside, parameters = self._fence.documents()
         query = f"""SELECT {_COLUMNS} FROM {_OCCURRENCES} WHERE uid = ? AND {inside}
-                    AND instr(char(10) || lower(text), char(10) || lower(?)) ORDER BY position LIMIT ?"""
+                    AND instr(lower(replace(title, ' > ', char(10)) || char(10) || text), char(10) || lower(?))
+                    ORDER BY position LIMIT ?"""
         return [self._source(db, row) for row in db.execute(query, (document, *parameters, text, limit))]
 
     def read(self, db: Connection, document: str, positions: Iterable[int]) -> list[Source]:

@@ -16,6 +16,7 @@ from ragserve.retrieval.dense import Scores
 from ragserve.retrieval.fence import Fence
 from ragserve.retrieval.postings import FencedPostings, Postings
 from ragserve.retrieval.terms import respellings
+from ragserve.words import fold
 
 CANDIDATE_BUDGET = 5000
 _UBIQUITOUS = 0.1  # A common word in more than this share of the passages says too little to be looked up.
@@ -85,14 +86,20 @@ class KeywordIndex:
             either = " OR ".join(map(quoted, words))
             return any(self._postings.holders(db, either)) or any(db.execute(query, (either, *parameters)))
 
+        def is_spelt(word: str) -> bool:
+            """The index knows stems, and so finds words that no passage has."""
+            texts = "SELECT title || ' ' || text FROM passages WHERE id IN (SELECT value FROM json_each(?))"
+            found = db.execute(texts, (as_json(self.holders(db, word, _SPELLINGS_AT_ONCE)),))
+            return any(word in fold(row[0]) for row in found) or any(db.execute(query, (quoted(word), *parameters)))
+
         if any_known([word]):
             return None
         others = respellings(word)
         for group in (
             others[start : start + _SPELLINGS_AT_ONCE] for start in range(0, len(others), _SPELLINGS_AT_ONCE)
         ):
-            if any_known(group):
-                return next(other for other in group if any_known([other]))
+            if any_known(group) and (found := next(filter(is_spelt, group), None)):
+                return found
         return None
 
     def _look_up(self, db: Connection, term: str) -> _Term | None:

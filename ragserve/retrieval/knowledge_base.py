@@ -40,7 +40,7 @@ class KnowledgeBase:
                     self._searches.clear()
                 search = self._searches.pop(scope, None) or Search(db, self._dense[1], index.sources, scope)
                 self._searches = dict([*self._searches.items(), (scope, search)][-_READY_SCOPES:])
-            yield IndexView(db, f"{version} {scope.name}", search, cache(lambda: index.embedder(db)))
+            yield IndexView(db, search, cache(lambda: index.embedder(db)))
 
     def search(self, queries: Sequence[Query]) -> list[list[Source]]:
         """The whole index's best passages for each query. A hybrid query with nothing relevant gets none."""

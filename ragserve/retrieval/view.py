@@ -1,7 +1,8 @@
 """One version of the index as one scope sees it, with every read. It lasts as long as its snapshot."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from sqlite3 import Connection
 
@@ -9,72 +10,122 @@ from ragserve.documents import clean_text
 from ragserve.records import DocumentInfo, ExtentKind, Query, Source
 from ragserve.retrieval.binding import NamedEmbedder
 from ragserve.retrieval.catalogue import Entry, Outlined
+from ragserve.retrieval.database import Vectors, get_meta
+from ragserve.retrieval.dense import similarities
 from ragserve.retrieval.originals import Original
 from ragserve.retrieval.search import Ranking, Search
 from ragserve.retrieval.terms import content_terms, phrase_term
-from ragserve.words import FUNCTION_WORDS, fold, stem, words
+from ragserve.words import FUNCTION_WORDS, fold, names, words
 
 _RELATED_NEARNESS = 0.2
 _SPELT_WORD = re.compile(r"(?<![\w./@-])[^\W\d_]{5,24}(?![\w/@-]|\.\w)")
 _MOST_RESPELT = 12
-_MOST_WEIGHED = 64
+_MOST_NAMES = 32
+_FEW_HOLDERS, _COMMON_SHARE = 3, 0.02
+_ORDINARY_ODDS = -1.85
 _MOST_NAMED = 2000
 _ANYWHERE = range(2**62)
 
 
 @dataclass(frozen=True)
 class Findings:
-    """What a search of this `version` found for `text`, which is the query with its misspellings put right.
+    """`nearness` is that of the nearest passage, from 0 for unrelated texts to 1.
 
-    `nearness` is that of the nearest passage, from 0 for unrelated texts to 1. `is_related` is a first judgement, made
-    without the scorer: it errs towards yes.
+    `is_related` is a first judgement, made without the scorer: it errs towards yes.
     """
 
     query: Query
-    version: str
-    text: str
     sources: list[Source]
     nearness: float
     is_related: bool
 
 
 class IndexView:
-    """`version` names what it shows: two views with the same give the same results."""
+    """`search_s` is the time that its searches have taken."""
 
-    def __init__(self, db: Connection, version: str, search: Search, embedder: Callable[[], NamedEmbedder]) -> None:
-        self.version = version
+    def __init__(self, db: Connection, search: Search, embedder: Callable[[], NamedEmbedder]) -> None:
         self.documents, self.passages = search.catalogue.documents, search.keywords.passages
         self._db, self._catalogue, self._search, self.embedder = db, search.catalogue, search, embedder
+        self._vectors: dict[str, Vectors] = {}
+        self.search_s = 0.0
 
-    def find(self, queries: Sequence[Query], *, respell: bool = True) -> list[Findings]:
+    def find(self, queries: Sequence[Query]) -> list[Findings]:
         if not self.documents:
-            return [Findings(query, self.version, query.text, [], 0.0, False) for query in queries]
+            return [Findings(query, [], 0.0, False) for query in queries]
+        started = time.perf_counter()
         asked = [replace(query, text=clean_text(query.text)) for query in queries]
-        if respell:
-            asked = [replace(query, text=self._respelt(query)) for query in asked]
-        texts = list(dict.fromkeys(query.text for query in asked if query.mode != "keyword"))
-        vectors = dict(zip(texts, self.embedder().model.embed_queries(texts), strict=True)) if texts else {}
-        rankings = self._search.run(self._db, asked, vectors)
+        self._embed(query.text for query in asked if query.mode != "keyword")
+        rankings = self._search.run(self._db, asked, self._vectors)
+        self.search_s += time.perf_counter() - started
         return [self._judged(*each) for each in zip(queries, asked, rankings, strict=True)]
 
-    def rarities(self, text: str) -> dict[str, float]:
-        """The stems of the content words of `text`, each with how much it says of a passage to hold it."""
-        content = [word for word in dict.fromkeys(words(text)) if word not in FUNCTION_WORDS][:_MOST_WEIGHED]
-        return {stem(word): self._search.keywords.rarity(self._db, word) for word in content}
+    def nearest_example(self, text: str, examples: Mapping[str, Sequence[str]]) -> tuple[str, float]:
+        """The key of the example that is nearest to `text` in meaning, and how near it is."""
+        self._embed([text])
+        embedder = self.embedder()
+        best = {
+            key: float(similarities(embedder.examples(tuple(own)), self._vectors[text]).max())
+            for key, own in examples.items()
+        }
+        return max(best, key=best.__getitem__), embedder.nearness(max(best.values()))
 
-    def mentioning(self, text: str, where: str | None, limit: int, *, in_title: bool = False) -> list[Source]:
-        """The passages that hold these words side by side, or none if more than `limit` do."""
-        holders = self._search.keywords.holders(self._db, phrase_term(text), limit + 1, in_title=in_title)
+    def rarity(self, word: str) -> float:
+        """How much it says of a passage that it holds the word."""
+        return self._search.keywords.rarity(self._db, word)
+
+    def names(self, text: str) -> list[str]:
+        """The names, codes and years in `text`, in whatever case they are typed."""
+        return names(text, self.embedder().is_name)[:_MOST_NAMES]
+
+    def is_foreign(self, text: str) -> bool:
+        """Whether it seems to be in another language than the documents, which lack most of its words."""
+        said = list(dict.fromkeys(words(text)))[:_MOST_NAMES]
+        return 2 * sum(word in FUNCTION_WORDS or self.is_mentioned(word) for word in said) < len(said) > 2
+
+    def key_names(self, question: str) -> list[str]:
+        """What of those a question turns on: not capitalised words that are all over the documents.
+
+        A word that neither the documents nor the vocabulary has is a name too, unless it looks like an ordinary one.
+        """
+        embedder, common = self.embedder(), max(_FEW_HOLDERS, int(_COMMON_SHARE * self.passages))
+
+        def holders(word: str) -> int:
+            return len(self._search.keywords.holders(self._db, word, common + 1))
+
+        def is_name(word: str) -> bool:
+            if not word.isalpha() or not word.isascii() or embedder.is_name(word):
+                return embedder.is_name(word)
+            return not embedder.knows(fold(word)) and embedder.capital_odds(word) > _ORDINARY_ODDS and not holders(word)
+
+        def is_key(word: str) -> bool:
+            if not word.replace("-", "").isalpha():  # A year or a code, but not "14th".
+                return word.isdigit() or sum(map(str.isdigit, word)) > 2
+            return embedder.is_name(word) or holders(fold(word)) <= common
+
+        if self.is_foreign(question):  # Its language spells names in its own way, and may give every noun a capital.
+            return [name for name in names(question) if name.isdigit()]
+        found = (" ".join(filter(is_key, name.split())) for name in names(question, is_name)[:_MOST_NAMES])
+        return [name for name in found if len(name) > 2]
+
+    def mentioning(self, text: str, where: str | None, limit: int) -> list[Source]:
+        """The passages that hold these words side by side, or else whose titles do; if at most `limit` do."""
+        holders = self._search.keywords.holders(self._db, phrase_term(text), limit + 1)
+        if len(holders) > limit:
+            holders = self._search.keywords.holders(self._db, phrase_term(text), limit + 1, in_title=True)
         found = (self._catalogue.source_of(self._db, passage, where, (), {}) for passage in holders)
         return list(filter(None, found)) if len(holders) <= limit else []
 
     def is_mentioned(self, text: str) -> bool:
         return bool(self._search.keywords.holders(self._db, phrase_term(text), 1))
 
-    def named(self, text: str, where: str | None) -> list[Entry]:
-        """The documents whose names share a word with `text`. If they are many, those that share its rarest."""
-        groups = sorted(self._catalogue.named(self._db, content_terms(text)).values(), key=len)
-        rows = list(dict.fromkeys(row for group in groups for row in group))[:_MOST_NAMED]
+    def about(self, text: str, where: str | None, *, openings: bool) -> list[Entry]:
+        """The documents whose names hold these words side by side, or whose titles and openings do. None if many."""
+        term = phrase_term(text)
+        if openings:
+            holders = self._search.keywords.holders(self._db, term, _MOST_NAMED + 1)
+            rows = self._catalogue.opened_by(self._db, holders) if len(holders) <= _MOST_NAMED else []
+        else:
+            rows = self._catalogue.named(self._db, [term]).get(term, [])
         return self._catalogue.entries(self._db, where, _MOST_NAMED, rows) if rows else []
 
     def entries(self, where: str | None, limit: int) -> list[Entry]:
@@ -104,19 +155,31 @@ class IndexView:
         """Those of the positions that the document has, in order."""
         return self._catalogue.read(self._db, document, positions)
 
-    def language_warning(self, text: str) -> str | None:
-        return self.embedder().language_warning(text)
+    def warnings(self, question: str) -> list[str]:
+        """What is wrong with the index as a whole, for this question."""
+        language = self.embedder().language_warning(question)
+        unfinished = "The index is not complete yet: documents are still being read for the first time"
+        return [f"For this question {language}"] * bool(language) + [unfinished] * get_meta(
+            self._db, "unfinished_ingest", 0
+        )
 
-    def _respelt(self, query: Query) -> str:
-        """Replaces each word that is nowhere in the index, if a word one slip away is."""
+    def respelt(self, text: str) -> tuple[str, dict[str, str]]:
+        """`text` with each word replaced that is nowhere in the index, if one a slip away is; and those replacements.
+
+        A word that the embedder knows is no slip.
+        """
         spellings: dict[str, str] = {}
-        for word in list(dict.fromkeys(_SPELT_WORD.findall(query.text)))[:_MOST_RESPELT]:
+        for word in list(dict.fromkeys(_SPELT_WORD.findall(text)))[:_MOST_RESPELT]:
             folded = fold(word)
-            if not folded or folded in FUNCTION_WORDS or (query.mode != "keyword" and self.embedder().knows(folded)):
+            if not folded or folded in FUNCTION_WORDS or self.embedder().knows(word):
                 continue
             if better := self._search.keywords.respelt(self._db, folded):
                 spellings[word] = better.capitalize() if word[0].isupper() else better
-        return _SPELT_WORD.sub(lambda word: spellings.get(word[0], word[0]), query.text)
+        return _SPELT_WORD.sub(lambda word: spellings.get(word[0], word[0]), text), spellings
+
+    def _embed(self, texts: Iterable[str]) -> None:
+        if new := [text for text in dict.fromkeys(texts) if text not in self._vectors]:
+            self._vectors |= zip(new, self.embedder().model.embed_queries(new), strict=True)
 
     def _judged(self, query: Query, asked: Query, ranking: Ranking) -> Findings:
         """A query is unrelated if no passage is near it in meaning, and most of its words are nowhere in the index."""
@@ -125,4 +188,4 @@ class IndexView:
         if not is_related:
             terms = content_terms(asked.text)
             is_related = sum(bool(self._search.keywords.holders(self._db, term, 1)) for term in terms) >= len(terms) / 2
-        return Findings(query, self.version, asked.text, ranking.sources, nearness, is_related)
+        return Findings(query, ranking.sources, nearness, is_related)

@@ -8,6 +8,7 @@ import pytest
 
 from ragserve import RagPipeline
 from ragserve.config import Settings
+from ragserve.context import NOTHING_FOUND, Context
 from ragserve.errors import UsageError
 from ragserve.evaluation import (
     Question,
@@ -18,8 +19,6 @@ from ragserve.evaluation import (
     facts_in_context,
     open_dataset,
 )
-from ragserve.pipeline.context import Context
-from ragserve.pipeline.context.builder import NOTHING_FOUND
 from ragserve.records import Answer, Explanation, IngestReport, Skipped, Source, Timings, Usage
 
 LEAVE = Source("corpus.jsonl", 1, "Parental leave lasts sixteen weeks.", 1.0)

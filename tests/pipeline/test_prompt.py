@@ -3,9 +3,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from ragserve.context import Context
 from ragserve.errors import UsageError
-from ragserve.pipeline.prompt import fit_prompt, instructions_for, write_messages
-from ragserve.records import Source
+from ragserve.pipeline.prompt import fit_prompt, write_messages
+from ragserve.records import Explanation, Source
 
 WORDS = SimpleNamespace(
     max_context=100,
@@ -19,24 +20,26 @@ def passage(name, words):
     return Source(name, None, text, 1.0, "", ((0, len(text)),))
 
 
+def context(*sources):
+    return Context(Explanation(), sources)
+
+
 def test_whole_low_ranked_passages_are_dropped_reported_and_not_cited():
-    prompt = fit_prompt(WORDS, "Answer.", (), [passage(name, 30) for name in "abcde"], "Why?", max_tokens=20)
+    prompt = fit_prompt(WORDS, "Answer.", (), context(*(passage(name, 30) for name in "abcde")), "Why?", max_tokens=20)
     assert [source.source for source in prompt.sources] == ["a", "b"]
     assert prompt.messages[1].content.split().count("b") == 30 and " c " not in prompt.messages[1].content
     assert "3 of the lowest-ranked passages" in prompt.warnings[0]
 
 
-def test_only_a_question_about_a_fact_is_held_to_two_sentences():
-    kinds = ["fact", "steps", "list", "comparison", "aggregate", "summary"]
-    assert ["two sentences" in instructions_for(kind) for kind in kinds] == [True] + [False] * 5
-
-
 def test_passages_of_one_list_are_read_as_one_and_the_others_keep_their_numbers():
     places = [("a", "x", 3), ("b", "x", 4), ("c", "y", 5)]
     sources = [replace(passage(name, 1), label=f"{key}.md", document=key, position=at) for name, key, at in places]
-    assert write_messages(None, (), sources, "Why?")[0].content == "[1] x.md\na\nb\n\n[3] y.md\nc\n\nQuestion: Why?"
+    assert (
+        write_messages(None, (), context(*sources), "Why?")[0].content
+        == "[1] x.md\na\nb\n\n[3] y.md\nc\n\nQuestion: Why?"
+    )
 
 
 def test_a_passage_that_cannot_fit_alone_is_a_refusal_and_not_an_answer_from_nothing():
     with pytest.raises(UsageError, match="with its best passage"):
-        fit_prompt(WORDS, None, (), [passage("a", 90)], "Why?", max_tokens=20)
+        fit_prompt(WORDS, None, (), context(passage("a", 90)), "Why?", max_tokens=20)

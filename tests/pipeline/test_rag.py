@@ -67,7 +67,7 @@ def test_a_later_question_is_retrieved_while_an_earlier_one_generates_and_then_j
 def test_a_follow_up_finds_the_conversations_subject(rag):
     history = [{"role": "user", "content": "What is the hotel limit?"}, {"role": "assistant", "content": "140 euros."}]
     answer = rag.ask("How much is it?", history=history, max_tokens=1)
-    assert answer.sources[0].source.endswith("travel.md") and "hotel" in answer.explanation.searches[0]
+    assert answer.sources[0].source.endswith("travel.md") and "hotel" in " ".join(answer.explanation.searches)
     assert rag.search("How much is it?", history=history)[0].source.endswith("travel.md")
 
 

@@ -1,8 +1,8 @@
 import pytest
 
 from ragserve.config import QuestionSettings
+from ragserve.context import Context
 from ragserve.generation.protocol import Completion
-from ragserve.pipeline.context import Context
 from ragserve.pipeline.prompt import Prompt
 from ragserve.pipeline.request import Request
 from ragserve.records import Explanation

@@ -153,7 +153,7 @@ def test_batches_cover_every_row_within_the_budget(lengths, padded):
 
 
 def test_an_index_that_was_built_without_its_embedders_corpus_prompt_goes_on_without_it(tmp_path):
-    folder = shutil.copytree(fetch_helper(DEFAULT_EMBEDDER), tmp_path / "model", copy_function=os.symlink)
+    folder = shutil.copytree(fetch_helper(MINILM), tmp_path / "model", copy_function=os.symlink)
     (tmp_path / "a.txt").write_text("Parents get sixteen weeks.")
     Store.open(tmp_path / "old", embedder=str(folder), create=True).ingest([tmp_path / "a.txt"])
     (folder / "config_sentence_transformers.json").unlink()

@@ -216,9 +216,6 @@ def test_only_hybrid_search_over_everything_may_find_nothing_relevant(library):
         ("Part AB1234 is sold out.", "ab 1234"),
         ("Ring 020 7946 0018.", "02079460018"),
         ("Join the wi-fi.", "wifi"),
-        ("The maintenance is weekly.", "maintenence"),
-        ("The receipt is lost.", "reciept"),
-        ("Командировка оплачена.", "командировко"),
     ],
 )
 def test_a_word_is_found_as_people_type_it(library, text, question):
@@ -226,6 +223,18 @@ def test_a_word_is_found_as_people_type_it(library, text, question):
     library.write("2.txt", "Unrelated words.")
     library.ingest()
     assert library.texts(question, mode="keyword") == [text]
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("reciept", "receipt"), ("командировко", "командировка"), ("Martin", "Martina")],
+)
+def test_a_slip_is_respelt_only_for_a_caller_that_can_say_so(library, typed, meant):
+    library.write("1.txt", f"See {meant}.")
+    library.ingest()
+    assert library.texts(typed, mode="keyword") == []
+    with library.index.view(EVERYTHING) as view:
+        assert view.respelt(f"the {typed}") == (f"the {meant}", {typed: meant})
 
 
 @pytest.mark.parametrize("language", ["C", "C#", "C++", "F#"])

@@ -165,9 +165,10 @@ class Trial:
         values = self.values(draw)
         values |= {"text": values["word"], "queries": [Query(values["question"], mode=values["mode"])]}
         values |= {"limit": 20, "positions": [0, 1], "opening": "", "document": draw.choice(self.ids)}
+        values |= {"position": 0, "openings": draw.random() < 0.5, "examples": {"some": ("words",)}}
         parameters = list(inspect.signature(read).parameters.values())[1:]
-        arguments = [values[each.name] for each in parameters if each.default is each.empty]
-        first, second = self.on_both(lambda view: re.sub(f"{view.version}|0x\\w+", "", repr(read(view, *arguments))))
+        arguments = {each.name: values[each.name] for each in parameters if each.default is each.empty}
+        first, second = self.on_both(lambda view: re.sub(r"0x\w+", "", repr(read(view, **arguments))))
         assert without_rounding(first) == without_rounding(second), f"{read.__name__} {arguments}"
 
     def on_both(self, read):

@@ -7,13 +7,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ragserve.placement.costs import PassCosts, RetrievalCosts, Work
-from ragserve.placement.forecast import Workload
+from ragserve.placement.costs import PassCosts, Work
 
 _PATIENCE = 8.0  # A job is overtaken only by those that arrive within this many times its own service time.
 _SLICES, _SHORT_PROMPT_TOKENS, _SLICING_LOSS = (32, 64, 128, 256, 512), 128, 1.15
 _MOST_QUESTIONS = 32
-_LATENCY_FOR_QUALITY = 1.1
 
 
 @dataclass(frozen=True)
@@ -27,11 +25,6 @@ class Job:
 def due_at(arrived_at: float, tokens: float, costs: PassCosts) -> float:
     """The key that orders the backlog. Short jobs go first, and since the key is a time, none starves."""
     return arrived_at + _PATIENCE * tokens * costs.token_s
-
-
-def search_batch(waiting: int, fixed_s: float, question_s: float) -> int:
-    """Larger batches share the fixed cost, and smaller ones let their first questions move on sooner."""
-    return max(1, min(round(math.sqrt(2 * waiting * fixed_s / question_s)), waiting, _MOST_QUESTIONS))
 
 
 def prefill_budget(jobs: Sequence[Job], upstream: int, room: int, costs: PassCosts) -> int:
@@ -85,28 +78,3 @@ def guess_gain_s(chance: float, work: Work, requests: int, prefill_waits: bool, 
     if prefill_waits:
         token_s = max(token_s, costs.token_s)
     return chance * pass_s - (1 - chance) * requests * token_s
-
-
-def choose_compression(
-    choices: Sequence[tuple[float, bool]],
-    retrieved_tokens: int,
-    others: int,
-    costs: PassCosts,
-    retrieval: RetrievalCosts,
-    workload: Workload,
-) -> tuple[float, bool]:
-    """The first of `choices` (share kept, whether to score; the most faithful first) that is nearly the quickest.
-
-    Whatever time this request takes from the machine, each of the `others` in the backlog waits too.
-    """
-
-    def latency_s(keep: float, score: bool) -> float:
-        tokens = keep * retrieved_tokens
-        chunks = math.ceil(max(tokens, 1) / costs.placement.pass_tokens)
-        prefill_s = chunks * costs.pass_s(Work(tokens / chunks, 1, tokens, tokens * tokens / chunks))
-        decode_s = workload.output_tokens * costs.pass_s(Work(1, 1, tokens, tokens))
-        score_s = score * retrieval.score_s(retrieved_tokens, keep)
-        return score_s + prefill_s + decode_s + others * (score_s + tokens * costs.token_s)
-
-    latencies = [latency_s(*choice) for choice in choices]
-    return next(c for c, s in zip(choices, latencies, strict=True) if s <= _LATENCY_FOR_QUALITY * min(latencies))

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from ragserve.config import MAX_TOKENS, suggestion, validated
+from ragserve.config import MAX_TOKENS, MAX_TOP_K, suggestion, validated
 from ragserve.errors import UsageError
 from ragserve.pipeline.excerpts import written
 from ragserve.pipeline.lookups import Lookups
+from ragserve.records import SearchMode
 from ragserve.server.answers import Answers, Question
 from ragserve.server.http.keys import Caller
 from ragserve.server.question_log import QuestionLog
@@ -38,11 +39,13 @@ class _Arguments(BaseModel):
 
 class Search(_Arguments):
     """Find the sentences of the user's documents that are relevant to a question, each under its document and part.
-    It is quick, and runs no language model. Ask a whole question, not keywords."""
+    It is quick, and runs no language model. Ask a whole question, or set mode to keyword."""
 
     query: Text = Field(min_length=1)
     max_tokens: int = Field(1000, ge=16, le=MAX_TOKENS, description="The most tokens to return")
     where: Where = None
+    mode: SearchMode = Field("hybrid", description="keyword finds exact words, and dense finds meaning alone")
+    top_k: int | None = Field(None, ge=1, le=MAX_TOP_K, description="Match this many passages, to find every mention")
 
 
 class Read(_Arguments):
@@ -86,7 +89,11 @@ class Tools:
         return await run(self, validated(takes, {key: value for key, value in arguments.items() if value is not None}))
 
     async def search(self, given: Search) -> str:
-        context = await self._look_up(Lookups.context, given.query, given.max_tokens, given.where)
+        if given.mode == "hybrid" and given.top_k is None:
+            context = await self._look_up(Lookups.context, given.query, given.max_tokens, given.where)
+        else:
+            overrides = given.model_dump(include={"where", "top_k"}, exclude_none=True)
+            context = await self._look_up(Lookups.matches, given.query, given.max_tokens, given.mode, overrides)
         self.log.note(self.caller.name, given.query, "searched", context.sources)
         return context.reply or ""
 

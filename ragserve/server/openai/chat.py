@@ -25,7 +25,7 @@ from ragserve.server.openai.chat_schema import (
     ReasonedReply,
     Reply,
 )
-from ragserve.server.openai.chat_sources import Links, source_list, without_source_list
+from ragserve.server.openai.chat_sources import Links, ending_of, without_ending
 
 RAG_MODEL = "ragserve"
 
@@ -52,11 +52,13 @@ class ChatRoutes:
         body = await read_json(request, ChatRequest)
         model = self._card(body.model).id
         *history, last = body.turns()
-        lists_sources = model == SOURCES_MODEL and not _FRONT_ENDS_TASK.match(last.content)
-        history = [without_source_list(turn) for turn in history] if lists_sources else history
-        ending = partial(source_list, link=self._links.for_request(request)) if lists_sources else lambda answer: ""
+        # A front end parses the reply to a task of its own, so nothing is added to that.
+        is_for_reading = model in (RAG_MODEL, SOURCES_MODEL) and not _FRONT_ENDS_TASK.match(last.content)
+        history = [without_ending(turn) for turn in history] if is_for_reading else history
+        link = self._links.for_request(request) if model == SOURCES_MODEL else None
+        ending = partial(ending_of, link=link) if is_for_reading else lambda answer: ""
         question = Question(
-            caller_of(request), last.content, history, body.overrides(), retrieve=lists_sources or model == RAG_MODEL
+            caller_of(request), last.content, history, body.overrides(), retrieve=is_for_reading or model == RAG_MODEL
         )
         head: dict[str, Any] = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         if body.stream:

@@ -35,13 +35,14 @@ class Links:
         return link
 
 
-def source_list(answer: Answer, link: Callable[[Source], str]) -> str:
-    """One line for each page of a document, with the numbers under which the model read its passages."""
+def ending_of(answer: Answer, link: Callable[[Source], str] | None) -> str:
+    """The warnings. With `link`, then a line for each page of a document, with the numbers that the model saw."""
     numbers: dict[str, list[str]] = {}
     for number, source in enumerate(answer.sources, 1):
-        page = f", page {source.page}" if source.page else ""
-        place = f"[{_as_text(source.name or PurePath(source.source).name)}{page}]({link(source)})"
-        numbers.setdefault(place, []).append(str(number))
+        if link:
+            page = f", page {source.page}" if source.page else ""
+            place = f"[{_as_text(source.name or PurePath(source.source).name)}{page}]({link(source)})"
+            numbers.setdefault(place, []).append(str(number))
     lines = [f"\n- {place} ({', '.join(own)})" for place, own in numbers.items()]
     if len(lines) > _MOST_LISTED:
         lines[_MOST_LISTED:] = [f"\n- and {len(lines) - _MOST_LISTED} more"]
@@ -51,8 +52,8 @@ def source_list(answer: Answer, link: Callable[[Source], str]) -> str:
     return f"\n```{ending}" if ending and is_in_code else ending
 
 
-def without_source_list(turn: Message) -> Message:
-    """A model that reads such lists in its earlier answers soon writes its own."""
+def without_ending(turn: Message) -> Message:
+    """A model that reads such endings in its earlier answers soon writes its own."""
     if turn.role != "assistant":
         return turn
     blocks = turn.content.rstrip().split("\n\n")

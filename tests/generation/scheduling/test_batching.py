@@ -5,15 +5,13 @@ from statistics import fmean
 import pytest
 
 from ragserve.evaluation import poisson
-from ragserve.generation.scheduling.batching import Job, choose_compression, guess_gain_s, prefill_budget, search_batch
-from ragserve.placement.costs import PassCosts, RetrievalCosts, Work
+from ragserve.generation.scheduling.batching import Job, guess_gain_s, prefill_budget
+from ragserve.placement.costs import PassCosts, Work
 from ragserve.placement.forecast import Workload
 from ragserve.placement.layout import ExpertShape, Tuning
 from ragserve.profiler.simulation import simulate
 from ragserve.units import MIB
 from tests.placement.shapes import MODEL, invented, on_cpu, on_gpu
-
-CHOICES = ((1.0, False), (0.5, False), (0.25, True))
 
 
 def costs_of(planner):
@@ -50,24 +48,6 @@ def test_with_experts_a_prompt_goes_whole_and_waits_only_for_answers_that_end_so
 def test_guesses_are_long_when_the_pass_waits_on_weights_and_none_when_compute_is_the_limit():
     assert guess_gain_s(0.03, Work(100, 100), 16, False, TRANSFER_BOUND) > 0
     assert guess_gain_s(0.4, Work(16, 16), 16, False, COMPUTE_BOUND) < 0
-
-
-def test_searches_are_batched_as_far_as_their_fixed_cost_repays():
-    assert [search_batch(waiting, 0.1, 0.01) for waiting in (1, 8, 40)] == [1, 8, 28]
-    assert search_batch(8, 0.001, 0.1) == 1
-
-
-@pytest.mark.parametrize(
-    ("costs", "others", "expected"),
-    [
-        (FAST, 0, (1.0, False)),
-        (TRANSFER_BOUND, 0, (1.0, False)),
-        (FAST, 60, (0.5, False)),
-        (COMPUTE_BOUND, 0, (0.25, True)),
-    ],
-)
-def test_context_is_cut_only_where_it_costs_latency_and_scored_only_where_that_pays(costs, others, expected):
-    assert choose_compression(CHOICES, 600, others, costs, RetrievalCosts(), Workload()) == expected
 
 
 def test_short_jobs_go_first():

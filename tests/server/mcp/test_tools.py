@@ -1,6 +1,7 @@
 """The oracle is the official client, over each transport, with a key that opens one folder of two."""
 
 import asyncio
+import json
 import os
 import re
 import sys
@@ -14,6 +15,7 @@ from mcp.client.streamable_http import streamable_http_client
 from ragserve import RagPipeline
 from ragserve.pipeline.lookups import Lookups
 from ragserve.scope import EVERYTHING
+from tests.server.modelless import modelless, write_files
 from tests.server.office import KEY, RULES
 
 HEADERS = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
@@ -88,6 +90,25 @@ def test_search_keeps_to_its_budget_and_spends_it_on_the_answer(office, max_toke
     assert max(office.pipeline.count_tokens([fact, summary])) <= max_tokens
     assert "blue tin" in fact or max_tokens == 16
     assert office.pipeline.count_tokens([summary])[0] > max_tokens / 2
+
+
+def test_search_takes_a_mode_and_top_k(office):
+    found = call(office, "search", query="swept", mode="keyword", top_k=20)
+    assert found.count("is swept daily") == len(RULES) - 1
+    assert call(office, "search", query="swept", mode="dense", top_k=2).count("[rules.md") == 2
+
+
+def test_reading_a_page_starts_at_its_top(tmp_path):
+    pages = ["A cover.", " ".join(f"Line {number} of the second page." for number in range(80))]
+    write_files(tmp_path / "docs", {"book.jsonl": "\n".join(json.dumps({"text": page}) for page in pages)})
+    with modelless(tmp_path / "index", tmp_path / "docs") as client:
+        assert "\nLine 0 of" in client.pipeline.lookups.read("book.jsonl", 0, 2, 200, EVERYTHING)
+
+
+def test_a_caveat_is_in_the_text_that_any_openai_client_shows(office):
+    body = {"model": "ragserve", "messages": [{"role": "user", "content": "How long is parental leave at Nike?"}]}
+    reply = office.post("/v1/chat/completions", body, HEADERS).json
+    assert reply["choices"][0]["message"]["content"].endswith("\n\nNote: No passage that the model saw mentions Nike")
 
 
 def test_reading_on_from_each_note_gives_the_whole_document_once(office):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from ragserve.records import Answer, Message, Source, Timings, Usage
-from ragserve.server.openai.chat_sources import source_list, without_source_list
+from ragserve.server.openai.chat_sources import ending_of, without_ending
 from tests.server.openai.test_chat import chat, user
 
 MODEL = "ragserve-sources"
@@ -16,7 +16,7 @@ ANSWER = Answer("Yes.", (SOURCE,), "stop", (), Usage(0, 0, 0, 0, 0), Timings(0, 
 
 def listed(**changes):
     answer = replace(ANSWER, **changes)
-    return answer.text + source_list(answer, lambda source: f"http://localhost/{source.document}")
+    return answer.text + ending_of(answer, lambda source: f"http://localhost/{source.document}")
 
 
 def test_passages_of_one_page_share_a_line_and_warnings_come_first():
@@ -25,7 +25,12 @@ def test_passages_of_one_page_share_a_line_and_warnings_come_first():
         "Yes.\n\nNote: The evidence is weak\n\nSources:\n\n"
         "- [a.pdf, page 3](http://localhost/id) (1, 3)\n- [a.pdf](http://localhost/id) (2)"
     )
-    assert without_source_list(Message("assistant", text)).content == listed(sources=()) == "Yes."
+    assert without_ending(Message("assistant", text)).content == listed(sources=()) == "Yes."
+
+
+def test_without_links_the_warnings_still_end_the_text():
+    assert ending_of(replace(ANSWER, warnings=("No *x*",)), None) == "\n\nNote: No \\*x\\*"
+    assert ending_of(ANSWER, None) == ""
 
 
 @settings(max_examples=150)

@@ -8,7 +8,7 @@ from sentence_transformers import SentenceTransformer
 from ragserve.config import DEFAULT_EMBEDDER
 from tests.server.office import KEY
 
-TEXTS = [f"Depot {number} stores rope." for number in range(40)] + ["鑫 😊", "word " * 400]
+TEXTS = [f"Depot {number} stores rope." for number in range(40)] + ["鑫 😊", "word " * 600]
 
 
 def embed(office, **parameters):
@@ -17,12 +17,14 @@ def embed(office, **parameters):
 
 
 def test_vectors_are_the_models_own_in_either_encoding(office):
-    expected = SentenceTransformer(DEFAULT_EMBEDDER, device="cpu").encode(TEXTS)
+    oracle = SentenceTransformer(DEFAULT_EMBEDDER, device="cpu", model_kwargs={"dtype": "float32"})
+    oracle.max_seq_length = 512
+    expected = oracle.encode(TEXTS)
     for options in ({}, {"encoding_format": "float", "model": DEFAULT_EMBEDDER, "dimensions": 384}):
         reply = embed(office, input=TEXTS, **options)
         assert [each.index for each in reply.data] == list(range(len(TEXTS)))
         assert (np.array([each.embedding for each in reply.data]) * expected).sum(1).min() > 0.999
-        assert reply.warnings == ["1 of the texts went on past the 256 tokens that the embedder reads"]
+        assert reply.warnings == ["1 of the texts went on past the 512 tokens that the embedder reads"]
     assert embed(office).usage.total_tokens == 3
 
 

@@ -1,0 +1,175 @@
+"""The one way from a question to its context: find, rank, choose, and say what is missing.
+
+Stored structure and scores decide. Nothing here depends on the load, so a question always gets the same.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from ragserve.compression import Compressor, kept_text, whole
+from ragserve.config import QuestionSettings
+from ragserve.context import reading
+from ragserve.context.choosing import Selection, choose
+from ragserve.context.finding import earlier_questions, find, key_of, subject_of
+from ragserve.context.places import Place, listing, place_of
+from ragserve.context.ranking import PLAIN, Ranked, rank, spread
+from ragserve.records import Explanation, Message, Query, Source
+from ragserve.retrieval import IndexView, KnowledgeBase
+from ragserve.scope import Scope
+from ragserve.words import FUNCTION_WORDS, absent_names, content_stems, held_stems, words
+
+NOTHING_FOUND = "Nothing in the documents bears on this question."
+
+_CANDIDATES = 12
+_ALONE = 0.5  # A message whose best passage has this relevance is understood without the turns before it.
+# Evidence is nearness and half of relevance. The more passages there are, the better the best matches by chance.
+_WEAK, _UNRELATED_AMONG_FEW, _UNRELATED_AMONG_MANY, _RISE_PER_TENFOLD = 0.8, 0.4, 0.62, 0.15
+_MOST_REWORKS, _REWORKED_CHARS = 4, 4000
+_PLEASANTRY_NEARNESS, _REWORK_NEARNESS = 0.62, 0.4
+_REPLIES = {"greeting": "Hello. Ask me about your documents.", "thanks": "You are welcome."}
+# A message that finds no evidence is of the kind whose example is nearest to it in meaning, in any language.
+_EXAMPLES = {
+    "greeting": "Hello | Hi there! | Good morning",
+    "thanks": "Thanks | Thank you very much! | OK, great",
+    "question": "And for Smith? | What about Spain? | How does it work? | Who do I ask? | What else? | Is it free?",
+    "rework": "Make it shorter | Explain that more simply | Put that in a table | Write that as a letter | As JSON | "
+    "As a list, please | Use bullet points | In one sentence | In Spanish, please | Translate that into English | "
+    "Reply in Polish | Are you sure?",
+}
+
+
+@dataclass(frozen=True)
+class ContextRequest:
+    """A question, the tokens that its passages may take in the model's window, and what its asker may read."""
+
+    question: str
+    history: Sequence[Message]
+    settings: QuestionSettings
+    room_tokens: int
+    scope: Scope
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether the caller has said how much to retrieve or to keep, so that nothing more may be fetched."""
+        return self.settings.keep != "auto" or "top_k" in self.settings.model_fields_set
+
+
+@dataclass(frozen=True)
+class Context:
+    """With `reply` set, that is the answer, and the model is not run. The sources lack the names that are `absent`.
+
+    The sources are those of the question `turns_back` before this message, which asks to rework the answer to it.
+    """
+
+    explanation: Explanation
+    sources: tuple[Source, ...] = ()
+    warnings: tuple[str, ...] = ()
+    reply: str | None = None
+    retrieved_tokens: int = 0
+    absent: tuple[str, ...] = ()
+    turns_back: int = 0
+    is_name: Callable[[str], bool] = field(default=lambda word: False, compare=False)
+    search_s: float = field(default=0.0, compare=False)
+
+
+class ContextBuilder:
+    """Holds no state of its own, so any thread may call it."""
+
+    def __init__(self, knowledge: KnowledgeBase, compressor: Compressor) -> None:
+        self._knowledge, self._compressor = knowledge, compressor
+
+    def build(self, request: ContextRequest) -> Context:
+        with self._knowledge.view(request.scope) as view:
+            if not view.count(where := request.settings.where):
+                cause = f"No document matches where={where!r}; ragserve info lists them"
+                return _nothing(cause if view.documents else "The index is empty; ingest some documents")
+            context = self._build(view, request, _MOST_REWORKS)
+            warnings = tuple(dict.fromkeys([*context.warnings, *view.warnings(request.question)]))
+            return replace(context, warnings=warnings, is_name=view.embedder().is_name, search_s=view.search_s)
+
+    def _build(self, view: IndexView, request: ContextRequest, reworks: int) -> Context:
+        settings, earlier = request.settings, earlier_questions(request.history)
+        place = place_of(view, request.question, settings.where)
+        if place.wants_listing:
+            return Context(Explanation("documents"), reply=listing(view, place, settings.where))
+        if place.missing:
+            return _nothing(f"No document is named {place.missing}; ragserve info lists them")
+
+        is_foreign = view.is_foreign(request.question)
+        question, respelt = (request.question, {}) if is_foreign else view.respelt(request.question)
+        subject = subject_of(view, question, settings.where)
+        query = Query(question, where=settings.where, documents=tuple(entry.document for entry in place.files))
+        found = find(view, query, subject, request.history, settings.top_k if request.is_fixed else _CANDIDATES)
+        asked = subject.asked if subject.is_stated else question
+
+        is_scored = not is_foreign or self._compressor.reads_across_languages
+        ranked = alone = rank(self._compressor, asked, found.candidates[: 3 if earlier else None], is_scored)
+        if context := self._converse(view, request, place, alone.relevance, reworks):
+            return context
+        if earlier:
+            ranked = rank(self._compressor, f"{earlier} {asked}", found.candidates, is_scored)
+        evidence = found.nearness + (ranked.relevance if ranked.is_scored else found.nearness) / 2
+
+        into = Selection(self._compressor, request.room_tokens)
+        if request.is_fixed or not reading.read_place(view, place, ranked, settings.where, bool(earlier), into):
+            # Across languages even the answer is less near, so there the bar stays low.
+            bar = _UNRELATED_AMONG_FEW + _RISE_PER_TENFOLD * math.log10(max(view.passages / 100, 1)) * ranked.is_scored
+            if evidence < min(bar, _UNRELATED_AMONG_MANY) and not (place.pinned or earlier or subject.is_stated):
+                return _nothing()
+            self._choose(view, request, asked, ranked, into)
+            said, shown = content_stems(question), held_stems(" ".join(map(kept_text, into.kept.values())))
+            is_adrift = ranked.is_scored and alone.relevance < _ALONE and len(said) > 2 and not said & shown
+            if is_adrift or (evidence < _WEAK and into.kind != "aggregate"):
+                into.warnings.append("The evidence is weak, so the documents may not hold the answer")
+        if not (sources := into.in_reading_order()):
+            return _nothing(*into.warnings)
+
+        absent = absent_names(view.key_names(question), [(source.label, kept_text(source)) for source in sources])
+        # Beside a plain answer, a missing word in small letters has only been put in another way.
+        absent = [name for name in absent if not (name.islower() and alone.relevance >= PLAIN)]
+        warnings = [f'"{typed}" is not in the documents, and was read as "{read}"' for typed, read in respelt.items()]
+        warnings += [*into.warnings, *(f"No passage that the model saw mentions {name}" for name in absent)]
+        where = place.shown(subject.documents if subject.is_stated else ())
+        reasons = tuple(into.reasons[key_of(source)] for source in sources)
+        carried = earlier if earlier and alone.relevance < _ALONE else None
+        explanation = Explanation(into.kind, carried, where, found.searches, reasons)
+        retrieved = list({source.text for source in (*found.candidates[: settings.top_k], *sources)})
+        tokens = sum(self._compressor.count_tokens(retrieved))
+        return Context(explanation, sources, tuple(warnings), None, tokens, tuple(absent))
+
+    def _converse(
+        self, view: IndexView, request: ContextRequest, place: Place, relevance: float, reworks: int
+    ) -> Context | None:
+        """A pleasantry gets a reply, and a request to rework the last answer gets that answer's context again."""
+        message, history = request.question.strip(), request.history
+        # An order can match a passage by chance, as "write that as an email" does a chapter on email.
+        is_an_order = FUNCTION_WORDS.isdisjoint(words(message)[:1])
+        if place.files or place.pages or relevance >= (PLAIN if is_an_order else _ALONE):
+            return None
+        kind, nearness = view.nearest_example(message, {kind: own.split(" | ") for kind, own in _EXAMPLES.items()})
+        if kind in _REPLIES and nearness >= _PLEASANTRY_NEARNESS and not message.endswith(("?", "？")):
+            return Context(Explanation("greeting"), reply=_REPLIES[kind])
+        is_rework = (kind == "rework" and nearness >= _REWORK_NEARNESS) or (place.wants_summary and not place.topic)
+        last = max((index for index, turn in enumerate(history) if turn.role == "user"), default=None)
+        if last is None or not (is_rework and reworks):
+            return None
+        question = history[last].content[:_REWORKED_CHARS]
+        context = self._build(view, replace(request, question=question, history=history[:last]), reworks - 1)
+        explanation = replace(context.explanation, kind="rework", subject=context.explanation.subject or question)
+        return replace(context, explanation=explanation, turns_back=context.turns_back + 1) if context.sources else None
+
+    def _choose(self, view: IndexView, request: ContextRequest, asked: str, ranked: Ranked, into: Selection) -> None:
+        keep, passages = request.settings.keep, ranked.passages
+        if keep != "auto":
+            kept = map(whole, passages) if keep == 1 else self._compressor.keep_share(asked, passages, float(keep))
+            into.keep(list(kept), f"within keep={keep:g}")
+        elif passages:
+            is_plain = ranked.relevance >= PLAIN and passages[0].score > 0.5
+            is_plain &= not earlier_questions(request.history)  # What plainly answers may answer the question before.
+            ranked = ranked if request.is_fixed else spread(view, asked, request.settings.where, ranked)
+            choose(view, asked, ranked, into, may_grow=not request.is_fixed, is_plain=is_plain)
+
+
+def _nothing(*warnings: str) -> Context:
+    return Context(Explanation("fact"), (), warnings, NOTHING_FOUND)

@@ -1,0 +1,120 @@
+"""Finds the candidates for a question: by its own words, by the earlier turns, and inside the documents it is about."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
+
+from ragserve.records import Message, Query, Source
+from ragserve.retrieval import Entry, IndexView
+from ragserve.words import FUNCTION_WORDS, content_stems, stems, words
+
+Key = tuple[str, int]
+
+_DEPTH = 16
+_RANK_OFFSET = 3  # A passage weighs 1 / (this + its rank) in each search that finds it.
+_TURN_CHARS, _MOST_TURNS, _TELLING_WORDS = 300, 4, 4
+_EARLIER_WEIGHT, _OUTSIDE_WEIGHT = 0.6, 0.05
+_OPENING_WEIGHT = 0.8  # Beside a word of a document's name.
+_NEARLY_BEST = 0.75
+_ADDRESS_SHARE = 0.6
+_CLAUSE_END = re.compile(r"[:;,]\s|[：；，]")
+_RECORD_FILES = (".json", ".jsonl", ".ndjson")
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The documents that a question is about, and what it asks there. They may be stated in a clause of their own."""
+
+    documents: tuple[Entry, ...]
+    asked: str
+    is_stated: bool = False
+
+
+@dataclass(frozen=True)
+class Found:
+    """The `candidates` have their weights as scores, the greatest first. `nearness` is that of the nearest passage."""
+
+    candidates: list[Source]
+    nearness: float
+    searches: tuple[str, ...]
+
+
+def key_of(source: Source) -> Key:
+    return source.document, source.position
+
+
+def subject_of(view: IndexView, question: str, where: str | None) -> Subject:
+    """Words that have chosen a document say nothing of where in it the answer is, so they are not asked for again."""
+    for end in reversed(list(_CLAUSE_END.finditer(question))[:4]):
+        opening, rest = question[: end.start()], question[end.end() :]
+        documents = likeliest(view, opening, where) if content_stems(rest) else ()
+        said = content_stems(opening)
+        for first in (passage for entry in documents[:3] for passage in view.read(entry.document, [0])):
+            # A comma also parts two questions, or the items of a list, so only a name will do before one.
+            known = first.name if end[0][0] in ",，" else f"{first.name} {first.title} {first.text}"
+            if len(said & stems(known)) >= _ADDRESS_SHARE * len(said):
+                return Subject(documents, rest, is_stated=True)
+    documents = likeliest(view, " ".join(view.names(question)), where)
+    named = stems(" ".join(view.names(question))) & stems(" ".join(entry.name for entry in documents[:3]))
+    rest = re.sub(r"\w+(?:['’]s)?", lambda word: "" if stems(word[0]) & named else word[0], question)
+    return Subject(documents, " ".join(rest.split()) if content_stems(rest) else question)
+
+
+def likeliest(view: IndexView, text: str, where: str | None) -> tuple[Entry, ...]:
+    """The documents whose names hold the rarest of these words. For proper names, their openings count too."""
+    scores, proper = Counter[Entry](), set(words(" ".join(view.names(text))))
+    for word in sorted({*words(text), *proper} - FUNCTION_WORDS)[: 32 * (view.documents > 1)]:
+        named = view.about(word, where, openings=False)
+        holders = {*named, *(view.about(word, where, openings=True) if word in proper else ())}
+        rarity = view.rarity(word) if holders else 0.0
+        for entry, weight in {**dict.fromkeys(holders, _OPENING_WEIGHT), **dict.fromkeys(named, 1.0)}.items():
+            scores[entry] += rarity * weight * math.log(view.documents / len(named if weight == 1 else holders))  # type: ignore[assignment]
+    least = _NEARLY_BEST * max(scores.values(), default=0)
+    return tuple(sorted((e for e in scores if scores[e] > least), key=lambda entry: (-scores[entry], entry.name)))
+
+
+def earlier_questions(history: Sequence[Message]) -> str:
+    """The last question, after as many before it as it takes to say what it was about."""
+    text = ""
+    for turn in [turn for turn in history if turn.role == "user"][: -_MOST_TURNS - 1 : -1]:
+        if len(content_stems(text)) < _TELLING_WORDS:
+            text = f"{turn.content[:_TURN_CHARS]} {text}".strip()
+    return text
+
+
+def find(view: IndexView, query: Query, subject: Subject, history: Sequence[Message], count: int = _DEPTH) -> Found:
+    """Fuses several searches. The one with the last answer finds that answer's sources, as they are today."""
+    query = replace(query, top_k=max(count, _DEPTH))
+    weights = Counter({query: _OUTSIDE_WEIGHT if subject.is_stated else 1.0})
+    if subject.documents:
+        inside = query.documents or tuple(entry.document for entry in subject.documents)
+        weights[replace(query, text=subject.asked, documents=inside)] += 1.0  # type: ignore[assignment]
+    total = sum(weights.values())
+    answer = next((turn.content[:_TURN_CHARS] for turn in reversed(history) if turn.role == "assistant"), "")
+    for turn in filter(None, [earlier_questions(history), answer]):
+        weights[replace(query, text=f"{turn} {query.text}")] += _EARLIER_WEIGHT * total  # type: ignore[assignment]
+    found = view.find(list(weights))
+    fused: dict[Key, Source] = {}
+    for each in found:
+        for rank, source in enumerate(each.sources):
+            first = fused.get(key_of(source)) or replace(source, score=0.0)
+            fused[key_of(source)] = replace(first, score=first.score + weights[each.query] / (_RANK_OFFSET + rank))
+    candidates = labelled(view, sorted(fused.values(), key=lambda source: -source.score)[:count])
+    return Found(candidates, max(each.nearness for each in found), tuple(each.query.text for each in found))
+
+
+def labelled(view: IndexView, sources: Iterable[Source]) -> list[Source]:
+    """Each under its folders, file and headings. The name of an index's only file of records says nothing of them."""
+    return [
+        replace(s, label=s.title if view.documents == 1 and s.name.endswith(_RECORD_FILES) else path_of(s))
+        for s in sources
+    ]
+
+
+def path_of(source: Source) -> str:
+    path = PurePosixPath(source.name)
+    headings = (heading for heading in source.title.split(" > ") if heading not in (path.stem, path.name))
+    return " > ".join(filter(None, [source.name, *headings]))
