@@ -13,7 +13,7 @@ from pathlib import Path
 from ragserve.documents import Passage, ReadOptions, Splitter, UnreadableError, read_passages, reader_version
 from ragserve.documents.errors import blamed
 from ragserve.errors import BusyError
-from ragserve.ingest.queue import Turn, WriterQueue
+from ragserve.ingest.queue import WriterQueue, WriterTurn
 from ragserve.memory.keeper import RamKeeper
 from ragserve.retrieval.binding import NamedEmbedder
 from ragserve.retrieval.folder import Index
@@ -38,7 +38,7 @@ class Reading:
 
 
 class FileReader:
-    def __init__(self, index: Index, ram: RamKeeper, queue: WriterQueue, turn: Turn) -> None:
+    def __init__(self, index: Index, ram: RamKeeper, queue: WriterQueue, turn: WriterTurn) -> None:
         self._index, self._ram, self._queue, self._turn = index, ram, queue, turn
         self._give_way = partial(queue.give_way, turn)
         self._foreign = Counter[str]()  # Documents, by what is wrong with their language.

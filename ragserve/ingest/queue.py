@@ -41,7 +41,7 @@ class Ticket:
 
 
 @dataclass(frozen=True)
-class Turn:
+class WriterTurn:
     """What a change writes with. Its `progress` raises, as `check` does, once the change has been stopped."""
 
     ticket: Ticket
@@ -63,7 +63,7 @@ class WriterQueue:
     @contextmanager
     def turn(
         self, size_bytes: float = math.inf, progress: Progress = no_progress, check: Check = carry_on
-    ) -> Iterator[Turn]:
+    ) -> Iterator[WriterTurn]:
         """What the block has not published when it ends is undone."""
         folder, ticket = self._index.folder, Ticket(size_bytes)
         with self._stoppable(progress, check) as (progress, check), self._first(ticket, check), ExitStack() as stack:
@@ -74,7 +74,7 @@ class WriterQueue:
             if is_alone:
                 uploads.recover(db, folder)
             writer = Writer(db, self._index, progress, stack.enter_context(self._card.embedding()))
-            yield (turn := Turn(ticket, db, writer, progress, check))
+            yield (turn := WriterTurn(ticket, db, writer, progress, check))
             if self._started() == 1:
                 self._tidy(turn)
 
@@ -84,7 +84,7 @@ class WriterQueue:
         with self._stoppable(progress) as (progress, check), self._account.wait_for("ingest", _LEASE_BYTES, check):
             yield progress
 
-    def give_way(self, turn: Turn) -> None:
+    def give_way(self, turn: WriterTurn) -> None:
         """Lets a change of less than half the size go first, if one waits. No statement may be open."""
         turn.check()
         if self._started() < _MOST_STARTED and time.monotonic() >= turn.ticket.resumed_at + LEAST_RUN_S:
@@ -92,7 +92,7 @@ class WriterQueue:
             if smaller := next((each for each in waiting if 2 * each.size_bytes < turn.ticket.size_bytes), None):
                 self._wait_behind(turn, [smaller])
 
-    def go_back(self, turn: Turn) -> bool:
+    def go_back(self, turn: WriterTurn) -> bool:
         """Waits behind the changes that this one has passed. Returns whether there were any."""
         if passed := [ticket for ticket in list(self.tickets) if ticket.has_started and ticket is not turn.ticket]:
             self._wait_behind(turn, passed)
@@ -142,7 +142,7 @@ class WriterQueue:
                     self._lock.close()
                 self._changed.notify_all()
 
-    def _wait_behind(self, turn: Turn, others: list[Ticket]) -> None:
+    def _wait_behind(self, turn: WriterTurn, others: list[Ticket]) -> None:
         turn.writer.publish()
         turn.db.commit()
         with self._changed:
@@ -156,7 +156,7 @@ class WriterQueue:
     def _started(self) -> int:
         return sum(ticket.has_started for ticket in list(self.tickets))
 
-    def _tidy(self, turn: Turn) -> None:
+    def _tidy(self, turn: WriterTurn) -> None:
         """The change stands whatever becomes of this, and the next one does what is left."""
         try:
             with database.explained(self._index.folder):

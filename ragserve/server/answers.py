@@ -1,28 +1,25 @@
 """Carries an answer from the pipeline's threads to a client, and cancels its work when the client leaves."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from aiohttp import web
 
+from ragserve.pipeline import RagPipeline
 from ragserve.records import Answer, Message, SearchMode, Source
 from ragserve.server.http.errors import HttpError, as_http_error
-from ragserve.server.http.holding import cover_response, hold_for_answer
 from ragserve.server.http.keys import Caller
 from ragserve.server.http.wire import dropping_stalled_reader, json_response
 from ragserve.server.metrics import Metrics
 from ragserve.server.question_log import QuestionLog
-
-if TYPE_CHECKING:
-    from ragserve.pipeline import RagPipeline
+from ragserve.units import KIB
 
 HEARTBEAT_S = 15.0
+_PASSAGE_BYTES, _PIECE_BYTES = 8 * KIB, 100  # Of a response, for as long as a slow reader has not read it.
 _NEED_NO_SOURCES = ("chat", "greeting", "documents")
 
 
@@ -55,10 +52,10 @@ class Answers:
     async def search(self, question: Question, mode: SearchMode = "hybrid") -> list[Source]:
         """Its passages, with no answer."""
         given = {"history": question.history, "scope": question.caller.scope, **question.overrides}
-        hold_for_answer(self._pipeline.settings.for_question(question.overrides).top_k, 0)
+        question.caller.hold(self._pipeline.settings.for_question(question.overrides).top_k * _PASSAGE_BYTES)
         sources = await asyncio.wrap_future(self._pipeline.submit_search(question.text, mode=mode, **given))
         self._log.note(question.caller.name, question.text, "searched", sources)
-        return sources
+        return list(question.caller.shown(sources))
 
     async def whole(self, question: Question) -> Answer:
         with self._submitted(question) as events:
@@ -76,7 +73,7 @@ class Answers:
             if isinstance(event, HttpError):
                 raise event
             if isinstance(event, tuple):  # The answer repeats the sources.
-                cover_response(2 * len(json_response(event).text or ""))
+                question.caller.cover(2 * len(json_response(event).text or ""))
             response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "X-Accel-Buffering": "no"})
             await response.prepare(request)
             while True:
@@ -96,7 +93,8 @@ class Answers:
     @contextmanager
     def _submitted(self, question: Question) -> Iterator[asyncio.Queue[Event]]:
         settings = self._pipeline.settings.for_question(question.overrides)
-        hold_for_answer(settings.top_k, min(settings.reply_tokens, self._pipeline.settings.max_context))
+        tokens = min(settings.reply_tokens, self._pipeline.settings.max_context)
+        question.caller.hold(settings.top_k * _PASSAGE_BYTES + tokens * _PIECE_BYTES)
         loop = asyncio.get_running_loop()
         events: asyncio.Queue[Event] = asyncio.Queue()  # Holds one answer at most, which max_tokens bounds.
 
@@ -109,7 +107,7 @@ class Answers:
             history=question.history,
             retrieve=question.retrieve,
             scope=question.caller.scope,
-            on_sources=lambda sources: post(tuple(sources)),
+            on_sources=lambda sources: post(question.caller.shown(sources)),
             on_text=post,
             on_reasoning=lambda piece: post(Reasoning(piece)),
             **question.overrides,
@@ -124,7 +122,7 @@ class Answers:
 
     def _ending(self, question: Question, future: Future[Answer]) -> Answer | HttpError:
         def unanswered(outcome: Literal["nothing_found", "cancelled", "failed"]) -> None:
-            self._metrics.count_unanswered(outcome)  # type: ignore[arg-type]
+            self._metrics.count_unanswered(outcome)
             self._log.note(question.caller.name, question.text, outcome)
 
         if future.cancelled():
@@ -134,10 +132,10 @@ class Answers:
             answer = future.result()
         except Exception as error:
             unanswered("failed")
-            return as_http_error(error)
+            return as_http_error(error, question.caller)
         if not answer.sources and answer.explanation.kind not in _NEED_NO_SOURCES:
             unanswered("nothing_found")
         else:
             self._metrics.observe(answer)
             self._log.note(question.caller.name, question.text, "answered", answer.sources)
-        return answer
+        return replace(answer, sources=question.caller.shown(answer.sources))

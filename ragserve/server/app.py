@@ -1,16 +1,20 @@
-"""The table of routes, and the checks that every request passes on its way to one."""
+"""The table of routes, the checks that every request passes on its way to one, and their OpenAPI document."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
+from pydantic import TypeAdapter
 
+from ragserve import __version__
+from ragserve.pipeline import RagPipeline
 from ragserve.records import Answer, IngestReport, Source
 from ragserve.server.answers import Answers
 from ragserve.server.http.access import Access
 from ragserve.server.http.admission import Admission
-from ragserve.server.http.errors import report_faults
+from ragserve.server.http.errors import ErrorBody, report_faults
 from ragserve.server.http.keys import Keyring
 from ragserve.server.http.wire import json_response
 from ragserve.server.mcp.routes import McpRoutes, RpcMessage
@@ -19,7 +23,6 @@ from ragserve.server.openai.chat import RAG_MODEL, ChatRoutes
 from ragserve.server.openai.chat_schema import ChatCompletion, ChatRequest, ModelCard, ModelList
 from ragserve.server.openai.chat_sources import Links
 from ragserve.server.openai.embeddings import EmbeddingList, EmbeddingRequest, EmbeddingRoutes
-from ragserve.server.openapi import Route, describe
 from ragserve.server.question_log import QuestionLog
 from ragserve.server.routes import page
 from ragserve.server.routes.documents import Document, DocumentRoutes, Removal
@@ -27,8 +30,21 @@ from ragserve.server.routes.monitoring import Health, MonitoringRoutes, ServerSt
 from ragserve.server.routes.originals import OriginalRoutes
 from ragserve.server.routes.query import QueryRequest, QueryRoutes, SearchRequest
 
-if TYPE_CHECKING:
-    from ragserve.pipeline import RagPipeline
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Route:
+    """`takes` and `gives` are the bodies' types: `bytes` is a file, `str` plain text, and anything else JSON."""
+
+    method: str
+    path: str
+    handler: Handler
+    gives: Any
+    takes: Any = None
+    example_name: str | None = None  # For a path with {name}.
+    limited: bool = True
+    public: bool = False
 
 
 def build_app(
@@ -77,3 +93,47 @@ def build_app(
     app.on_shutdown.append(answers.cancel_all)
     app.on_cleanup.append(log.close)
     return app
+
+
+def describe(routes: Sequence[Route]) -> Json:
+    """An OpenAPI 3.1 document, made from the models that the handlers use."""
+    types = dict.fromkeys([ErrorBody, *(body for route in routes for body in (route.takes, route.gives) if body)])
+    keyed, definitions = TypeAdapter.json_schemas(
+        [(body, "validation", TypeAdapter(body)) for body in types], ref_template="#/components/schemas/{model}"
+    )
+
+    def content(body: Any) -> Json:
+        media_type = {bytes: "application/octet-stream", str: "text/plain"}.get(body, "application/json")
+        return {media_type: {"schema": keyed[body, "validation"]}}
+
+    def operation(route: Route) -> Json:
+        streams = "stream" in getattr(route.takes, "model_fields", ())
+        events: Json = {"text/event-stream": {}} if streams else {}
+        described: Json = {
+            "operationId": route.handler.__name__,
+            "summary": route.handler.__doc__,
+            "security": [] if route.public else [{"bearer": []}],
+            "responses": {
+                "200": {"description": "Done", "content": content(route.gives) | events},
+                "default": {"description": "Refused or failed", "content": content(ErrorBody)},
+            },
+        }
+        if route.takes:
+            described["requestBody"] = {"required": True, "content": content(route.takes)}
+        if route.example_name:
+            schema = {"type": "string", "examples": [route.example_name]}
+            described["parameters"] = [{"name": "name", "in": "path", "required": True, "schema": schema}]
+        return described
+
+    paths: dict[str, Json] = {}
+    for route in routes:
+        paths.setdefault(route.path, {})[route.method.lower()] = operation(route)
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "ragserve", "version": __version__},
+        "paths": paths,
+        "components": {
+            "schemas": definitions["$defs"],
+            "securitySchemes": {"bearer": {"type": "http", "scheme": "bearer"}},
+        },
+    }

@@ -1,7 +1,5 @@
 """The server's life: bind, load, serve, drain. HTTP has its own thread; the main one loads and takes signals."""
 
-from __future__ import annotations
-
 import asyncio
 import errno
 import gc
@@ -12,24 +10,21 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from ragserve.config import Settings
 from ragserve.errors import UsageError
+from ragserve.pipeline import RagPipeline
 from ragserve.retrieval.sources import UPLOADS_FOLDER
 from ragserve.server.app import build_app
 from ragserve.server.http import limits
-from ragserve.server.http.admission import Admission
-from ragserve.server.http.connections import Connections
+from ragserve.server.http.admission import Admission, Connections
 from ragserve.server.http.keys import Keyring, Places
 from ragserve.server.question_log import QuestionLog
 from ragserve.threads import LoopThread
-
-if TYPE_CHECKING:
-    from ragserve.pipeline import RagPipeline
 
 log = logging.getLogger(__name__)
 

@@ -65,7 +65,7 @@ class Metrics(Collector):
         self._requests.labels(route, response.status).inc()
         return response
 
-    def count_unanswered(self, outcome: Literal["cancelled", "failed"]) -> None:
+    def count_unanswered(self, outcome: Literal["nothing_found", "cancelled", "failed"]) -> None:
         self._answers.labels(outcome).inc()
 
     def observe(self, answer: Answer) -> None:

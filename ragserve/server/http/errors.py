@@ -8,6 +8,7 @@ from aiohttp.typedefs import Handler
 
 from ragserve.errors import BudgetError, BusyError, DiskFullError, KnowledgeBaseError, RagserveError, UsageError
 from ragserve.server.http import limits
+from ragserve.server.http.keys import CALLER, Caller
 
 log = logging.getLogger(__name__)
 
@@ -55,12 +56,18 @@ class HttpError(RagserveError):
         return response
 
 
-def as_http_error(error: Exception) -> HttpError:
-    """What a client is told of `error`. An unforeseen one goes to the log, and its text stays there."""
+def as_http_error(error: Exception, caller: Caller | None = None) -> HttpError:
+    """What a client is told of `error`. An unforeseen one goes to the log, and its text stays there.
+
+    So does one that may name the server's files or another server, if the caller has only some of the folders.
+    """
     if isinstance(error, HttpError):
         return error
     for kind, status in _STATUS_OF.items():
         if isinstance(error, kind):
+            if caller and caller.hidden and not isinstance(error, UsageError | BudgetError | BusyError):
+                log.error("A request with the key %r failed: %s", caller.name, error)
+                return HttpError(status, "the server could not do this; try again, or tell whoever runs it")
             return HttpError(status, str(error))
     log.error("A request failed unexpectedly", exc_info=error)
     return HttpError(500, "the server failed unexpectedly; its log has the details")
@@ -79,4 +86,4 @@ async def report_faults(request: web.Request, handler: Handler) -> web.StreamRes
     except Exception as error:
         if isinstance(error, ConnectionError) and (request.transport is None or request.transport.is_closing()):
             return web.Response(status=CLIENT_LEFT)
-        return as_http_error(error).response()
+        return as_http_error(error, request.get(CALLER)).response()

@@ -1,8 +1,9 @@
 """Who each key stands for, and what it may read and change."""
 
 import logging
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+import os
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path, PurePosixPath
 
@@ -10,8 +11,10 @@ from aiohttp import web
 
 from ragserve.config import KeySettings, Settings
 from ragserve.errors import UsageError
-from ragserve.records import DocumentInfo
+from ragserve.memory import Lease
+from ragserve.records import DocumentInfo, Source
 from ragserve.scope import EVERYTHING, Scope
+from ragserve.server.http import limits
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +26,7 @@ class Caller:
     """`upload_folders` are the folders among the uploads that it is offered, or None if it has them all.
 
     `aliases` are more of them that it has: its folders as they were written, where the index shows them otherwise.
+    `hidden` are the server's own folders, which it is not told of. `lease` holds the memory of its present request.
     """
 
     name: str | None
@@ -30,6 +34,26 @@ class Caller:
     may_write: bool
     upload_folders: tuple[str, ...] | None
     aliases: tuple[str, ...] = ()
+    hidden: tuple[Path, ...] = ()
+    lease: Lease | None = None
+
+    def hold(self, size_bytes: int) -> None:
+        """Comes before anything is made whose size the client chooses. It raises if the bytes cannot be had."""
+        if self.lease is not None:
+            self.lease.grow(size_bytes)
+
+    def cover(self, response_bytes: int) -> None:
+        """Counts a response that may be larger than was foreseen: as objects, as a body, and in the socket's buffer."""
+        if self.lease is not None:
+            self.lease.cover(limits.LEAST_LEASE_BYTES + 3 * response_bytes)
+
+    def shown_path(self, source: str) -> str:
+        path = Path(source)
+        return next((path.relative_to(each).as_posix() for each in self.hidden if path.is_relative_to(each)), source)
+
+    def shown(self, sources: Iterable[Source]) -> tuple[Source, ...]:
+        shown = self.shown_path
+        return tuple(replace(s, source=shown(s.source), also_in=tuple(map(shown, s.also_in))) for s in sources)
 
     def owns_upload(self, name: str) -> bool:
         if self.upload_folders is None:
@@ -91,7 +115,7 @@ class Places:
             aliases += (as_written := [written.as_posix()] if is_free else [])
             offered += shown or as_written
         scope = Scope.of(*folders, *(self._uploads / folder for folder in offered + aliases))
-        return Caller(key.name, scope, key.write, tuple(dict.fromkeys(offered)), tuple(aliases))
+        return Caller(key.name, scope, key.write, tuple(dict.fromkeys(offered)), tuple(aliases), self._above(scope))
 
     def _find(self, key: KeySettings, written: Path) -> list[Path]:
         """A relative path may start at the working folder, in an ingested folder, or with such a folder's name."""
@@ -109,6 +133,17 @@ class Places:
         if not found and not (_goes_down(written) and self._is_known(self._uploads / written)):
             log.warning("The key %r has the folder %r, which does not exist; check its path", key.name, str(written))
         return found or ([written] if written.is_absolute() else [])
+
+    def _above(self, scope: Scope) -> tuple[Path, ...]:
+        """Paths start at the name of the ingested folder, or as far above it as tells the key's folders apart."""
+        folders = [Path(folder) for folder in scope.folders or ()]
+        roots = [root for root in self.roots if any(root in (f, *f.parents) or f in root.parents for f in folders)]
+        drives = [[root.parent for root in roots if root.anchor == anchor] for anchor in {r.anchor for r in roots}]
+        return (
+            self._uploads.parent,
+            *(Path(os.path.commonpath(own)) for own in drives),
+            *(folder.parent for folder in folders),
+        )
 
     def _is_known(self, path: Path) -> bool:
         return any(Path(name) in self._known for name in Scope.of(path).folders or ())

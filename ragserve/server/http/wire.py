@@ -16,11 +16,13 @@ from pydantic_core import from_json
 from ragserve.config import suggestion
 from ragserve.server.http import limits
 from ragserve.server.http.errors import HttpError
-from ragserve.server.http.holding import hold, parsed_bytes
+from ragserve.server.http.keys import caller_of
 from ragserve.units import format_size
 
 Body = TypeVar("Body", bound=BaseModel)
 
+_WIDEST_CHAR_BYTES = 4
+_VALUE_BYTES = 96
 _dumps = partial(json.dumps, default=asdict)
 
 
@@ -45,13 +47,13 @@ async def read_chunks(request: web.Request, limit_bytes: int) -> AsyncIterator[b
 
 async def read_json(request: web.Request, model: type[Body]) -> Body:
     """The body as `model`. A field that is null counts as not given."""
-    raw, declared_bytes = bytearray(), request.content_length or 0
+    raw, declared_bytes, hold = bytearray(), request.content_length or 0, caller_of(request).hold
     hold(declared_bytes if declared_bytes <= limits.JSON_BYTES else 0)
     async for chunk in read_chunks(request, limits.JSON_BYTES):
         if not declared_bytes:
             hold(len(chunk))
         raw += chunk
-    hold(parsed_bytes(raw))
+    hold(_parsed_bytes(raw))
     try:
         values = from_json(raw.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
@@ -70,6 +72,13 @@ async def read_json(request: web.Request, model: type[Body]) -> Body:
         else:
             reason = problem["msg"].removeprefix("Value error, ")
         raise HttpError(400, f"{param}: {reason}", param=param) from None
+
+
+def _parsed_bytes(raw: bytearray) -> int:
+    """The most that this JSON can take as objects. One emoji widens every character of its string to four bytes."""
+    is_narrow = raw.isascii() and b"\\u" not in raw
+    values = sum(map(raw.count, (b",", b":", b"[", b"{")))
+    return len(raw) * (1 if is_narrow else _WIDEST_CHAR_BYTES) + values * _VALUE_BYTES
 
 
 def _is_deeper(value: Any, depth: int) -> bool:

@@ -1,31 +1,30 @@
 """Serves the agents' tools at POST /mcp, or over standard input and output."""
 
-from __future__ import annotations
-
 import asyncio
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field
 
 from ragserve.config import suggestion
 from ragserve.errors import BusyError, UsageError
+from ragserve.pipeline import RagPipeline
 from ragserve.retrieval.sources import UPLOADS_FOLDER
 from ragserve.scope import EVERYTHING
 from ragserve.server.answers import Answers
-from ragserve.server.http.holding import holding
+from ragserve.server.http.errors import as_http_error
 from ragserve.server.http.keys import Caller, Places, caller_of
+from ragserve.server.http.limits import LEAST_LEASE_BYTES
 from ragserve.server.http.wire import read_json
 from ragserve.server.mcp.tools import Tools
 from ragserve.server.metrics import Metrics
 from ragserve.server.question_log import QuestionLog
 from ragserve.units import MIB
-
-if TYPE_CHECKING:
-    from ragserve.pipeline import RagPipeline
 
 _SDK_BYTES = 40 * MIB
 _ROOM_TRIES, _ROOM_WAIT_S = 20, 0.25
@@ -43,7 +42,7 @@ class RpcMessage(BaseModel):
 
 class McpRoutes:
     def __init__(self, pipeline: RagPipeline, answers: Answers, log: QuestionLog) -> None:
-        self._pipeline, self._answers, self._log = pipeline, answers, log
+        self._pipeline, self._tools = pipeline, partial(Tools, pipeline, answers, log)
         self._has_sdk = False
 
     async def mcp(self, request: web.Request) -> web.Response:
@@ -53,7 +52,7 @@ class McpRoutes:
             await self._import_sdk()
         from ragserve.server.mcp.protocol import respond
 
-        return await respond(Tools(self._pipeline, self._answers, self._log, caller_of(request)).call, request, body)
+        return await respond(partial(_call, self._tools, caller_of(request)), request, body)
 
     async def _import_sdk(self) -> None:
         """Only a server that agents use pays for the SDK. Being refused its bytes has the guard make room for them."""
@@ -64,6 +63,13 @@ class McpRoutes:
                 return
             await asyncio.sleep(_ROOM_WAIT_S)
         raise BusyError(shortage)
+
+
+async def _call(tools: Callable[[Caller], Tools], caller: Caller, name: str, arguments: Mapping[str, Any]) -> str:
+    try:
+        return await tools(caller).call(name, arguments)
+    except Exception as error:
+        raise as_http_error(error, caller) from error
 
 
 def serve_stdio(pipeline: RagPipeline, key_name: str | None) -> None:
@@ -81,7 +87,7 @@ def serve_stdio(pipeline: RagPipeline, key_name: str | None) -> None:
     answers = Answers(pipeline, Metrics(pipeline.status, lambda: 0), log)
 
     async def call(name: str, arguments: Mapping[str, Any]) -> str:
-        with holding(pipeline.memory):
-            return await Tools(pipeline, answers, log, caller).call(name, arguments)
+        with pipeline.memory.take("requests", LEAST_LEASE_BYTES) as lease:
+            return await Tools(pipeline, answers, log, replace(caller, lease=lease)).call(name, arguments)
 
     asyncio.run(protocol.serve_stdio(call))

@@ -1,25 +1,21 @@
 """POST /v1/embeddings: OpenAI's protocol over the index's own embedder."""
 
-from __future__ import annotations
-
 import json
 from base64 import b64encode
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from aiohttp import web
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from ragserve.pipeline import RagPipeline
+from ragserve.retrieval.database import Vectors
 from ragserve.server.http import limits
 from ragserve.server.http.errors import HttpError
-from ragserve.server.http.holding import hold
+from ragserve.server.http.keys import caller_of
 from ragserve.server.http.wire import read_json
 from ragserve.server.openai.chat import RAG_MODEL
-
-if TYPE_CHECKING:
-    from ragserve.pipeline import RagPipeline
-    from ragserve.retrieval.database import Vectors
 
 _TEXTS_AT_ONCE = 32
 _MOST_TEXTS = 2048
@@ -86,7 +82,7 @@ class EmbeddingRoutes:
             done = await lookups.in_turn(partial(lookups.embed, texts, as_queries=body.input_type == "query"))
             _check(body, done.model, done.vectors.shape[1])
             new = [_encoded(index, vector, body.encoding_format) for index, vector in enumerate(done.vectors, start)]
-            hold(_COPIES * sum(map(len, new)))
+            caller_of(request).hold(_COPIES * sum(map(len, new)))
             pieces += new
             tokens += sum(min(count, done.max_tokens) for count in done.tokens)
             cut += sum(count > done.max_tokens for count in done.tokens)

@@ -1,7 +1,5 @@
 """GET /documents, and PUT and DELETE /documents/{name}. Each change has a thread, and the index orders them."""
 
-from __future__ import annotations
-
 import asyncio
 import tempfile
 import threading
@@ -10,23 +8,21 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, TypeVar
+from typing import IO, TypeVar
 
 from aiohttp import web
 
 from ragserve.documents import UnreadableError
 from ragserve.errors import DiskFullError, NameTakenError, UsageError
 from ragserve.ingest.uploads import check_name
+from ragserve.pipeline import RagPipeline
 from ragserve.records import DocumentInfo, IngestReport
 from ragserve.retrieval.sources import UPLOADS_FOLDER
 from ragserve.scope import Scope
 from ragserve.server.http import limits
 from ragserve.server.http.errors import HttpError
-from ragserve.server.http.keys import caller_of
+from ragserve.server.http.keys import Caller, caller_of
 from ragserve.server.http.wire import json_response, read_chunks
-
-if TYPE_CHECKING:
-    from ragserve.pipeline import RagPipeline
 
 T = TypeVar("T")
 
@@ -60,7 +56,7 @@ class DocumentRoutes:
     async def documents(self, request: web.Request) -> web.Response:
         """The documents in the index. With If-None-Match, 304 while the list is the same."""
         known = {tag.value for tag in request.if_none_match or ()}
-        return await asyncio.to_thread(self._listing, caller_of(request).scope, known)
+        return await asyncio.to_thread(self._listing, caller_of(request), known)
 
     async def upload(self, request: web.Request) -> web.Response:
         """Store the body as a file of this name, and ingest it. With If-None-Match: *, 412 if the name is in use."""
@@ -87,12 +83,13 @@ class DocumentRoutes:
             raise HttpError(404, f"there is no upload named {name!r}; `ragserve remove` drops other documents")
         return json_response(Removal(1))
 
-    def _listing(self, scope: Scope, known: set[str]) -> web.Response:
+    def _listing(self, caller: Caller, known: set[str]) -> web.Response:
         """The tag is the list's own digest, so it says nothing of changes outside the scope."""
-        version = self._pipeline.version()
+        version, scope = self._pipeline.version(), caller.scope
         tagged_version, tag = self._tags.get(scope, (None, ""))
         if tagged_version != version or tag not in known:
-            response = json_response([*map(self._described, self._pipeline.documents(scope=scope))])
+            listed = map(self._described, self._pipeline.documents(scope=scope))
+            response = json_response([replace(each, source=caller.shown_path(each.source)) for each in listed])
             tag = sha256((response.text or "").encode()).hexdigest()[:32]
             self._tags[scope] = (version, tag)
         if tag in known:

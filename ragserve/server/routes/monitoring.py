@@ -1,21 +1,17 @@
 """GET /health, /status and /metrics. They hold no place, so they answer even when the server is full."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from aiohttp import web
 
+from ragserve.pipeline import RagPipeline
 from ragserve.records import Counters, Status
 from ragserve.server.http.admission import Admission
 from ragserve.server.http.errors import HttpError
 from ragserve.server.http.keys import caller_of
 from ragserve.server.http.wire import json_response
 from ragserve.server.metrics import Metrics
-
-if TYPE_CHECKING:
-    from ragserve.pipeline import RagPipeline
 
 _FAILURES = {
     "generator": ("the generator has failed", "failed"),

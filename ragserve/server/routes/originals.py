@@ -1,23 +1,17 @@
 """GET /documents/{name}: the file behind a document, sent so that it can run nothing on the page's origin."""
 
-from __future__ import annotations
-
 import asyncio
 import codecs
 import os
 from pathlib import PurePath
-from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from aiohttp import web
 
+from ragserve.pipeline import RagPipeline
 from ragserve.server.http.errors import HttpError
-from ragserve.server.http.holding import hold
 from ragserve.server.http.keys import caller_of
 from ragserve.server.http.wire import dropping_stalled_reader
-
-if TYPE_CHECKING:
-    from ragserve.pipeline import RagPipeline
 
 _CHUNK_BYTES = 64 * 1024
 _SHOWN = {
@@ -41,7 +35,7 @@ class OriginalRoutes:
     async def original(self, request: web.Request) -> web.StreamResponse:
         """The file of a document, by its id, an upload's name, its path or its source."""
         name, scope = request.match_info["name"], caller_of(request).scope
-        hold(3 * _CHUNK_BYTES)  # One being read, and two in the socket's buffer.
+        caller_of(request).hold(3 * _CHUNK_BYTES)  # One being read, and two in the socket's buffer.
         found = await asyncio.to_thread(self._pipeline.original, name, scope=scope)
         if found is None:
             raise HttpError(404, "there is no such document; GET /documents lists them", code="no_document")

@@ -1,24 +1,20 @@
 """POST /query and POST /search."""
 
-from __future__ import annotations
-
 import asyncio
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field
 
 from ragserve.config import QuestionSettings
+from ragserve.pipeline import RagPipeline
 from ragserve.records import Answer, Message, SearchMode
 from ragserve.server.answers import Answers, Event, Question, Reasoning
 from ragserve.server.http import limits
 from ragserve.server.http.errors import HttpError
 from ragserve.server.http.keys import caller_of
 from ragserve.server.http.wire import json_response, read_json, sse
-
-if TYPE_CHECKING:
-    from ragserve.pipeline import RagPipeline
 
 WARNING_HEADER, NO_MATCH = "Ragserve-Warning", "No document matches where"
 

@@ -78,6 +78,26 @@ def test_keys_with_other_folders_share_no_cached_prefix_and_see_no_counters(inde
         assert [any(client.get("/status", bearer(name)).json["counters"].values()) for name in "ad"] == [False, True]
 
 
+def test_a_key_is_told_no_path_of_the_servers_own(index, drive, tmp_path):
+    with modelless(index, drive, keys=[key("hr", "hr", write=True)]) as client:
+        asking = {"question": "Text of hr?", "where": "hr"}
+        tool = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "list_documents"}}
+        headers = bearer("hr") | {"Accept": "application/json, text/event-stream", "Content-Type": "application/json"}
+
+        def replies():
+            bodies = [("/query", asking), ("/query", asking | {"stream": True}), ("/search", asking), ("/mcp", tool)]
+            return [client.get("/documents", headers), *(client.post(*body, headers) for body in bodies)]
+
+        client.call("PUT", "/documents/drive/hr/new.txt", "More text of hr.", headers)
+        sound = replies()
+        assert {each["source"] for each in sound[0].json} == {each["path"] for each in sound[0].json}
+        assert all("drive/hr/" in reply.text for reply in sound)
+        index.rename(tmp_path / "moved")
+        broken = replies()
+    assert all("tell whoever runs it" in reply.text for reply in broken)
+    assert not any(tmp_path.name in reply.text for reply in sound + broken)
+
+
 def test_a_where_that_matches_nothing_says_so_even_if_it_matches_outside(index, drive):
     with modelless(index, drive, keys=[key("hr", "hr")]) as client:
         asked = {"question": "price", "where": "sales"}
