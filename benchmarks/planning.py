@@ -27,7 +27,7 @@ from ragserve.pipeline.profile_file import read_profile
 from ragserve.placement.forecast import Workload
 from ragserve.placement.layout import Placement, Tuning
 from ragserve.placement.planner import Planner
-from ragserve.profiler.calibration import Calibration, calibrate, trial
+from ragserve.profiler.calibration import Calibration, calibrate, local_generator, trial
 from ragserve.profiler.profiling import profile, saturation_rate
 from ragserve.profiler.simulation import simulate
 from ragserve.records import no_progress
@@ -104,7 +104,7 @@ def past_the_page_cache() -> Iterator[None]:
 
 def calibrated(rag: RagPipeline, left_mib: int, questions: list[Question]) -> Calibration:
     """With so much RAM for the plan, beside what the runtime and the helper models take."""
-    planner = rag.parts.start(create_index=False).generator.costs().planner
+    planner = local_generator(rag).engine.adapter.planner
     budget = replace(planner.budget, ram_bytes=planner.budget.reserved_ram_bytes + left_mib * MIB)
     trial(rag, replace(planner, budget=budget, tuning=Tuning()), questions[-2:], burst(2))
     return calibrate(rag, [question.text for question in questions[:CALIBRATING]], no_progress)

@@ -3,14 +3,15 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache
 from statistics import fmean
 
 from ragserve.compression.scorer import Scorer
 from ragserve.compression.sentences import Sentence, Span, split_sentences
 from ragserve.records import Source
-from ragserve.slices import pause
+from ragserve.threads import Check, carry_on
 from ragserve.words import content_stems, held_stems
 
 CountTokens = Callable[[Sequence[str]], list[int]]
@@ -44,20 +45,31 @@ class Compressor:
     """Any thread may call it. `count_tokens` counts in the generator's tokens."""
 
     def __init__(self, scorer: Scorer, count_tokens: CountTokens) -> None:
-        self._scorer = scorer
-        self.count_tokens = count_tokens
+        self._scorer, self._count_tokens = scorer, count_tokens
+        self._check: Check = carry_on
+        self._range, self._german_relevance = cache(self._measure_range), cache(self._measure_german)
+
+    def checked(self, check: Check, scorer: Scorer) -> "Compressor":
+        """A copy for one job, which calls `check` between steps. `scorer` is the same model, and does so too."""
+        own = copy(self)
+        own._check, own._scorer = check, scorer
+        return own
+
+    def count_tokens(self, texts: Sequence[str]) -> list[int]:
+        self._check()
+        return self._count_tokens(texts)
 
     def relevance(self, question: str, texts: Sequence[str]) -> list[float]:
         """About 0 for an unrelated text and 1 for a plain answer. Empty if the scorer cannot read the script."""
         logits = self._scorer([(question, text) for text in texts]) if texts else []
-        unrelated, answering = self._range if len(logits) else (0, 1)
+        unrelated, answering = self._range() if len(logits) else (0, 1)
         return [(logit - unrelated) / (answering - unrelated) for logit in logits]
 
     def judge(self, question: str, sources: Sequence[Source], *, score: bool = True) -> list[Judged]:
         """Every sentence, the best first. Without `score`, or a scorer that reads it, by the question's words."""
         found = []
         for rank, source in enumerate(sources):
-            pause()
+            self._check()
             found += [(rank, *each) for each in enumerate(split_sentences(source.text, source.blocks))]
         texts = [standalone(sources[rank], sentence) for rank, _, sentence in found]
         relevances = (self.relevance(question, texts) if score else []) or _overlaps(question, texts)
@@ -101,12 +113,14 @@ class Compressor:
                 chosen.append(each)
         return holding(sources, chosen)
 
-    @cached_property
+    @property
     def reads_across_languages(self) -> bool:
-        return max(self.relevance(_GERMAN_PROBE, [PROBES[2][1]]), default=0) > 0.5
+        return self._german_relevance() > 0.5
 
-    @cached_property
-    def _range(self) -> tuple[float, float]:
+    def _measure_german(self) -> float:
+        return max(self.relevance(_GERMAN_PROBE, [PROBES[2][1]]), default=0)
+
+    def _measure_range(self) -> tuple[float, float]:
         """The scorer's logits for an unrelated text and for a plain answer."""
         questions, texts = zip(*PROBES, strict=True)
         logits = self._scorer([*zip(questions[1:], texts, strict=False), *PROBES])

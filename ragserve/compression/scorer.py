@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 from ragserve.errors import ModelError, first_line
 from ragserve.hub import fetch_helper
-from ragserve.models.encoder_tokens import MAX_TOKENS, PairTokenizer, Tokens
+from ragserve.models.encoder_tokens import MAX_TOKENS, PairTokenizer, Tokens, batches
 from ragserve.records import Progress, no_progress
-from ragserve.slices import batches, pause
+from ragserve.threads import Check, carry_on
 
 if TYPE_CHECKING:
     import torch
@@ -31,7 +31,7 @@ _NOT_A_SCORER = "it does not give one score for a pair of texts"
 _LETTERS = re.compile(r"[^\W\d_]+")
 
 
-def load_scorer(name: str, progress: Progress = no_progress) -> Scorer:
+def load_scorer(name: str, progress: Progress = no_progress) -> "CrossEncoder":
     folder = fetch_helper(name, progress)
     with suppress(Exception):  # transformers then runs the folder, or says what is wrong with it.
         return _load_encoder(folder)
@@ -44,21 +44,16 @@ def load_scorer(name: str, progress: Progress = no_progress) -> Scorer:
         ) from error
 
 
-def work_bytes_of(scorer: Scorer) -> int:
-    """The most that its activations take, as far as that is known."""
-    return scorer.work_bytes or 0 if isinstance(scorer, _CrossEncoder) else 0
-
-
-def _load_encoder(folder: Path) -> Scorer:
+def _load_encoder(folder: Path) -> "CrossEncoder":
     from ragserve.models.encoder import Encoder
 
     encoder = Encoder.load(folder)
     if encoder.logits([Tokens([0])]).numel() != 1:
         raise ValueError(_NOT_A_SCORER)
-    return _CrossEncoder(encoder.logits, PairTokenizer.load(folder), encoder.max_tokens, encoder.work_bytes)
+    return CrossEncoder(encoder.logits, PairTokenizer.load(folder), encoder.max_tokens, encoder.work_bytes)
 
 
-def _load_with_library(folder: Path) -> Scorer:
+def _load_with_library(folder: Path) -> "CrossEncoder":
     import torch
     from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
     from transformers.utils import logging
@@ -89,10 +84,10 @@ def _load_with_library(folder: Path) -> Scorer:
         return model(**{name: inputs[name] for name in tokenizer.model_input_names}).logits
 
     pair_tokenizer = PairTokenizer.of(tokenizer.backend_tokenizer, tokenizer.unk_token_id)
-    return _CrossEncoder(logits, pair_tokenizer, tokenizer.model_max_length, None)
+    return CrossEncoder(logits, pair_tokenizer, tokenizer.model_max_length, None)
 
 
-class _CrossEncoder:
+class CrossEncoder:
     """`logits` takes a batch of pairs, the longest first. `work_bytes` is None for the library, which pads them."""
 
     def __init__(
@@ -104,12 +99,13 @@ class _CrossEncoder:
     ) -> None:
         self._logits, self._tokenizer, self.work_bytes = logits, tokenizer, work_bytes
         self._max_tokens = min(max_tokens, _PAIR_TOKENS)
-        self._lock = threading.Lock()  # Held for one batch, and never across a pause.
+        self._lock = threading.Lock()  # Held for one batch, and never across a check.
 
-    def __call__(self, pairs: Sequence[tuple[str, str]]) -> list[float]:
+    def __call__(self, pairs: Sequence[tuple[str, str]], check: Check = carry_on) -> list[float]:
         uses = Counter(text for pair in pairs for text in pair)
         if not pairs or sum(count * self._spelling_margin(text) for text, count in uses.items()) < 0:
             return []
+        check()
         tokens = {text: self._split(text) for text in uses}
         rows = [self._tokenizer.pair(tokens[question], tokens[text], self._max_tokens) for question, text in pairs]
         unknown = sum(row.ids.count(self._tokenizer.unknown) for row in rows)
@@ -117,7 +113,7 @@ class _CrossEncoder:
             return []
         scores: dict[int, float] = {}
         for batch in batches([row.room for row in rows], MAX_TOKENS, padded=self.work_bytes is None):
-            pause()
+            check()
             with self._lock:
                 scores.update(zip(batch, self._logits([rows[row] for row in batch])[:, 0].tolist(), strict=True))
         return [scores[i] for i in range(len(pairs))]
@@ -128,5 +124,4 @@ class _CrossEncoder:
         return len("".join(words).encode()) - _MIN_BYTES_PER_TOKEN * len(self._split(" ".join(words)))
 
     def _split(self, text: str) -> "array[int]":
-        pause()
         return array("i", self._tokenizer.split(text[:_READ_CHARS]))

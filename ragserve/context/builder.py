@@ -17,6 +17,7 @@ from ragserve.context.ranking import PLAIN, Ranked, rank, spread
 from ragserve.records import Explanation, Message, Query, Source
 from ragserve.retrieval import IndexView, KnowledgeBase
 from ragserve.scope import Scope
+from ragserve.threads import Check, carry_on
 from ragserve.words import FUNCTION_WORDS, absent_names, content_stems, held_stems, words
 
 NOTHING_FOUND = "Nothing in the documents bears on this question."
@@ -76,11 +77,11 @@ class Context:
 class ContextBuilder:
     """Holds no state of its own, so any thread may call it."""
 
-    def __init__(self, knowledge: KnowledgeBase, compressor: Compressor) -> None:
-        self._knowledge, self._compressor = knowledge, compressor
+    def __init__(self, knowledge: KnowledgeBase, compressor: Compressor, check: Check = carry_on) -> None:
+        self._knowledge, self._compressor, self._check = knowledge, compressor, check
 
     def build(self, request: ContextRequest) -> Context:
-        with self._knowledge.view(request.scope) as view:
+        with self._knowledge.view(request.scope, self._check) as view:
             if not view.count(where := request.settings.where):
                 cause = f"No document matches where={where!r}; ragserve info lists them"
                 return _nothing(cause if view.documents else "The index is empty; ingest some documents")

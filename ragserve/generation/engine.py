@@ -60,7 +60,7 @@ class Engine:
         self.failure: RagserveError | None = None
         self._runner, self._clock = runner, clock
         self._inbox: SimpleQueue[Sequence] = SimpleQueue()
-        self._upstream = Upstream(0, adapter.planner.index, adapter.planner.retrieval)
+        self._upstream = Upstream(0, adapter.planner.index)
         self._applied: Placement | None = None
         self._passes = 0
         self._retreat: tuple[float, int] | None = None  # When the GPU budget was lowered, and from what.

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ragserve.errors import CancelledError, GeneratorError, RagserveError, UsageError
 from ragserve.generation.engine import Engine
-from ragserve.generation.protocol import Completion, Generator, GeneratorCosts, GeneratorStatus, OnText, unheard
+from ragserve.generation.protocol import Completion, Generator, GeneratorStatus, OnText, unheard
 from ragserve.generation.running.runner import DeviceRunner
 from ragserve.generation.scheduling import sequence
 from ragserve.generation.text import Reply, TextStream
@@ -39,10 +39,6 @@ class LocalGenerator(Generator):
 
     def failure(self) -> RagserveError | None:
         return self.engine.failure
-
-    def costs(self) -> GeneratorCosts:
-        adapter = self.engine.adapter
-        return GeneratorCosts(adapter.costs, adapter.workload, adapter.planner)
 
     def expect(self, upstream: Upstream) -> None:
         self.engine.expect(upstream)

@@ -9,9 +9,6 @@ from typing import Protocol
 
 from ragserve.errors import RagserveError
 from ragserve.placement.adaptation import Upstream
-from ragserve.placement.costs import PassCosts
-from ragserve.placement.forecast import Workload
-from ragserve.placement.planner import Planner
 from ragserve.records import Counters, FinishReason, Message, Plan, PlanChange, Sampling
 
 OnText = Callable[[str], None]
@@ -50,17 +47,8 @@ class GeneratorStatus:
     kv_pages_in_use: int = 0
 
 
-@dataclass(frozen=True)
-class GeneratorCosts:
-    """What a pass costs now, for what kind of request, and the planner that chose its placement."""
-
-    passes: PassCosts
-    workload: Workload
-    planner: Planner
-
-
 class Generator(Protocol):
-    """Any thread may call it. The defaults suit one whose queue and costs are out of sight."""
+    """Any thread may call it. The defaults suit one whose queue is out of sight."""
 
     max_context: int
 
@@ -69,9 +57,6 @@ class Generator(Protocol):
 
     def failure(self) -> RagserveError | None:
         """What has stopped it for good, if anything has."""
-        return None
-
-    def costs(self) -> GeneratorCosts | None:
         return None
 
     def expect(self, upstream: Upstream) -> None:

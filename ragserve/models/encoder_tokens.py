@@ -2,7 +2,7 @@
 
 import json
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,6 +27,20 @@ class Tokens:
     def room(self) -> int:
         """What it takes of a batch, in which its keys and values fill whole pages."""
         return round_up(len(self.ids), PAGE_TOKENS)
+
+
+def batches(lengths: Sequence[int], budget_tokens: int, padded: bool) -> Iterator[list[int]]:
+    """Groups rows, the longest first, so that each group fits the budget: end to end, or `padded` to its first."""
+    batch: list[int] = []
+    room = budget_tokens
+    for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
+        if batch and lengths[batch[0] if padded else row] > room:
+            yield batch
+            batch, room = [], budget_tokens
+        batch.append(row)
+        room -= lengths[batch[0] if padded else row]
+    if batch:
+        yield batch
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:

@@ -1,162 +1,118 @@
-"""The retrieval thread's queue, in which light work passes heavy work. Any thread may `add`; one thread owns the rest.
+"""Two threads, each with its queue: one for light work and one for heavy. Any thread may add a job.
 
-One heavy job runs at a time, and between its slices the same thread runs the light jobs that have arrived. A light job
-that proves heavy takes that place if it is free. If not, it is unwound, and starts again when its turn comes.
+Each runs one job at a time, in order of arrival. A job calls its `Check` between steps. There it stops if its future
+has ended, and there a heavy job waits for the light one under way, which then has the cores and the encoders to itself.
 """
 
+import logging
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from copy import copy
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, TypeVar
+from functools import partial
+from typing import Any
 
-from ragserve.errors import RagserveError
-from ragserve.memory import Account, Lease
-from ragserve.slices import Interrupted, sliced, unsliced
-from ragserve.threads import settle
+from ragserve.errors import CancelledError, GeneratorError, RagserveError
+from ragserve.memory import Account
+from ragserve.threads import CHECK_INTERVAL_S, Check, Worker, settle
 
-T = TypeVar("T")
-Lane = Literal["arrived", "light", "heavy", "running"]
+log = logging.getLogger(__name__)
 
-LIGHT_S = 0.15
-_HEAVY_TURN_S = 0.02  # However many light jobs come, the heavy one gets this long between two rounds of them.
+_HEAVY_TURN_S = 0.02  # However many light jobs come, the heavy one gets this long between two of them.
 
 
-@dataclass(eq=False)
-class Job(Generic[T]):
-    """`check` is quick, and may refuse the job. `work` pauses often, and may be run twice.
-
-    `finish` takes its result, and returns how many of `size_bytes` stay in use until `future` ends.
-    """
+@dataclass(frozen=True)
+class Job:
+    """`work` ends `future` or passes it on, and returns how many of `size_bytes` stay in use until it ends."""
 
     future: Future[Any]
-    work: Callable[[], T]
-    finish: Callable[[T], int]
+    work: Callable[[Check], int]
     size_bytes: int
     is_heavy: bool = False
-    check: Callable[[], None] = lambda: None
-    subject: object = None
 
 
 class Lanes:
-    """`batch` is given the light jobs that wait, and returns how many to run next. `wake` says that more can start."""
+    """`tend` is given the number of jobs, after each light one and every second."""
 
-    def __init__(self, account: Account, batch: Callable[[list[Job[Any]]], int] = len) -> None:
+    def __init__(self, account: Account, tend: Callable[[int], None]) -> None:
         self.failure: RagserveError | None = None
-        self.light_s = LIGHT_S
-        self.wake: Callable[[], None] = lambda: None
-        self._account, self._batch = account, batch
-        self._jobs: dict[Future[Any], tuple[Job[Any], Lane]] = {}  # In order of arrival.
+        self._account, self._tend = account, tend
+        self._jobs: dict[Future[Any], Job] = {}  # Waiting or running, in order of arrival.
         self._lock = threading.Lock()
-        self._has_heavy = False
+        self._light_is_idle = threading.Event()
+        self._light_is_idle.set()
+        self._heavy_turn_ends = 0.0
+        self._light = Worker("light", partial(self._step, is_heavy=False), self._die)
+        self._heavy = Worker("heavy", partial(self._step, is_heavy=True), self._die)
 
     def __len__(self) -> int:
         return len(self._jobs)
 
-    def add(self, job: Job[Any]) -> None:
+    def add(self, job: Job) -> None:
+        """A job may add another for the same future, which takes its place."""
         with self._lock:
-            self._jobs[job.future] = job, "arrived"
+            self._jobs[job.future] = job
         job.future.add_done_callback(self._drop)  # A job that is cancelled gives up its text at once.
         if self.failure is not None:
             settle(job.future, copy(self.failure))  # An error keeps every frame that it is raised through.
-        self.wake()
+        (self._heavy if job.is_heavy else self._light).wake()
 
-    def step(self) -> bool:
-        """Returns whether any job ran."""
-        has_run = self._run_light()
-        return any(self._run(job) for job in self._in("heavy")[:1]) or has_run
+    def close(self) -> None:
+        self._fail(CancelledError("the pipeline has been closed"))
+        self._light.stop()
+        self._heavy.stop()
 
-    def fail(self, error: RagserveError) -> None:
-        """Ends every job, present and future, with `error`. One that is running stops at its next pause."""
+    def _die(self, error: BaseException) -> None:
+        log.error("Retrieval has stopped: %s", error, exc_info=error)
+        self._fail(GeneratorError(f"retrieval has stopped: {error}"))
+
+    def _fail(self, error: RagserveError) -> None:
+        """Ends every job, present and future."""
         self.failure = self.failure or error
         with self._lock:
             futures = list(self._jobs)
         for future in futures:
             settle(future, copy(self.failure))
 
-    def _run_light(self) -> bool:
-        with unsliced():
-            for job in self._in("arrived"):
-                try:
-                    job.check()
-                except Exception as error:
-                    settle(job.future, error)
-                self._move(job, "heavy" if job.is_heavy else "light")
-            light = self._in("light")
-            batch = light[: self._batch(light)] if light else []
-        # One of them may prove heavy, and run the rest between its slices.
-        return sum(self._run(job) for job in batch if self._jobs.get(job.future) == (job, "light")) > 0
+    def _step(self, is_heavy: bool) -> bool:
+        with self._lock:
+            job = next((job for job in self._jobs.values() if job.is_heavy == is_heavy), None)
+        if job is not None:
+            try:
+                self._run(job)
+            except Exception as error:
+                settle(job.future, error)
+            self._drop(job.future, only=job)
+        if not is_heavy:
+            self._tend(len(self))
+        return job is not None
 
-    def _run(self, job: Job[Any]) -> bool:
-        """Returns False if the job must wait for memory."""
-        try:
-            # A heavy job starts only where there is room for a light one beside it.
-            lease = self._account.try_take("answering", job.size_bytes * (1 + job.is_heavy))
-        except RagserveError as error:
-            settle(job.future, error)
-            return True
-        if lease is None:
-            return False
+    def _run(self, job: Job) -> None:
+        check, kept_bytes = partial(self._check, job), 0
+        # A heavy job starts only where there is room for a light one beside it.
+        lease = self._account.wait_for("answering", job.size_bytes * (1 + job.is_heavy), check)
         lease.shrink_to(job.size_bytes)
-        self._move(job, "running")
-        had_heavy, self._has_heavy = self._has_heavy, self._has_heavy or job.is_heavy
-        kept_bytes = 0
+        if not job.is_heavy:
+            self._light_is_idle.clear()
         try:
-            with sliced(between_slices := self._between_slices_of(job)):
-                between_slices()
-                result = job.work()
-            with unsliced():
-                kept_bytes = job.finish(result)
-            self._drop(job.future)
-        except Interrupted:
-            job.is_heavy = True
-            self._move(job, "heavy")
-        except Exception as error:
-            settle(job.future, error)
+            kept_bytes = job.work(check)
         finally:
-            self._has_heavy = had_heavy
-            self._keep(lease, kept_bytes, job.future)
-        return True
+            if not job.is_heavy:
+                self._light_is_idle.set()
+            lease.shrink_to(kept_bytes)
+            job.future.add_done_callback(lambda _: lease.release())
 
-    def _between_slices_of(self, job: Job[Any]) -> Callable[[], None]:
-        """Time is this thread's own, which waiting for a core that generation holds does not inflate."""
-        turn_began = time.thread_time()
+    def _check(self, job: Job) -> None:
+        if job.is_heavy and not self._light_is_idle.is_set() and time.monotonic() > self._heavy_turn_ends:
+            while not (job.future.done() or self._light_is_idle.wait(CHECK_INTERVAL_S)):
+                pass
+            self._heavy_turn_ends = time.monotonic() + _HEAVY_TURN_S
+        if job.future.done():
+            raise CancelledError("the request was cancelled")
 
-        def between_slices() -> None:
-            nonlocal turn_began
-            if not job.future.done() and time.thread_time() - turn_began > (
-                _HEAVY_TURN_S if job.is_heavy else self.light_s
-            ):
-                if self._has_heavy and not job.is_heavy:
-                    raise Interrupted
-                job.is_heavy = self._has_heavy = True
-                self._run_light()
-                turn_began = time.thread_time()
-            if job.future.done():
-                raise Interrupted
-
-        return between_slices
-
-    def _keep(self, lease: Lease, size_bytes: int, future: Future[Any]) -> None:
-        def release(_: Future[Any]) -> None:
-            lease.release()
-            self.wake()
-
-        lease.shrink_to(size_bytes)
-        if size_bytes:
-            future.add_done_callback(release)
-
-    def _in(self, lane: Lane) -> list[Job[Any]]:
+    def _drop(self, future: Future[Any], only: Job | None = None) -> None:
         with self._lock:
-            return [job for job, at in self._jobs.values() if at == lane]
-
-    def _move(self, job: Job[Any], lane: Lane) -> None:
-        with self._lock:
-            if job.future in self._jobs:
-                self._jobs[job.future] = job, lane
-
-    def _drop(self, future: Future[Any]) -> None:
-        with self._lock:
-            self._jobs.pop(future, None)
+            if only is None or self._jobs.get(future) is only:
+                self._jobs.pop(future, None)

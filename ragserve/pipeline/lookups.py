@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -13,9 +14,11 @@ from ragserve.pipeline import excerpts
 from ragserve.pipeline.parts import Parts
 from ragserve.pipeline.request import Request
 from ragserve.records import Explanation, Query, SearchMode, Source
-from ragserve.retrieval import Entry
+from ragserve.retrieval import Entry, IndexView
 from ragserve.retrieval.database import Vectors
+from ragserve.retrieval.embedder import in_steps
 from ragserve.scope import EVERYTHING, Scope
+from ragserve.threads import Check, carry_on
 
 T = TypeVar("T")
 
@@ -28,83 +31,94 @@ class Embedded:
     """`tokens` counts each text, and the model read the first `max_tokens` of them."""
 
     model: str
-    vectors: Vectors
+    vectors: list[Vectors]
     tokens: list[int]
     max_tokens: int
 
 
 @dataclass(frozen=True)
 class Lookups:
-    """Each method does its work on the calling thread. A server calls them through `in_turn`."""
+    """Each method does its work on the calling thread, inside `scope`. A server calls them through `in_turn`."""
 
     parts: Parts
     settings: Settings
+    scope: Scope = EVERYTHING
+    check: Check = carry_on
 
-    async def in_turn(self, work: Callable[[], T]) -> T:
+    async def in_turn(self, scope: Scope, work: Callable[["Lookups"], T], *, is_heavy: bool = False) -> T:
         """Runs `work` within the memory budget, and among the questions once the stages run."""
-        size_bytes = retrieving_bytes(self._most_tokens)
-        if running := self.parts.running:
-            return await asyncio.wrap_future(running.stage.submit_work(work, size_bytes, is_heavy=False))
 
-        def leased() -> T:
-            self.parts.bound_memory()
-            with self.parts.memory.wait_for("answering", size_bytes):
-                return work()
+        def run(check: Check) -> T:
+            return work(replace(self, scope=scope, check=check))
 
-        return await asyncio.to_thread(leased)
+        size_bytes = retrieving_bytes(self.most_tokens)
+        if stage := self.parts.running:
+            return await asyncio.wrap_future(stage.submit_work(run, size_bytes, is_heavy))
+        return await asyncio.to_thread(self.leased, size_bytes, run)
 
-    def context(self, question: str, max_tokens: int, where: str | None, scope: Scope) -> Context:
+    def leased(self, size_bytes: int, work: Callable[[Check], T]) -> T:
+        """Runs `work` within the memory budget, and at once."""
+        self.parts.bound_memory()
+        with self.parts.memory.wait_for("answering", size_bytes):
+            return work(carry_on)
+
+    def context(self, question: str, max_tokens: int, where: str | None) -> Context:
         """What `ask` would give the model, with its text in at most `max_tokens` as the `reply`."""
-        request = Request(question, [], self.settings.for_question({"where": where}), scope)
-        max_tokens = min(max_tokens, self._most_tokens)
+        request = Request(question, [], self.settings.for_question({"where": where}), self.scope)
+        max_tokens = min(max_tokens, self.most_tokens)
         room_tokens = max(max_tokens - _NOTES_TOKENS, _LEAST_ROOM_TOKENS)
-        context = self.parts.builder().build(ContextRequest(request.searched, (), request.settings, room_tokens, scope))
+        need = ContextRequest(request.searched, (), request.settings, room_tokens, self.scope)
+        context = self.parts.builder(self.check).build(need)
         warnings = tuple(warning.replace("raise max_context", "raise max_tokens") for warning in context.warnings)
         context = replace(context, warnings=warnings)
-        return excerpts.context_within(request.searched, context, self.parts.compressor, max_tokens)
+        return excerpts.context_within(request.searched, context, self.parts.compressor(self.check), max_tokens)
 
-    def matches(
-        self, question: str, max_tokens: int, mode: SearchMode, settings: Mapping[str, Any], scope: Scope
-    ) -> Context:
+    def matches(self, question: str, max_tokens: int, mode: SearchMode, settings: Mapping[str, Any]) -> Context:
         """A search's results, with their best sentences in at most `max_tokens` as the `reply`."""
-        request = Request(question, [], self.settings.for_question(settings), scope)
-        with self.parts.knowledge().view(scope) as view:
+        request = Request(question, [], self.settings.for_question(settings), self.scope)
+        with self._view() as view:
             [found] = view.find([Query(request.searched, request.settings.top_k, request.settings.where, mode)])
         sources = tuple(self.with_matches(question, found.sources, mode)) if found.is_related else ()
         context = Context(Explanation(), sources, reply=None if sources else NOTHING_FOUND)
         return excerpts.context_within(
-            request.searched, context, self.parts.compressor, min(max_tokens, self._most_tokens)
+            request.searched, context, self.parts.compressor(self.check), min(max_tokens, self.most_tokens)
         )
 
-    def read(self, name: str, part: int, page: int | None, max_tokens: int, scope: Scope) -> str:
-        with self.parts.knowledge().view(scope) as view:
+    def read(self, name: str, part: int, page: int | None, max_tokens: int) -> str:
+        with self._view() as view:
             return excerpts.read_part(
-                view, name, part, page, self.parts.count_tokens, min(max_tokens, self._most_tokens)
+                view, name, part, page, self.parts.count_tokens, min(max_tokens, self.most_tokens)
             )
 
-    def entries(self, where: str | None, limit: int, scope: Scope) -> tuple[int, list[Entry]]:
+    def entries(self, where: str | None, limit: int) -> tuple[int, list[Entry]]:
         """How many documents there are, and the latest of them."""
         where = where or self.settings.where
-        with self.parts.knowledge().view(scope) as view:
+        with self._view() as view:
             return view.count(where), view.entries(where, limit)
 
     def with_matches(self, question: str, sources: Sequence[Source], mode: SearchMode) -> list[Source]:
         """Marks each source's best sentences. A keyword search loads no model, and no search needs the network."""
-        searched, compressor = Request(question, [], self.settings, EVERYTHING).searched, self.parts.compressor
+        searched, compressor = (
+            Request(question, [], self.settings, EVERYTHING).searched,
+            self.parts.compressor(self.check),
+        )
         try:
             return excerpts.with_matches(searched, sources, compressor, score=mode != "keyword")
         except ModelError:
             return excerpts.with_matches(searched, sources, compressor, score=False)
 
     def embed(self, texts: Sequence[str], *, as_queries: bool) -> Embedded:
-        with self.parts.knowledge().view(EVERYTHING) as view:
+        with self._view() as view:
             named = view.embedder()
         model = named.model
-        vectors = model.embed_queries(texts) if as_queries else model.embed_passages(texts)
+        vectors = in_steps(model.embed_queries if as_queries else model.embed_passages, texts, self.check)
         tokens = [len(model.tokenizer.encode(text[: _COUNTED_CHARS_PER_TOKEN * model.max_tokens])) for text in texts]
         return Embedded(named.name, vectors, tokens, model.max_tokens)
 
+    def _view(self) -> AbstractContextManager[IndexView]:
+        return self.parts.knowledge().view(self.scope, self.check)
+
     @property
-    def _most_tokens(self) -> int:
+    def most_tokens(self) -> int:
         """The memory for a lookup is that for a question."""
         return self.parts.running.generator.max_context if self.parts.running else self.settings.max_context

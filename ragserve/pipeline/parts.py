@@ -1,19 +1,17 @@
 """Opens each of a pipeline's parts at first need, and closes them all. Any thread may call it."""
 
 import gc
-import logging
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
-from ragserve.compression import Compressor, Scorer, load_scorer
-from ragserve.compression.scorer import work_bytes_of
+from ragserve.compression import Compressor, load_scorer
 from ragserve.config import Settings
 from ragserve.context import ContextBuilder
-from ragserve.errors import BudgetError, CancelledError, GeneratorError, KnowledgeBaseError, RagserveError
+from ragserve.errors import BudgetError, CancelledError
 from ragserve.generation.protocol import Generator, estimate_tokens
 from ragserve.ingest import Editor
 from ragserve.ingest.card import Card
@@ -21,40 +19,19 @@ from ragserve.memory import heap
 from ragserve.memory.keeper import RamKeeper
 from ragserve.memory.shares import shares_for
 from ragserve.pipeline.profile_file import Subject, read_profile
-from ragserve.pipeline.retrieval_stage import RetrievalStage
+from ragserve.pipeline.stage import RetrievalStage
 from ragserve.placement.budget import ceiling, host_memory, tune_threads
 from ragserve.placement.costs import RetrievalCosts
 from ragserve.placement.planner import Planner
-from ragserve.records import FailedPart, Progress, Query
+from ragserve.records import Progress, Query
 from ragserve.retrieval import Index, KnowledgeBase
 from ragserve.retrieval.embedder import encoder_of
-from ragserve.threads import Worker
+from ragserve.threads import Check, carry_on
 from ragserve.words import forget_texts
 
 if TYPE_CHECKING:
     from ragserve.models.chat import ChatFormat
     from ragserve.weights.fetching import Checkpoint
-
-log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Running:
-    """The two stages, once they run."""
-
-    stage: RetrievalStage
-    generator: Generator
-    model: str
-
-    @property
-    def failure(self) -> tuple[FailedPart | None, str | None]:
-        """The part that stops answers being given, and why."""
-        parts: dict[FailedPart, object] = {
-            "retrieval": self.stage.lanes.failure,
-            "generator": self.generator.failure(),
-            "index": self.stage.index_failure,
-        }
-        return next(((part, str(cause)) for part, cause in parts.items() if cause), (None, None))
 
 
 class Parts:
@@ -63,7 +40,7 @@ class Parts:
     def __init__(self, settings: Settings, progress: Progress) -> None:
         tune_threads()
         heap.bound_libraries()
-        self.running: Running | None = None
+        self.running: RetrievalStage | None = None
         self.open_knowledge: KnowledgeBase | None = None
         self._editor: Editor | None = None
         self._ram = RamKeeper(shares_for(settings.max_requests, settings.max_context), self._shed_caches)
@@ -78,7 +55,7 @@ class Parts:
         self._checkpoint = cache(self._open_checkpoint)
         self.chat = cache(self._load_chat)
         self._scorer = cache(lambda: load_scorer(settings.scorer, progress))
-        self.compressor = Compressor(self.score, self.count_tokens)
+        self._compressor = Compressor(self.score, self.count_tokens)
 
     def knowledge(self, create: bool = False, any_embedder: bool = False) -> KnowledgeBase:
         if self.open_knowledge is not None:  # Without the lock, which loading holds for long.
@@ -103,8 +80,11 @@ class Parts:
         assert editor is not None
         return editor
 
-    def builder(self) -> ContextBuilder:
-        return ContextBuilder(self.knowledge(), self.compressor)
+    def builder(self, check: Check = carry_on) -> ContextBuilder:
+        return ContextBuilder(self.knowledge(), self.compressor(check), check)
+
+    def compressor(self, check: Check = carry_on) -> Compressor:
+        return self._compressor.checked(check, partial(self.score, check=check))
 
     def count_tokens(self, texts: Sequence[str]) -> list[int]:
         if self.running is None and self._settings.generator_url:  # `model` may be only that server's name for it.
@@ -120,7 +100,7 @@ class Parts:
                         self.knowledge().index.warm_up()
                     self._share_without_plan(self._settings.max_context, is_serving=False)
 
-    def start(self, create_index: bool) -> Running:
+    def start(self, create_index: bool) -> RetrievalStage:
         if self.running is not None:
             return self.running
         with self._lock:
@@ -129,13 +109,9 @@ class Parts:
                 knowledge = self.knowledge(create_index)
                 generator, model = self._connect() if self._settings.generator_url else self._load(knowledge)
                 self._closing.callback(generator.close)
-                system_prompt = self._settings.system_prompt
-                stage = RetrievalStage(knowledge, self.builder(), generator, system_prompt, self.memory)
-                worker = Worker("retrieval", stage.step, lambda error: stage.lanes.fail(_as_failure(error)))
-                stage.lanes.wake = worker.wake
-                self._closing.callback(worker.stop)
-                self._closing.callback(stage.lanes.fail, CancelledError("the pipeline has been closed"))
-                self.running = Running(stage, generator, model)
+                prompt = self._settings.system_prompt
+                self.running = RetrievalStage(knowledge.index, self.builder, generator, model, prompt, self.memory)
+                self._closing.callback(self.running.lanes.close)
             return self.running
 
     def close(self) -> None:
@@ -169,16 +145,16 @@ class Parts:
     def _activation_bytes(self, is_serving: bool) -> int:
         """The helper models' weights show in what the process holds. Each also computes one batch at a time."""
         encoder = encoder_of(self.knowledge().index.warm_up())
-        return (encoder.work_bytes if encoder else 0) + (work_bytes_of(self._scorer()) if is_serving else 0)
+        return (encoder.work_bytes if encoder else 0) + ((self._scorer().work_bytes or 0) if is_serving else 0)
 
     def _check_open(self) -> None:
         if self._closed:
             raise CancelledError("the pipeline has been closed; make a new one")
 
-    def score(self, pairs: Sequence[tuple[str, str]]) -> Sequence[float]:
+    def score(self, pairs: Sequence[tuple[str, str]], check: Check = carry_on) -> Sequence[float]:
         with self._loading_scorer:
-            scorer: Scorer = self._scorer()
-        return scorer(pairs)
+            scorer = self._scorer()
+        return scorer(pairs, check)
 
     def _load_chat(self) -> "ChatFormat":
         from ragserve.models.source import chat_format
@@ -243,9 +219,3 @@ class Parts:
         generator.share_ram_with(knowledge.cache.resize)
         self._ram.start(budget.ram_bytes, shares_for(settings.max_requests, shape.max_context), generator)
         return generator, settings.model
-
-
-def _as_failure(error: BaseException) -> RagserveError:
-    log.error("Retrieval has stopped: %s", error, exc_info=None if isinstance(error, RagserveError) else error)
-    kind = KnowledgeBaseError if isinstance(error, KnowledgeBaseError) else GeneratorError
-    return kind(f"retrieval has stopped: {error}")

@@ -11,7 +11,6 @@ from ragserve.errors import UsageError
 from ragserve.generation.protocol import Generator
 from ragserve.pipeline.counting import counts_within
 from ragserve.records import Message, Source
-from ragserve.slices import pause
 from ragserve.words import absent_names, content_stems, names
 
 INSTRUCTIONS = (
@@ -108,7 +107,6 @@ def fit_prompt(
     turn_tokens = counts_within(generator.count_tokens, (turn.content for turn in reversed(turns)), limit)[::-1]
     source_tokens = counts_within(generator.count_tokens, map(_shown, sources), limit) or [limit] * bool(sources)
     while True:
-        pause()
         kept_turns, kept_sources = turns[len(turns) - len(turn_tokens) :], sources[: len(source_tokens)]
         messages = write_messages(instructions, system + kept_turns, replace(context, sources=kept_sources), question)
         excess = generator.prompt_tokens(messages) - limit

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 from typing import IO, Any, Self
@@ -38,6 +39,7 @@ from ragserve.records import (
 from ragserve.retrieval import Original
 from ragserve.retrieval.database import DATABASE_FILE
 from ragserve.scope import EVERYTHING, Scope
+from ragserve.threads import Check
 
 PathLike = str | os.PathLike[str]
 
@@ -162,12 +164,13 @@ class RagPipeline:
 
     def explain(self, question: str, *, history: History = (), **overrides: Any) -> Context:
         """The same passages, with the warnings that go with them and an account of how they were chosen."""
-        self.parts.bound_memory()
-        running, settings = self.parts.running, self.settings
-        window = running.generator.max_context if running else settings.max_context
-        request = self._request(question, history, overrides)
-        with self.memory.wait_for("answering", retrieving_bytes(window)):
-            return self.parts.builder().build(request.for_context(self.count_tokens, window, settings.system_prompt))
+        request, window = self._request(question, history, overrides), self.lookups.most_tokens
+
+        def build(check: Check) -> Context:
+            need = request.for_context(self.count_tokens, window, self.settings.system_prompt)
+            return self.parts.builder(check).build(need)
+
+        return self.lookups.leased(retrieving_bytes(window), build)
 
     def count_tokens(self, texts: Sequence[str]) -> list[int]:
         return self.parts.count_tokens(texts)
@@ -193,17 +196,16 @@ class RagPipeline:
         request.retrieve, request.on_sources, request.on_text = retrieve, on_sources, on_text
         request.on_reasoning = on_reasoning or request.on_reasoning
         request.submitted_at = time.perf_counter()  # Loading is no part of an answer's timings.
-        running.stage.submit(request)
+        running.submit(request)
         return request.future
 
     def submit_search(
         self, question: str, *, mode: SearchMode = "hybrid", history: History = (), **overrides: Any
     ) -> Future[list[Source]]:
         """Starts on `search` in the questions' own queue, which loads the generator. Cancelling the future stops it."""
-        request, stage = self._request(question, history, overrides), self.parts.start(create_index=False).stage
-        return stage.submit_work(
-            lambda: self._find([request], mode, request.scope)[0], retrieving_bytes(0), request.looks_heavy
-        )
+        request, stage = self._request(question, history, overrides), self.parts.start(create_index=False)
+        find = partial(self._find, [request], mode, request.scope)
+        return stage.submit_work(lambda check: find(check)[0], retrieving_bytes(0), request.is_heavy)
 
     def ask(self, question: str, *, history: History = (), **overrides: Any) -> Answer:
         return _results([self.submit(question, history=history, **overrides)])[0]
@@ -234,7 +236,7 @@ class RagPipeline:
             model=running.model if running else self.settings.model,
             plan=generating.plan,
             changes=generating.changes,
-            backlog=Backlog(running.stage.backlog if running else 0, generating.waiting, generating.running),
+            backlog=Backlog(len(running.lanes) if running else 0, generating.waiting, generating.running),
             counters=counters,
             kv_pages_in_use=generating.kv_pages_in_use,
             rss_bytes=rss_bytes(),
@@ -254,14 +256,12 @@ class RagPipeline:
         return Request(question, read_history(history), settings, _scope_in(overrides))
 
     def _search(self, requests: list[Request], mode: SearchMode, scope: Scope) -> list[list[Source]]:
-        self.parts.bound_memory()
-        with self.memory.wait_for("answering", retrieving_bytes(0)):
-            return self._find(requests, mode, scope)
+        return self.lookups.leased(retrieving_bytes(0), partial(self._find, requests, mode, scope))
 
-    def _find(self, requests: list[Request], mode: SearchMode, scope: Scope) -> list[list[Source]]:
+    def _find(self, requests: list[Request], mode: SearchMode, scope: Scope, check: Check) -> list[list[Source]]:
         if mode not in ("hybrid", "dense", "keyword"):
             raise UsageError(f"mode is {mode!r}; give hybrid, dense or keyword")
-        with self.parts.knowledge().view(scope) as view:
+        with self.parts.knowledge().view(scope, check) as view:
             queries = [Query(each.searched, each.settings.top_k, each.settings.where, mode) for each in requests]
             if history := next((request.history for request in requests), None):  # Only a lone search has one.
                 return [find(view, queries[0], Subject((), queries[0].text), history, queries[0].top_k).candidates]

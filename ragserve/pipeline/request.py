@@ -20,7 +20,7 @@ from ragserve.scope import Scope
 History = Iterable[Message | Mapping[str, str]]
 _TURN_TOKENS = 5
 _OPENING_CHARS, _CLOSING_CHARS = 3000, 1000
-_LIGHT_CHARS, _LIGHT_TOP_K, _LIGHT_TURNS = 1000, 20, 12
+_LIGHT_CHARS, _LIGHT_PASSAGES, _LIGHT_TURNS = 1000, 20, 12
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -62,10 +62,8 @@ class Request:
         return f"{self.question[:_OPENING_CHARS]} {self.question[-_CLOSING_CHARS:]}"
 
     @property
-    def looks_heavy(self) -> bool:
-        return self.retrieve and (
-            len(self.question) > _LIGHT_CHARS or self.settings.top_k > _LIGHT_TOP_K or len(self.history) > _LIGHT_TURNS
-        )
+    def is_heavy(self) -> bool:
+        return self.retrieve and is_heavy(len(self.question), self.settings.top_k, len(self.history))
 
     def for_context(self, count_tokens: CountTokens, max_context: int, system_prompt: str | None) -> ContextRequest:
         """Refuses a question that cannot fit, before anything is searched for."""
@@ -119,6 +117,11 @@ class Request:
             explanation,
             completion.reasoning,
         )
+
+
+def is_heavy(chars: int, passages: int = 0, turns: int = 0) -> bool:
+    """Whether the embedder and the scorer have several times as much to read as for an ordinary question."""
+    return chars > _LIGHT_CHARS or passages > _LIGHT_PASSAGES or turns > _LIGHT_TURNS
 
 
 def read_history(history: History | None) -> list[Message]:

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ragserve.placement.costs import Machine, PassCosts, RetrievalCosts, Work
+from ragserve.placement.costs import Machine, PassCosts, Work
 from ragserve.placement.forecast import Workload
 from ragserve.placement.layout import ModelShape, Placement
 from ragserve.placement.planner import Planner
@@ -35,11 +35,10 @@ _FITTING_ROUNDS = 20
 
 @dataclass(frozen=True)
 class Upstream:
-    """The retrieval stage at one moment: the requests that it has yet to hand over, and what searching costs."""
+    """The retrieval stage at one moment: the requests that it has yet to hand over, and what it searches."""
 
     requests: int
     index: IndexShape
-    retrieval: RetrievalCosts
 
 
 class Adapter:
@@ -82,7 +81,7 @@ class Adapter:
         self.costs = learn(self.costs, self.passes[-1], max(_PASS_WEIGHT, 2 / (3 + len(self.passes))))
 
     def observe_upstream(self, upstream: Upstream) -> None:
-        self.planner = replace(self.planner, index=upstream.index, retrieval=upstream.retrieval)
+        self.planner = replace(self.planner, index=upstream.index)
 
     def observe_answer(self, prompt_tokens: int, output_tokens: int) -> None:
         self._answers += 1

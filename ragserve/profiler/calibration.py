@@ -49,7 +49,7 @@ class Calibration:
 def calibrate(rag: RagPipeline, questions: Sequence[str], progress: Progress) -> Calibration:
     """Nothing else may use `rag` meanwhile. Some questions are answered alone, and the rest at once."""
     parts, settings = rag.parts, rag.settings
-    generator, stage = local_generator(rag), parts.start(create_index=False).stage
+    generator, stage = local_generator(rag), parts.start(create_index=False)
     adapter, knowledge = generator.engine.adapter, parts.knowledge()
     generator.restart(adapter.planner)
     keep = KEEP_FLOOR if settings.keep == "auto" else settings.keep

@@ -58,7 +58,7 @@ def simulate(planner: Planner, exchanges: Sequence[Exchange], arrivals: Sequence
             handed += 1
         while arrived < len(requests) and requests[arrived][0] <= runner.now:
             arrived += 1
-        engine.expect(Upstream(arrived - handed, planner.index, planner.retrieval))
+        engine.expect(Upstream(arrived - handed, planner.index))
         if not engine.step():
             if handed == len(requests):
                 return latencies

@@ -22,6 +22,7 @@ from ragserve.errors import DiskFullError, KnowledgeBaseError
 from ragserve.records import Progress, no_progress
 from ragserve.retrieval import schema
 from ragserve.retrieval.schema import APPLICATION_ID, FORMAT, format_of
+from ragserve.threads import Check, carry_on
 from ragserve.units import MIB
 
 DATABASE_FILE = "index.sqlite"
@@ -33,6 +34,16 @@ _NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 
 Ids = NDArray[np.int64]
 Vectors = NDArray[np.float32]
+
+
+class Snapshot(Connection):
+    """A connection that calls `check` before each statement, so that a search can be stopped anywhere."""
+
+    check: Check = staticmethod(carry_on)
+
+    def execute(self, *statement: Any) -> sqlite3.Cursor:
+        self.check()
+        return super().execute(*statement)
 
 
 def create(folder: Path) -> None:
@@ -69,22 +80,23 @@ class Reader:
     def __init__(self, folder: Path, *, upgraded: bool = False) -> None:
         self._folder = folder
         self._upgraded = upgraded
-        self._db: Connection | None = None
+        self._db: Snapshot | None = None
         self._frozen = False
         self._identity: tuple[object, ...] = ()
         self._derived_from: tuple[int, str] | None = None  # The format and version behind the temporary tables.
 
     @contextmanager
-    def snapshot(self) -> Iterator[Connection]:
+    def snapshot(self) -> Iterator[Snapshot]:
         """The latest committed state, which stays as it is until the block ends."""
         with explained(self._folder):
             try:
                 yield self._begin()
             finally:
                 if self._db is not None:
+                    self._db.check = carry_on
                     self._db.rollback()
 
-    def _begin(self) -> Connection:
+    def _begin(self) -> Snapshot:
         while True:
             if self._db is None or self._identity != self._identify():
                 self.close()
@@ -102,7 +114,7 @@ class Reader:
             else:
                 self.close()
 
-    def _connect(self) -> Connection:
+    def _connect(self) -> Snapshot:
         self._frozen = False
         self._identity = self._identify()
         try:
@@ -138,7 +150,7 @@ class Readers:
         self._lock = threading.Lock()
 
     @contextmanager
-    def snapshot(self) -> Iterator[Connection]:
+    def snapshot(self) -> Iterator[Snapshot]:
         with self._lock:
             reader = self._idle.pop() if self._idle else Reader(self._folder, upgraded=True)
         try:
@@ -274,9 +286,9 @@ def existing(folder: Path) -> Path:
     return folder / DATABASE_FILE
 
 
-def _open(folder: Path, options: str) -> Connection:
+def _open(folder: Path, options: str) -> Snapshot:
     uri = f"{(folder / DATABASE_FILE).as_uri()}?{options}"
-    db = sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False)
+    db = sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False, factory=Snapshot)
     try:
         db.execute("PRAGMA user_version")  # SQLite opens its files at the first read.
     except sqlite3.Error:

@@ -6,7 +6,7 @@ import math
 import re
 import threading
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -15,10 +15,10 @@ from tokenizers import Tokenizer, normalizers
 
 from ragserve.errors import ModelError, first_line
 from ragserve.hub import fetch_helper
-from ragserve.models.encoder_tokens import MAX_TOKENS, Tokens, load_tokenizer
+from ragserve.models.encoder_tokens import MAX_TOKENS, Tokens, batches, load_tokenizer
 from ragserve.records import Progress
 from ragserve.retrieval.database import Vectors
-from ragserve.slices import batches, pause
+from ragserve.threads import Check
 from ragserve.units import round_up
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 _WIDTH_STEP = 16  # oneDNN keeps a kernel for each shape that it meets, so batches come in few widths.
 _PASSAGE_TOKENS = 256  # Longer passages blur their vector and fill the generator's window.
 _READ_CHARS_PER_TOKEN = 32  # The tokenizer takes memory for all that it is given, however little of it the model reads.
+_STEP_CHARS = 1000
 _UNLIMITED_TOKENS = 2**20  # A static embedder reads any length.
 _GENERAL_FILE = "config_sentence_transformers.json"
 _MEAN, _FIRST = "pooling_mode_mean_tokens", "pooling_mode_cls_token"
@@ -144,13 +145,11 @@ class PooledEncoder:
     def encode(self, texts: list[str], prefix: str, task: str) -> Iterator[tuple[list[int], Vectors]]:
         rows = [Tokens(self._tokenize(prefix + text)) for text in texts]
         for batch in batches([row.room for row in rows], self.encoder.batch_tokens, padded=False):
-            pause()
             with self._lock:
                 pooled = self.encoder.pooled([rows[row] for row in batch], self.mean).numpy()
             yield batch, pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
 
     def _tokenize(self, text: str) -> "array[int]":
-        pause()
         encoding = self.tokenizer.encode(text, add_special_tokens=False)
         encoding.truncate(self.max_tokens - self.tokenizer.num_special_tokens_to_add(is_pair=False))
         return array("i", self.tokenizer.post_process(encoding).ids)
@@ -174,13 +173,10 @@ class LibraryEncoder:
 
         # Where the CPU has instructions for it, bf16 is over twice as fast and moves a cosine by about 0.0001.
         bf16 = task == "document" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
-        step, lengths = math.gcd(_WIDTH_STEP, self.max_tokens) if bf16 else 1, []
-        for text in texts:
-            pause()
-            lengths.append(round_up(min(len(self.tokenizer.encode(prefix + text)), self.max_tokens), step))
+        step = math.gcd(_WIDTH_STEP, self.max_tokens) if bf16 else 1
+        lengths = [round_up(min(len(self.tokenizer.encode(prefix + text)), self.max_tokens), step) for text in texts]
         encode = self._model.encode_query if task == "query" else self._model.encode_document
         for batch in batches(lengths, MAX_TOKENS, padded=True):
-            pause()
             with self._lock, torch.autocast("cpu", torch.bfloat16, enabled=bf16):
                 vectors = encode(
                     [texts[row] for row in batch],
@@ -191,6 +187,15 @@ class LibraryEncoder:
                     processing_kwargs={"text": {"pad_to_multiple_of": step}},
                 )
             yield batch, vectors
+
+
+def in_steps(embed: Callable[[Sequence[str]], Vectors], texts: Sequence[str], check: Check) -> list[Vectors]:
+    """The vector of each text, with a check before every few."""
+    vectors: dict[int, Vectors] = {}
+    for step in batches(list(map(len, texts)), _STEP_CHARS, padded=False):
+        check()
+        vectors.update(zip(step, embed([texts[row] for row in step]), strict=True))
+    return [vectors[row] for row in range(len(texts))]
 
 
 def encoder_of(embedder: Embedder) -> "Encoder | None":

@@ -17,7 +17,6 @@ from ragserve.retrieval.partitions import Layout, PartitionFiles, encoded_bytes,
 from ragserve.retrieval.schema import format_of
 from ragserve.retrieval.sources import Sources
 from ragserve.retrieval.verify import describe_files, find_problems
-from ragserve.slices import unsliced
 
 DEFAULT_LAYOUT = Layout()
 
@@ -53,7 +52,7 @@ class Index:
     def embedder(self, db: Connection) -> NamedEmbedder:
         """The model that filled this version of the index. Any other is refused."""
         name = self._embedder_name(db)
-        with self._loading, unsliced():
+        with self._loading:
             if self._embedder is None or self._embedder.name != name:
                 self._embedder = NamedEmbedder(name, self.load(name))
             embedder = self._embedder

@@ -15,6 +15,7 @@ from ragserve.retrieval.folder import Index
 from ragserve.retrieval.search import Search
 from ragserve.retrieval.view import IndexView
 from ragserve.scope import EVERYTHING, Scope
+from ragserve.threads import Check, carry_on
 from ragserve.units import MIB
 
 _READY_SCOPES = 32
@@ -29,7 +30,7 @@ class KnowledgeBase:
         self._preparing = threading.Lock()
 
     @contextmanager
-    def view(self, scope: Scope) -> Iterator[IndexView]:
+    def view(self, scope: Scope, check: Check = carry_on) -> Iterator[IndexView]:
         """One version of what `scope` holds, for as many reads as a question takes."""
         index = self.index
         with index.readers.snapshot() as db:
@@ -40,6 +41,7 @@ class KnowledgeBase:
                     self._searches.clear()
                 search = self._searches.pop(scope, None) or Search(db, self._dense[1], index.sources, scope)
                 self._searches = dict([*self._searches.items(), (scope, search)][-_READY_SCOPES:])
+            db.check = check  # Only now, since a check may wait.
             yield IndexView(db, search, cache(lambda: index.embedder(db)))
 
     def search(self, queries: Sequence[Query]) -> list[list[Source]]:

@@ -4,14 +4,14 @@ import re
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from sqlite3 import Connection
 
 from ragserve.documents import clean_text
 from ragserve.records import DocumentInfo, ExtentKind, Query, Source
 from ragserve.retrieval.binding import NamedEmbedder
 from ragserve.retrieval.catalogue import Entry, Outlined
-from ragserve.retrieval.database import Vectors, get_meta
+from ragserve.retrieval.database import Snapshot, Vectors, get_meta
 from ragserve.retrieval.dense import similarities
+from ragserve.retrieval.embedder import in_steps
 from ragserve.retrieval.originals import Original
 from ragserve.retrieval.search import Ranking, Search
 from ragserve.retrieval.terms import content_terms, phrase_term
@@ -43,7 +43,7 @@ class Findings:
 class IndexView:
     """`search_s` is the time that its searches have taken."""
 
-    def __init__(self, db: Connection, search: Search, embedder: Callable[[], NamedEmbedder]) -> None:
+    def __init__(self, db: Snapshot, search: Search, embedder: Callable[[], NamedEmbedder]) -> None:
         self.documents, self.passages = search.catalogue.documents, search.keywords.passages
         self._db, self._catalogue, self._search, self.embedder = db, search.catalogue, search, embedder
         self._vectors: dict[str, Vectors] = {}
@@ -159,9 +159,8 @@ class IndexView:
         """What is wrong with the index as a whole, for this question."""
         language = self.embedder().language_warning(question)
         unfinished = "The index is not complete yet: documents are still being read for the first time"
-        return [f"For this question {language}"] * bool(language) + [unfinished] * get_meta(
-            self._db, "unfinished_ingest", 0
-        )
+        is_unfinished = bool(get_meta(self._db, "unfinished_ingest"))
+        return [f"For this question {language}"] * bool(language) + [unfinished] * is_unfinished
 
     def respelt(self, text: str) -> tuple[str, dict[str, str]]:
         """`text` with each word replaced that is nowhere in the index, if one a slip away is; and those replacements.
@@ -179,7 +178,7 @@ class IndexView:
 
     def _embed(self, texts: Iterable[str]) -> None:
         if new := [text for text in dict.fromkeys(texts) if text not in self._vectors]:
-            self._vectors |= zip(new, self.embedder().model.embed_queries(new), strict=True)
+            self._vectors |= zip(new, in_steps(self.embedder().model.embed_queries, new, self._db.check), strict=True)
 
     def _judged(self, query: Query, asked: Query, ranking: Ranking) -> Findings:
         """A query is unrelated if no passage is near it in meaning, and most of its words are nowhere in the index."""

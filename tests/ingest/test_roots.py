@@ -9,6 +9,7 @@ from ragserve.errors import UsageError
 from ragserve.ingest import SyncOptions, preview
 from ragserve.records import no_progress
 from ragserve.retrieval import database
+from ragserve.scope import EVERYTHING
 
 
 def test_a_run_with_no_paths_brings_every_folder_and_named_file_up_to_date(library):
@@ -41,8 +42,8 @@ def test_exclude_is_remembered_for_its_folder_and_holds_for_any_run_that_reaches
 
 def test_the_index_is_marked_as_unfinished_until_a_folders_first_run_has_ended(library):
     def is_unfinished():
-        with database.reading(library.folder) as db:
-            return bool(database.get_meta(db, "unfinished_ingest"))
+        with library.index.view(EVERYTHING) as view:
+            return "not complete yet" in " ".join(view.warnings("Text?"))
 
     library.fill("first", 2), library.fill("other", 1)
     library.before_batch = Mock(side_effect=[KeyboardInterrupt, None, None, None])

@@ -2,9 +2,10 @@ import pytest
 
 from ragserve import UsageError
 from ragserve.config import QuestionSettings
+from ragserve.context import Context
 from ragserve.pipeline.prompt import fit_prompt
 from ragserve.pipeline.request import Request
-from ragserve.records import Message
+from ragserve.records import Explanation, Message
 from ragserve.scope import EVERYTHING
 
 LONG = "word " * 20_000
@@ -34,14 +35,14 @@ class Words:
 def test_what_cannot_fit_is_refused_after_at_most_one_window_has_been_read(question, system):
     request = Request(question, [Message("system", text) for text in system], QuestionSettings(), EVERYTHING)
     with pytest.raises(UsageError, match=r"longer than the 2048 tokens.*shorten it"):
-        request.need((words := Words()).count_tokens, words.max_context, None)
+        request.for_context((words := Words()).count_tokens, words.max_context, None)
     assert sum(words.chars) < 20_000 and max(words.chars) <= 4096
 
 
 def test_of_a_long_history_only_the_turns_that_could_fit_are_read():
     history = [Message("user", f"{turn} {LONG[:5000]}") for turn in range(200)]
-    Request("Why?", history, QuestionSettings(), EVERYTHING).need((words := Words()).count_tokens, 2048, None)
-    prompt = fit_prompt(words, None, history, [], "Why?", max_tokens=256)
+    Request("Why?", history, QuestionSettings(), EVERYTHING).for_context((words := Words()).count_tokens, 2048, None)
+    prompt = fit_prompt(words, None, history, Context(Explanation()), "Why?", max_tokens=256)
     assert prompt.messages[0] == history[-1] and "199 of the earliest" in prompt.warnings[0]
     assert sum(words.chars) < 30_000
 

@@ -1,109 +1,116 @@
 import gc
+import threading
+import time
 import weakref
 from concurrent.futures import Future
 
 import pytest
 
-from ragserve import GeneratorError, UsageError
+from harness.client import until
+from ragserve import CancelledError, GeneratorError
 from ragserve.memory import Account
 from ragserve.pipeline.lanes import Job, Lanes
-from ragserve.slices import pause
 
 
 class Desk:
-    """Lanes on a clock that each slice moves on by a tenth of a second."""
+    """Lanes whose jobs take step after step until they are let go."""
 
     def __init__(self):
-        self.now, self.log = 0.0, []
-        self.account = Account({"answering": 100})
-        self.lanes = Lanes(self.account)
+        self.account, self.steps, self.gates, self.tend = Account({"answering": 100}), {}, {}, len
+        self.lanes = Lanes(self.account, lambda backlog: self.tend([]))
 
-    def add(self, name, slices=1, during=None, kept_bytes=0, size_bytes=10, **options):
-        def work():
-            for number in range(slices):
-                self.log.append(f"{name}{number}")
-                self.now += 0.1
-                (during or {}).pop(number, lambda: None)()
-                pause()
+    def add(self, name, *, is_held=False, kept_bytes=0, size_bytes=10, is_heavy=False):
+        future, gate = Future(), self.gates.setdefault(name, threading.Event())
 
-        def finish(_):
+        def work(check):
+            self.steps[name] = 0
+            while is_held and not gate.wait(0.002):
+                check()
+                self.steps[name] += 1
             if not kept_bytes:
                 future.set_result(name)
             return kept_bytes
 
-        future = Future()
-        self.lanes.add(Job(future, work, finish, size_bytes, **options))
+        self.lanes.add(Job(future, work, size_bytes, is_heavy))
         return future
-
-    def run(self):
-        while self.lanes.step():
-            pass
-        return " ".join(self.log)
 
 
 @pytest.fixture
-def desk(monkeypatch):
+def desk():
     desk = Desk()
-    monkeypatch.setattr("ragserve.pipeline.lanes.time.thread_time", lambda: desk.now)
-    return desk
+    yield desk
+    desk.lanes.close()
 
 
-def test_a_light_job_passes_a_heavy_one_at_its_next_pause(desk):
-    heavy = desk.add("h", 3, {0: lambda: desk.add("l")}, is_heavy=True)
-    assert desk.run() == "h0 l0 h1 h2" and heavy.result(0) == "h"
+def test_light_jobs_pass_a_heavy_one_and_a_second_heavy_one_waits(desk):
+    first, second = desk.add("first", is_held=True, is_heavy=True), desk.add("second", is_heavy=True)
+    assert [desk.add(name).result(10) for name in "abc"] == list("abc") and not second.done()
+    desk.gates["first"].set()
+    assert (first.result(10), second.result(10)) == ("first", "second")
 
 
-def test_a_job_that_only_proves_heavy_is_passed_too_and_nothing_runs_twice(desk):
-    desk.add("h", 4)
-    desk.add("l")
-    assert desk.run() == "h0 h1 l0 h2 h3"
+def test_a_light_job_that_proves_long_runs_once_and_the_heavy_one_stands_still_for_it(desk):
+    heavy = desk.add("heavy", is_held=True, is_heavy=True)
+    until(lambda: desk.steps.get("heavy"))
+    light = desk.add("light", is_held=True)
+    until(lambda: desk.steps.get("light", 0) > 50)
+    steps = desk.steps["heavy"]
+    time.sleep(0.2)
+    assert desk.steps["heavy"] == steps
+    desk.gates["light"].set()
+    until(lambda: desk.steps["heavy"] > steps)
+    assert light.result(10) == "light" and not heavy.done()
 
 
-def test_a_second_heavy_job_is_unwound_and_starts_again_behind_the_first(desk):
-    later = []
-    desk.add("h", 2, {0: lambda: later.extend([desk.add("s", 3), desk.add("l")])}, is_heavy=True)
-    assert desk.run() == "h0 s0 s1 l0 h1 s0 s1 s2"
-    assert [future.result(0) for future in later] == ["s", "l"] and desk.account.taken == {"answering": 0}
+def test_a_heavy_job_goes_on_between_light_ones_however_many_wait(desk):
+    desk.add("heavy", is_held=True, is_heavy=True)
+    lights = [desk.add(name, is_held=True) for name in "abc"]
+    until(lambda: desk.steps.get("a", 0) > 50)
+    steps = desk.steps["heavy"]
+    desk.gates["a"].set()
+    until(lambda: desk.steps["heavy"] > steps)
+    assert not lights[1].done()
 
 
-def test_cancelling_stops_a_job_at_its_next_pause_and_returns_its_bytes(desk):
-    heavy = desk.add("h", 100, {1: lambda: heavy.cancel()}, is_heavy=True)
-    assert desk.run() == "h0 h1" and len(desk.lanes) == 0 and desk.account.taken == {"answering": 0}
-
-
-def test_a_refusal_does_not_wait_behind_heavy_work(desk):
-    def refuse():
-        desk.log.append("refused")
-        raise UsageError("too long")
-
-    later = []
-    desk.add("h", 2, {0: lambda: later.append(desk.add("x", check=refuse, is_heavy=True))}, is_heavy=True)
-    assert desk.run() == "h0 refused h1" and isinstance(later[0].exception(0), UsageError)
+@pytest.mark.parametrize("is_heavy", [False, True])
+def test_cancelling_stops_a_job_at_its_next_check_and_returns_its_bytes(desk, is_heavy):
+    job = desk.add("job", is_held=True, is_heavy=is_heavy)
+    until(lambda: desk.steps.get("job"))
+    job.cancel()
+    assert len(desk.lanes) == 0
+    until(lambda: desk.account.taken == {"answering": 0})
 
 
 def test_jobs_wait_for_memory_and_the_heavy_ones_leave_room_for_the_light(desk):
     answers = [desk.add(name, kept_bytes=20, size_bytes=20, is_heavy=True) for name in "abc"]
-    assert desk.run() == "a0 b0"
-    desk.add("l", size_bytes=20)
-    assert desk.run() == "a0 b0 l0"
+    until(lambda: len(desk.lanes) == 1)
+    assert desk.add("light", size_bytes=20).result(10) and "c" not in desk.steps
     answers[0].cancel()
-    assert desk.run() == "a0 b0 l0 c0"
+    until(lambda: "c" in desk.steps)
 
 
 def test_a_job_that_is_cancelled_in_the_queue_is_freed_at_once(desk):
+    desk.add("before", is_held=True)
     gc.disable()
     try:
-        job = Job(future := Future(), list, len, 1)
+        job = Job(future := Future(), len, 1)
         desk.lanes.add(job)
         held, job = weakref.ref(job), None
         future.cancel()
-        assert held() is None and len(desk.lanes) == 0
+        assert held() is None and len(desk.lanes) == 1
     finally:
         gc.enable()
 
 
-def test_after_a_failure_every_job_ends_with_it_and_the_queue_stays_empty(desk):
-    before = desk.add("a")
-    desk.lanes.fail(failure := GeneratorError("stopped"))
-    assert [repr(future.exception(0)) for future in (before, desk.add("b"))] == [repr(failure)] * 2
-    assert len(desk.lanes) == 0
+def test_closing_ends_every_job_and_waits_for_it(desk):
+    jobs = [desk.add("light", is_held=True), desk.add("heavy", is_held=True, is_heavy=True), desk.add("next")]
+    until(lambda: len(desk.steps) == 2)
+    desk.lanes.close()
+    assert all(isinstance(job.exception(0), CancelledError) for job in jobs) and desk.account.taken == {"answering": 0}
+
+
+def test_after_a_thread_has_died_every_job_ends_with_that_and_the_queue_stays_empty(desk):
+    heavy, desk.tend = desk.add("heavy", is_held=True, is_heavy=True), lambda _: 1 / 0
+    desk.add("wakes it")
+    assert isinstance(heavy.exception(10), GeneratorError)
+    assert "retrieval has stopped" in str(desk.add("later").exception(0)) and len(desk.lanes) == 0

@@ -2,9 +2,11 @@ import asyncio
 import re
 import shutil
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -172,26 +174,29 @@ def test_a_dead_generator_fails_what_is_pending_and_says_so_and_closing_ends_eve
 
 
 def test_a_light_question_and_a_search_pass_a_heavy_question_and_leaving_stops_it(rag, monkeypatch):
-    scorer, scoring = rag.parts.compressor._scorer, threading.Event()
+    rag.load()
+    score, scoring = rag.parts.score, threading.Event()
 
-    def endless_if_asked(pairs):
+    def endless_if_asked(pairs, check):
         while "endless" in pairs[0][0]:
             scoring.set()
-            scorer(pairs)
-        return scorer(pairs)
+            score(pairs, check)
+        return score(pairs, check)
 
-    monkeypatch.setattr(rag.parts.compressor, "_scorer", endless_if_asked)
+    monkeypatch.setattr(rag.parts, "score", endless_if_asked)
     heavy = rag.submit(f"{LEAVE} It seems endless.", top_k=100)
     assert scoring.wait(60)
     assert rag.submit_search(HOTEL).result(60)[0].source.endswith("travel.md")
     assert rag.submit(HOTEL, max_tokens=1).result(60).sources and rag.status().backlog.retrieving == 1
+    with pytest.raises(UsageError, match="longer than"):  # A refusal does not wait its turn among the heavy.
+        rag.submit("word " * 100_000).result(60)
     heavy.cancel()
     assert rag.status().backlog.retrieving == 0
     until(lambda: not any(rag.status().leased_bytes.values()))
 
 
 def test_a_missing_index_and_dead_retrieval_are_each_logged_and_named(rag, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("ragserve.pipeline.retrieval_stage._INDEX_CHECK_S", 0)
+    monkeypatch.setattr("ragserve.pipeline.stage.INDEX_CHECK_S", 0)
     with RagPipeline(index=shutil.copytree(rag.settings.index, tmp_path / "index"), model=MODEL) as other:
         other.load()
         (tmp_path / "index").rename(tmp_path / "moved")
@@ -199,12 +204,20 @@ def test_a_missing_index_and_dead_retrieval_are_each_logged_and_named(rag, tmp_p
         assert other.status().failed == "index" and "The index cannot be read" in caplog.text
         (tmp_path / "moved").rename(tmp_path / "index")
         until(lambda: other.status().failure is None)
-        other.parts.running.stage._publish = lambda: 1 / 0
+        other.parts.knowledge().index.shape = lambda: 1 / 0
+        until(lambda: other.status().failure)
         for _ in range(3):
             with pytest.raises(GeneratorError, match="retrieval has stopped"):
                 other.ask(LEAVE)
         assert (other.status().failed, other.status().backlog.retrieving) == ("retrieval", 0)
         assert "ZeroDivisionError" in caplog.text
+
+
+def test_first_callers_at_once_load_the_scorer_once(monkeypatch):
+    load = Mock(side_effect=lambda *arguments: time.sleep(0.2) or (lambda pairs, check: [0.0]))
+    monkeypatch.setattr("ragserve.pipeline.parts.load_scorer", load)
+    with RagPipeline() as other, ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(other.parts.score, [[("question", "text")]] * 4)) == [[0.0]] * 4 and load.call_count == 1
 
 
 def test_closing_stops_an_ingest_and_lets_go_of_the_models(tmp_path):

@@ -15,9 +15,9 @@ from harness.store import Store
 from ragserve.config import DEFAULT_EMBEDDER
 from ragserve.errors import KnowledgeBaseError, ModelError
 from ragserve.hub import fetch_helper
+from ragserve.models.encoder_tokens import batches
 from ragserve.records import Query, no_progress
 from ragserve.retrieval.embedder import encoder_of, load_embedder
-from ragserve.slices import batches
 
 E5, MINILM = "intfloat/e5-small-v2", "sentence-transformers/all-MiniLM-L6-v2"
 HANDBOOK = {

@@ -17,10 +17,13 @@ from ragserve.server.lifecycle import Server, listen
 from ragserve.words import content_stems
 
 
-def score(pairs):
+def score(pairs, check=None):
     """A sentence is relevant to a question as far as it has its words."""
     stems = [(content_stems(question), content_stems(sentence)) for question, sentence in pairs]
     return [20 * len(asked & held) / max(len(asked), 1) - 8 for asked, held in stems]
+
+
+score.work_bytes = 0
 
 
 class Embedder(WordEmbedder):

@@ -1,26 +1,23 @@
 """What an agent can do: search, read part of a document, list the documents and ask, inside one caller's folders."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from ragserve.config import MAX_TOKENS, MAX_TOP_K, suggestion, validated
 from ragserve.errors import UsageError
+from ragserve.pipeline import RagPipeline
 from ragserve.pipeline.excerpts import written
 from ragserve.pipeline.lookups import Lookups
+from ragserve.pipeline.request import is_heavy
 from ragserve.records import SearchMode
 from ragserve.server.answers import Answers, Question
 from ragserve.server.http.keys import Caller
 from ragserve.server.question_log import QuestionLog
 from ragserve.server.routes.query import Text
-
-if TYPE_CHECKING:
-    from ragserve.pipeline import RagPipeline
 
 T = TypeVar("T")
 
@@ -89,11 +86,12 @@ class Tools:
         return await run(self, validated(takes, {key: value for key, value in arguments.items() if value is not None}))
 
     async def search(self, given: Search) -> str:
+        query, tokens, heavy = given.query, given.max_tokens, is_heavy(len(given.query), given.top_k or 0)
         if given.mode == "hybrid" and given.top_k is None:
-            context = await self._look_up(Lookups.context, given.query, given.max_tokens, given.where)
+            context = await self._look_up(Lookups.context, query, tokens, given.where, heavy=heavy)
         else:
             overrides = given.model_dump(include={"where", "top_k"}, exclude_none=True)
-            context = await self._look_up(Lookups.matches, given.query, given.max_tokens, given.mode, overrides)
+            context = await self._look_up(Lookups.matches, query, tokens, given.mode, overrides, heavy=heavy)
         self.log.note(self.caller.name, given.query, "searched", context.sources)
         return context.reply or ""
 
@@ -118,9 +116,9 @@ class Tools:
             filter(None, [answer.text, "Sources:" if answer.sources else "", written(answer.sources, notes)])
         )
 
-    async def _look_up(self, method: Callable[..., T], *arguments: object) -> T:
-        lookups = self.pipeline.lookups
-        return await lookups.in_turn(lambda: method(lookups, *arguments, scope=self.caller.scope))
+    async def _look_up(self, method: Callable[..., T], *arguments: object, heavy: bool = False) -> T:
+        scope = self.caller.scope
+        return await self.pipeline.lookups.in_turn(scope, lambda lookups: method(lookups, *arguments), is_heavy=heavy)
 
 
 TOOLS: dict[str, tuple[type[BaseModel], Callable[[Tools, Any], Awaitable[str]]]] = {

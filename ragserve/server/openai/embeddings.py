@@ -10,7 +10,10 @@ from aiohttp import web
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from ragserve.pipeline import RagPipeline
+from ragserve.pipeline.lookups import Lookups
+from ragserve.pipeline.request import is_heavy
 from ragserve.retrieval.database import Vectors
+from ragserve.scope import EVERYTHING
 from ragserve.server.http import limits
 from ragserve.server.http.errors import HttpError
 from ragserve.server.http.keys import caller_of
@@ -75,12 +78,12 @@ class EmbeddingRoutes:
     async def embed(self, request: web.Request) -> web.Response:
         """Unit vectors from the embedder that the index uses."""
         body = await read_json(request, EmbeddingRequest)
-        lookups = self._pipeline.lookups
         pieces, tokens, cut = list[bytes](), 0, 0
-        for start in range(0, len(body.input), _TEXTS_AT_ONCE):  # Questions are served between these.
+        for start in range(0, len(body.input), _TEXTS_AT_ONCE):
             texts = body.input[start : start + _TEXTS_AT_ONCE]
-            done = await lookups.in_turn(partial(lookups.embed, texts, as_queries=body.input_type == "query"))
-            _check(body, done.model, done.vectors.shape[1])
+            embed = partial(Lookups.embed, texts=texts, as_queries=body.input_type == "query")
+            done = await self._pipeline.lookups.in_turn(EVERYTHING, embed, is_heavy=is_heavy(sum(map(len, texts))))
+            _check(body, done.model, len(done.vectors[0]))
             new = [_encoded(index, vector, body.encoding_format) for index, vector in enumerate(done.vectors, start)]
             caller_of(request).hold(_COPIES * sum(map(len, new)))
             pieces += new

@@ -9,6 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ragserve.config import QuestionSettings
 from ragserve.pipeline import RagPipeline
+from ragserve.pipeline.lookups import Lookups
+from ragserve.pipeline.request import is_heavy
 from ragserve.records import Answer, Message, SearchMode
 from ragserve.server.answers import Answers, Event, Question, Reasoning
 from ragserve.server.http import limits
@@ -75,8 +77,9 @@ class QueryRoutes:
         question = Question(caller_of(request), body.question, body.messages(), body.overrides())
         sources = await self._answers.search(question, body.mode)
         if body.sentences:
-            lookups = self._pipeline.lookups
-            sources = await lookups.in_turn(partial(lookups.with_matches, body.question, sources, body.mode))
+            mark = partial(Lookups.with_matches, question=body.question, sources=sources, mode=body.mode)
+            heavy = is_heavy(len(body.question), len(sources))
+            sources = await self._pipeline.lookups.in_turn(question.caller.scope, mark, is_heavy=heavy)
         response = json_response(sources)
         where = self._pipeline.settings.where if body.where is None else body.where
         if (

@@ -13,8 +13,6 @@ from mcp import Client, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 
 from ragserve import RagPipeline
-from ragserve.pipeline.lookups import Lookups
-from ragserve.scope import EVERYTHING
 from tests.server.modelless import modelless, write_files
 from tests.server.office import KEY, RULES
 
@@ -102,7 +100,7 @@ def test_reading_a_page_starts_at_its_top(tmp_path):
     pages = ["A cover.", " ".join(f"Line {number} of the second page." for number in range(80))]
     write_files(tmp_path / "docs", {"book.jsonl": "\n".join(json.dumps({"text": page}) for page in pages)})
     with modelless(tmp_path / "index", tmp_path / "docs") as client:
-        assert "\nLine 0 of" in client.pipeline.lookups.read("book.jsonl", 0, 2, 200, EVERYTHING)
+        assert "\nLine 0 of" in client.pipeline.lookups.read("book.jsonl", 0, 2, 200)
 
 
 def test_a_caveat_is_in_the_text_that_any_openai_client_shows(office):
@@ -150,7 +148,5 @@ def test_a_search_over_http_marks_the_matching_sentences_if_asked(office):
 
 def test_a_search_needs_no_generator(office):
     with RagPipeline(office.config, generator_url=office.url) as pipeline:  # It would refuse, for want of a key.
-        context = Lookups(pipeline.parts, pipeline.settings).context(
-            "How long is parental leave?", 50, None, EVERYTHING
-        )
+        context = pipeline.lookups.context("How long is parental leave?", 50, None)
     assert "16 weeks" in context.reply
