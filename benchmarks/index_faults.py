@@ -27,11 +27,11 @@ from harness.mounts import PRIVATE_MOUNTS, ROOT, can_mount
 from harness.store import Store
 from ragserve import ingest
 from ragserve.errors import KnowledgeBaseError
+from ragserve.index import database, writer
+from ragserve.index.partitions import Partitioning
 from ragserve.records import Query
-from ragserve.retrieval import database, writer
-from ragserve.retrieval.partitions import Layout
 
-LAYOUT = Layout(target_size=16, probes=4)
+LAYOUT = Partitioning(target_size=16, probes=4)
 PHASES = ("ingest", "remove", "compaction")
 COMPACTION = {"compact", "rebalance"}
 

@@ -23,12 +23,12 @@ from ragserve.config import DEFAULT_EMBEDDER
 from ragserve.documents import Passage
 from ragserve.evaluation.beir import read_beir
 from ragserve.evaluation.quality import open_dataset
+from ragserve.index import database
+from ragserve.index.embedder import load_embedder
+from ragserve.index.folder import DEFAULT_LAYOUT
+from ragserve.index.partitions import Partitioning
+from ragserve.index.writer import DocumentRow
 from ragserve.records import Query, no_progress
-from ragserve.retrieval import database
-from ragserve.retrieval.embedder import load_embedder
-from ragserve.retrieval.folder import DEFAULT_LAYOUT
-from ragserve.retrieval.partitions import Layout
-from ragserve.retrieval.writer import Document
 
 DATASETS = ("scifact", "nq-open", "hotpotqa-100", "xquad-de", "xquad-zh")
 TARGET_SIZES = (128, 64, 32, 16)
@@ -76,7 +76,7 @@ def read_corpus(dataset: Path, embedder: RememberingEmbedder) -> Corpus:
 
 @contextmanager
 def indexed(
-    ingests: list[list[list[Passage]]], embedder: RememberingEmbedder, layout: Layout = DEFAULT_LAYOUT
+    ingests: list[list[list[Passage]]], embedder: RememberingEmbedder, layout: Partitioning = DEFAULT_LAYOUT
 ) -> Iterator[tuple[Store, Path]]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -85,7 +85,7 @@ def indexed(
             for run, documents in enumerate(ingests):
                 with knowledge.writing() as writer:
                     for number, passages in enumerate(documents):
-                        writer.put(passages, partial(Document, f"/{run}/{number}", f"{run} {number}".encode(), 0))
+                        writer.put(passages, partial(DocumentRow, f"/{run}/{number}", f"{run} {number}".encode(), 0))
             yield knowledge, folder
 
 
@@ -96,7 +96,7 @@ def partition_recall(
     ingests: list[list[list[Passage]]] = [[], []]
     for name, corpus in corpora.items():
         ingests[name == late] += corpus.passages.values()
-    with indexed(ingests, embedder, Layout(target_size)) as (knowledge, folder):
+    with indexed(ingests, embedder, Partitioning(target_size)) as (knowledge, folder):
         with database.reading(folder) as db:
             vectors = database.unpack([row[0] for row in db.execute("SELECT vector FROM vectors")])
         recalls = {}

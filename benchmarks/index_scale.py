@@ -24,10 +24,10 @@ from benchmarks.saved import load_results, save_results
 from harness.embedders import TopicEmbedder
 from harness.store import Store
 from ragserve.documents import Passage
+from ragserve.index import database
+from ragserve.index.partitions import Partitioning
+from ragserve.index.writer import DocumentRow
 from ragserve.records import Query
-from ragserve.retrieval import database
-from ragserve.retrieval.partitions import Layout
-from ragserve.retrieval.writer import Document
 from ragserve.units import MIB
 
 PASSAGES_PER_DOCUMENT = 100
@@ -51,7 +51,7 @@ def build(folder: Path, data: Path, passages: int) -> dict:
     with Store(folder, "topics", TopicEmbedder).writing() as writer:
         for number in range(passages // PASSAGES_PER_DOCUMENT):
             rows = words[random.integers(len(words), size=(PASSAGES_PER_DOCUMENT, length))].tolist()
-            describe = partial(Document, f"/synthetic/{number}.txt", str(number).encode(), 0)
+            describe = partial(DocumentRow, f"/synthetic/{number}.txt", str(number).encode(), 0)
             writer.put((Passage(" ".join(row), "", None) for row in rows), describe)
     return {
         "cpu_s": time.process_time() - started,
@@ -70,7 +70,7 @@ def search(folder: Path, data: Path) -> dict:
             folder, [Query(text, TOP_K, mode=mode) for text in questions[: QUESTIONS // 4]], drop_each=True
         )
     scans = [Query(text, TOP_K, mode="dense") for text in questions[:FULL_SCANS]]
-    result["full_scan"] = timed(folder, scans, drop_each=True, cache_bytes=0, layout=Layout(probes=10**9))
+    result["full_scan"] = timed(folder, scans, drop_each=True, cache_bytes=0, layout=Partitioning(probes=10**9))
     result["speedup_over_full_scan"] = result["full_scan"]["median_ms"] / result["dense"]["median_ms"]
     return result | {"peak_rss_mib": peak_rss_mib()}
 

@@ -19,10 +19,9 @@ from benchmarks.saved import save_results
 from harness.embedders import TopicEmbedder
 from harness.store import Store
 from ragserve.documents import Passage
-from ragserve.records import Query
-from ragserve.retrieval import database
-from ragserve.retrieval.writer import Document
-from ragserve.scope import EVERYTHING, Scope
+from ragserve.index import database
+from ragserve.index.writer import DocumentRow
+from ragserve.records import EVERYTHING, Query, Scope
 
 DOCUMENTS = {"before": 400, "small": 20, "large": 200, "after": 380}
 QUESTIONS = 100
@@ -36,7 +35,7 @@ def build(index: Path, words: np.ndarray, length: int, folders: list[str]) -> No
         for seed, (folder, number) in order:
             if folder in folders:
                 rows = words[np.random.default_rng(seed).integers(len(words), size=(PASSAGES_PER_DOCUMENT, length))]
-                describe = partial(Document, f"/{folder}/{number}.txt", str(seed).encode(), 0)
+                describe = partial(DocumentRow, f"/{folder}/{number}.txt", str(seed).encode(), 0)
                 writer.put((Passage(" ".join(row), "", None) for row in rows.tolist()), describe)
 
 

@@ -16,10 +16,10 @@ from benchmarks.index_scale import in_new_process, peak_rss_mib, texts_of
 from benchmarks.saved import save_results
 from harness.embedders import TopicEmbedder, WordEmbedder
 from harness.store import Store
+from ragserve.index import database
 from ragserve.ingest import Editor
 from ragserve.memory.keeper import RamKeeper
 from ragserve.memory.shares import shares_for
-from ragserve.retrieval import database
 from ragserve.units import MIB
 
 WORK_BYTES = 64 * MIB

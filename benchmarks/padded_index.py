@@ -12,10 +12,10 @@ from harness.embedders import TopicEmbedder
 from harness.store import Store
 from ragserve.config import DEFAULT_EMBEDDER
 from ragserve.documents import Passage
+from ragserve.index import database
+from ragserve.index.embedder import load_embedder
+from ragserve.index.writer import DocumentRow
 from ragserve.records import no_progress
-from ragserve.retrieval import database
-from ragserve.retrieval.embedder import load_embedder
-from ragserve.retrieval.writer import Document
 
 _MARK, _PER_DOCUMENT = "zzpadding", 1000
 
@@ -42,8 +42,8 @@ def build(folder: Path, dataset: Path, padding: int) -> None:
     ):
         for row in map(json.loads, lines):
             passage = Passage(row["text"], row["title"], None)
-            writer.put([passage], partial(Document, f"/corpus/{row['_id']}.txt", row["_id"].encode(), 0))
+            writer.put([passage], partial(DocumentRow, f"/corpus/{row['_id']}.txt", row["_id"].encode(), 0))
         writer.publish()  # No batch of embeddings then holds both kinds.
         for start in range(0, padding, _PER_DOCUMENT):
             passages = (Passage(f"{_MARK} {number}", "", None) for number in range(start, start + _PER_DOCUMENT))
-            writer.put(passages, partial(Document, f"/padding/{start}.txt", str(start).encode(), 0))
+            writer.put(passages, partial(DocumentRow, f"/padding/{start}.txt", str(start).encode(), 0))

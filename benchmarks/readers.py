@@ -24,7 +24,7 @@ from tokenizers import Tokenizer
 
 from harness import samples
 from ragserve.documents import Splitter, read_passages
-from ragserve.hub import fetch_helper
+from ragserve.weights.hub import fetch_helper
 
 WORDS = "the member must return a borrowed instrument before term ends or pay for each week that it stays out".split()  # noqa: SIM905
 

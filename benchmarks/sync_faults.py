@@ -26,9 +26,9 @@ from benchmarks.index_faults import commit_often, contents
 from benchmarks.saved import save_results
 from harness.embedders import WordEmbedder
 from ragserve import RagPipeline
+from ragserve.index import database
+from ragserve.index import folder as index_folder
 from ragserve.ingest import editor, uploads, watching
-from ragserve.retrieval import database
-from ragserve.retrieval import folder as index_folder
 from ragserve.server.lifecycle import Server, listen
 
 OPERATIONS = ("upload", "replace", "remove", "watch")

@@ -5,16 +5,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
+from ragserve.index.embedder import Embedder, load_embedder
+from ragserve.index.folder import DEFAULT_LAYOUT, Index
+from ragserve.index.partitions import Partitioning
+from ragserve.index.writer import Writer
 from ragserve.ingest import Editor
 from ragserve.memory.keeper import RamKeeper
 from ragserve.memory.shares import shares_for
-from ragserve.records import DocumentInfo, no_progress
-from ragserve.retrieval import Index, KnowledgeBase
-from ragserve.retrieval.embedder import Embedder, load_embedder
-from ragserve.retrieval.folder import DEFAULT_LAYOUT
-from ragserve.retrieval.partitions import Layout
-from ragserve.retrieval.writer import Writer
-from ragserve.scope import EVERYTHING
+from ragserve.records import EVERYTHING, DocumentInfo, no_progress
+from ragserve.retrieval import KnowledgeBase
 from ragserve.units import GIB, MIB
 
 DEFAULT_BYTES = 256 * MIB
@@ -29,7 +28,7 @@ class Store(KnowledgeBase):
         embedder: str | None,
         load: Callable[[str], Embedder],
         cache_bytes: int = DEFAULT_BYTES,
-        layout: Layout = DEFAULT_LAYOUT,
+        layout: Partitioning = DEFAULT_LAYOUT,
     ) -> None:
         super().__init__(Index(folder, embedder, load, layout), cache_bytes)
         self.editor = Editor(self.index, RamKeeper(shares_for() | {"ingest": DEFAULT_BYTES, "readers": GIB}))

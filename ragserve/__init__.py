@@ -16,8 +16,7 @@ from ragserve.errors import (
     RagserveError,
     UsageError,
 )
-from ragserve.records import Answer, IngestReport, Plan, Source
-from ragserve.scope import Scope
+from ragserve.records import Answer, IngestReport, Plan, Scope, Source
 
 if TYPE_CHECKING:
     from ragserve.pipeline import RagPipeline

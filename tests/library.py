@@ -4,10 +4,10 @@ import random
 
 from harness.embedders import WordEmbedder
 from harness.store import DEFAULT_BYTES, Store
+from ragserve.index import database
+from ragserve.index.folder import DEFAULT_LAYOUT
 from ragserve.ingest import SyncOptions
 from ragserve.records import Query
-from ragserve.retrieval import database
-from ragserve.retrieval.folder import DEFAULT_LAYOUT
 
 
 class RecordingEmbedder(WordEmbedder):

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ragserve.errors import ModelError, first_line
-from ragserve.hub import fetch_helper
 from ragserve.models.encoder_tokens import MAX_TOKENS, PairTokenizer, Tokens, batches
 from ragserve.records import Progress, no_progress
 from ragserve.threads import Check, carry_on
+from ragserve.weights.hub import fetch_helper
 
 if TYPE_CHECKING:
     import torch

@@ -14,9 +14,8 @@ from ragserve.context.choosing import Selection, choose
 from ragserve.context.finding import earlier_questions, find, key_of, subject_of
 from ragserve.context.places import Place, listing, place_of
 from ragserve.context.ranking import PLAIN, Ranked, rank, spread
-from ragserve.records import Explanation, Message, Query, Source
+from ragserve.records import Explanation, Message, Query, Scope, Source
 from ragserve.retrieval import IndexView, KnowledgeBase
-from ragserve.scope import Scope
 from ragserve.threads import Check, carry_on
 from ragserve.words import FUNCTION_WORDS, absent_names, content_stems, held_stems, words
 

@@ -10,7 +10,7 @@ from ragserve.generation.engine import Engine
 from ragserve.generation.protocol import Completion, Generator, GeneratorStatus, OnText, unheard
 from ragserve.generation.running.runner import DeviceRunner
 from ragserve.generation.scheduling import sequence
-from ragserve.generation.text import Reply, TextStream
+from ragserve.generation.text import ReplyText, TextStream
 from ragserve.models.chat import ChatFormat
 from ragserve.placement.adaptation import Upstream
 from ragserve.placement.footprint import spare_bytes
@@ -74,7 +74,7 @@ class LocalGenerator(Generator):
         chat, prompt = self._chat, self._chat.encode(messages, sampling.reasoning_effort)
         if len(prompt) >= self.max_context:
             raise UsageError(f"the prompt has {len(prompt)} tokens, and at most {self.max_context - 1} fit; shorten it")
-        reply = Reply(chat.opening(prompt), sampling.stop + chat.stop, on_text, on_reasoning)
+        reply = ReplyText(chat.opening(prompt), sampling.stop + chat.stop, on_text, on_reasoning)
         text = TextStream(chat, reply)
 
         def on_token(token: int) -> bool:

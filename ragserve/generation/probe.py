@@ -19,7 +19,6 @@ import torch
 from ragserve.device import explained_if_full
 from ragserve.device.base import Device
 from ragserve.generation.running.host import HostExecutor
-from ragserve.hub import cache_folder
 from ragserve.kernels.samples import scattered_batch
 from ragserve.kernels.table import Rotation, page_shape
 from ragserve.kernels.trials import Feeding, Noise, Products
@@ -31,6 +30,7 @@ from ragserve.placement.costs import Machine
 from ragserve.placement.layout import MOST_HOST_TOKENS, PAGE_TOKENS
 from ragserve.records import Progress
 from ragserve.units import MIB
+from ragserve.weights.hub import cache_folder
 from ragserve.weights.matrix import Matrix
 from ragserve.weights.reader import read_into, room_for
 from ragserve.weights.stored import Extent, TensorSpec, WeightFile

@@ -9,7 +9,7 @@ from ragserve.models.thinking import ThoughtSplitter, unfinished
 _CONTEXT_TOKENS = 4
 
 
-class Reply:
+class ReplyText:
     """Takes all that a model writes. The pieces given to each callback join to `text` and to `reasoning`.
 
     The text holds no stop string and no leading space. A stop string in the reasoning ends nothing.
@@ -45,7 +45,7 @@ class Reply:
 
 
 class TextStream:
-    def __init__(self, chat: ChatFormat, reply: Reply) -> None:
+    def __init__(self, chat: ChatFormat, reply: ReplyText) -> None:
         self._decode, self._markers, self._reply = chat.backend.decode, chat.thought_markers, reply
         # Decoders treat a first token specially, so new tokens are decoded after a few that are already out.
         self._settled: list[int] = []

@@ -9,11 +9,11 @@ from pathlib import Path
 from sqlite3 import Connection
 
 from ragserve.errors import KnowledgeBaseError, UsageError
+from ragserve.index import database
+from ragserve.index.partitions import PartitionFiles, Partitioning
+from ragserve.index.sources import UPLOADS_FOLDER, Sources, digest_of
 from ragserve.ingest.uploads import stages
 from ragserve.records import Progress
-from ragserve.retrieval import database
-from ragserve.retrieval.partitions import Layout, PartitionFiles
-from ragserve.retrieval.sources import UPLOADS_FOLDER, Sources, digest_of
 from ragserve.units import MIB
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ _PAGES_A_STEP = 4096
 _CACHE_BYTES = 8 * MIB
 
 
-def back_up(folder: Path, destination: Path, layout: Layout, progress: Progress) -> None:
+def back_up(folder: Path, destination: Path, layout: Partitioning, progress: Progress) -> None:
     """The copy gets its name only once it is whole, and is an index like any other."""
     if destination.is_relative_to(folder):
         raise UsageError(f"{destination} is inside the index; give a folder somewhere else")

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 from ragserve.config import Settings
 from ragserve.errors import DeviceError, first_line
+from ragserve.index.database import Vectors
+from ragserve.index.embedder import Embedder, SentenceEmbedder, encoder_of
+from ragserve.index.writer import Embed
 from ragserve.memory.heap import rss_bytes
 from ragserve.placement.budget import ceiling, host_memory
 from ragserve.placement.forecast import Workload
 from ragserve.placement.planner import Planner
-from ragserve.retrieval.database import Vectors
-from ragserve.retrieval.embedder import Embedder, SentenceEmbedder, encoder_of
-from ragserve.retrieval.writer import Embed
 from ragserve.units import GIB
 
 if TYPE_CHECKING:

@@ -13,6 +13,12 @@ from typing import IO
 from ragserve.documents import ReadOptions
 from ragserve.documents.limits import CHILD_CODE_BYTES, MAX_WORKER_BYTES
 from ragserve.errors import KnowledgeBaseError, NameTakenError
+from ragserve.index import database, schema
+from ragserve.index.binding import NamedEmbedder, portable_name
+from ragserve.index.folder import Index
+from ragserve.index.reembedding import reembed
+from ragserve.index.sources import UPLOADS_FOLDER, Sources, resolved
+from ragserve.index.writer import Location
 from ragserve.ingest import uploads
 from ragserve.ingest.backup import back_up
 from ragserve.ingest.card import Card
@@ -20,16 +26,10 @@ from ragserve.ingest.file_reader import FileReader
 from ragserve.ingest.queue import WriterQueue
 from ragserve.ingest.roots import Roots
 from ragserve.ingest.sync import Sync, SyncOptions
-from ragserve.ingest.watching import Snapshot, Watcher
+from ragserve.ingest.watching import Stamps, Watcher
 from ragserve.memory.keeper import RamKeeper
 from ragserve.memory.shares import READERS_BYTES
 from ragserve.records import IngestReport, Progress, no_progress
-from ragserve.retrieval import database, schema
-from ragserve.retrieval.binding import NamedEmbedder, portable_name
-from ragserve.retrieval.folder import Index
-from ragserve.retrieval.reembedding import reembed
-from ragserve.retrieval.sources import UPLOADS_FOLDER, Sources, resolved
-from ragserve.retrieval.writer import Place
 from ragserve.threads import Check, carry_on
 from ragserve.units import KIB
 
@@ -51,7 +51,7 @@ class Editor:
         paths: Sequence[Path],
         options: SyncOptions = _AS_REMEMBERED,
         progress: Progress = no_progress,
-        snapshot: Snapshot | None = None,
+        snapshot: Stamps | None = None,
     ) -> IngestReport:
         """Adds, updates and removes documents under `paths` until the index matches them."""
         with self._syncing, self.queue.turn(_USUAL_SYNC_BYTES, progress) as turn:
@@ -65,10 +65,10 @@ class Editor:
     def watch(self, paths: Sequence[Path], options: SyncOptions, progress: Progress) -> IngestReport:
         """Ingests, and then follows the same paths until it is closed."""
 
-        def sync(files: list[Path] | None, seen: Snapshot) -> IngestReport:
+        def sync(files: list[Path] | None, seen: Stamps) -> IngestReport:
             return self.ingest(files or paths, SyncOptions(restore="none"), no_progress, seen)
 
-        report = self.ingest(paths, options, progress, snapshot := Snapshot())
+        report = self.ingest(paths, options, progress, snapshot := Stamps())
         self._watchers.append(watcher := Watcher(sync, self._index.version))
         watcher.start(snapshot, report)
         return report
@@ -104,7 +104,7 @@ class Editor:
         check: Check = carry_on,
     ) -> IngestReport:
         """Keeps the file and indexes it, or does neither. Raises `UnreadableError` if it gives no text."""
-        place = Place(uploads.source_of(name), f"{UPLOADS_FOLDER}/{name}")
+        place = Location(uploads.source_of(name), f"{UPLOADS_FOLDER}/{name}")
         with self.queue.turn(content.seek(0, os.SEEK_END), check=check) as turn:
             db, reader = turn.db, FileReader(self._index, self._ram, self.queue, turn)
             self._check_free(db, name, replace)

@@ -13,12 +13,12 @@ from pathlib import Path
 from ragserve.documents import Passage, ReadOptions, Splitter, UnreadableError, read_passages, reader_version
 from ragserve.documents.errors import blamed
 from ragserve.errors import BusyError
+from ragserve.index.binding import NamedEmbedder
+from ragserve.index.folder import Index
+from ragserve.index.sources import as_text, digest_of
+from ragserve.index.writer import DocumentRow, Location
 from ragserve.ingest.queue import WriterQueue, WriterTurn
 from ragserve.memory.keeper import RamKeeper
-from ragserve.retrieval.binding import NamedEmbedder
-from ragserve.retrieval.folder import Index
-from ragserve.retrieval.sources import as_text, digest_of
-from ragserve.retrieval.writer import Document, Place
 
 _LANGUAGE_SAMPLE_CHARS = 2000
 _METADATA_CHARS = 600
@@ -43,7 +43,9 @@ class FileReader:
         self._give_way = partial(queue.give_way, turn)
         self._foreign = Counter[str]()  # Documents, by what is wrong with their language.
 
-    def read(self, path: Path, place: Place, options: ReadOptions, on_chars: OnChars = lambda chars: None) -> Reading:
+    def read(
+        self, path: Path, place: Location, options: ReadOptions, on_chars: OnChars = lambda chars: None
+    ) -> Reading:
         """Puts the file at `place`, or raises `UnreadableError`. `on_chars` is told how much text it has given."""
         while True:
             try:
@@ -55,7 +57,7 @@ class FileReader:
     def language_warnings(self) -> list[str]:
         return [f"{count} of the documents: {warning}" for warning, count in self._foreign.items()]
 
-    def _read(self, path: Path, place: Place, options: ReadOptions, on_chars: OnChars) -> Reading:
+    def _read(self, path: Path, place: Location, options: ReadOptions, on_chars: OnChars) -> Reading:
         warnings: list[str] = []
         metadata: dict[str, str] = {}
         unfinished: dict[str, int] = {}
@@ -75,11 +77,11 @@ class FileReader:
                 if stamp_of(path.stat()) != stamp_of(before) or _leads_elsewhere(path, place):
                     raise UnreadableError("changing", "it changed while it was being read; ingest it again")
 
-        def describe() -> Document:
+        def describe() -> DocumentRow:
             with blamed():
                 digest = digest_of(path)  # After reading, so that a huge file of an unknown type is never hashed.
             check_unchanged()
-            return Document(
+            return DocumentRow(
                 **vars(replace(place, modified_ns=before.st_mtime_ns, stamp=stamp_of(before))),
                 digest=digest,
                 size_bytes=before.st_size,
@@ -139,7 +141,7 @@ def wait_out_stamp(stat: os.stat_result) -> None:
         time.sleep((tick_ns - age_ns) / 1e9)
 
 
-def _leads_elsewhere(path: Path, place: Place) -> bool:
+def _leads_elsewhere(path: Path, place: Location) -> bool:
     """A link that was put in since the survey must not bring text from beyond a key's folders."""
     surveyed = place.target or place.source
     return Path(surveyed).is_absolute() and as_text(path.resolve()) != surveyed

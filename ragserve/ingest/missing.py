@@ -12,11 +12,11 @@ from functools import cache
 from pathlib import Path
 from sqlite3 import Connection
 
+from ragserve.index.sources import Sources, as_path, as_text, digest_of, is_missing
 from ragserve.ingest.roots import Roots
 from ragserve.ingest.survey import Survey
 from ragserve.ingest.walking import is_vacant
 from ragserve.records import Skipped
-from ragserve.retrieval.sources import Sources, as_path, as_text, digest_of, is_missing
 from ragserve.threads import Check
 
 GRACE_S = 300

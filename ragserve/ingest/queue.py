@@ -14,14 +14,14 @@ from dataclasses import dataclass
 from sqlite3 import Connection
 
 from ragserve.errors import CancelledError, KnowledgeBaseError
+from ragserve.index import database
+from ragserve.index.folder import Index
+from ragserve.index.writer import Writer
 from ragserve.ingest import uploads
 from ragserve.ingest.card import Card
 from ragserve.memory import Account
 from ragserve.memory.shares import INGEST_BYTES
 from ragserve.records import Progress, no_progress
-from ragserve.retrieval import database
-from ragserve.retrieval.folder import Index
-from ragserve.retrieval.writer import Writer
 from ragserve.threads import CHECK_INTERVAL_S, Check, carry_on
 
 log = logging.getLogger(__name__)

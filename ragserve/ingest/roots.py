@@ -6,8 +6,8 @@ from pathlib import Path
 from sqlite3 import Connection
 from typing import Any
 
-from ragserve.retrieval.database import get_meta, set_meta
-from ragserve.retrieval.sources import Sources
+from ragserve.index.database import get_meta, set_meta
+from ragserve.index.sources import Sources
 
 
 class Roots:

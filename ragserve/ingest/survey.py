@@ -16,17 +16,17 @@ from typing import Literal
 
 from ragserve.documents import ReadOptions, UnreadableError, check_type, reader_version, supersedes
 from ragserve.documents.errors import Cause, unreadable
+from ragserve.index.sources import Sources, as_text, digest_of, is_missing
+from ragserve.index.writer import Location
 from ragserve.ingest.file_reader import stamp_of, wait_out_stamp
 from ragserve.ingest.roots import Roots
 from ragserve.ingest.walking import is_hidden, is_vacant, walk
-from ragserve.ingest.watching import Snapshot
+from ragserve.ingest.watching import Stamps
 from ragserve.records import Progress, Skipped
-from ragserve.retrieval.sources import Sources, as_text, digest_of, is_missing
-from ragserve.retrieval.writer import Place
 from ragserve.units import MIB
 
 Action = Literal["add", "update", "reread", "touch", "refuse"]
-"""`reread`: the file is the same but its reader is not. `touch`: only its `Place` is new. `refuse`: no reader fits."""
+"""`reread`: the file is the same but its reader is not. `touch`: only its `Location` is new. `refuse`: none fits."""
 
 _TASK = "Looking for changes"
 _REPORT_EVERY = 100
@@ -44,7 +44,7 @@ class Changed:
     path: Path
     action: Action
     size_bytes: int
-    place: Place
+    place: Location
     refusal: tuple[Cause, str]
     """The cause and the detail, if the action is to refuse it."""
 
@@ -53,7 +53,7 @@ class Survey:
     """After `run`, `seen` lists what is accounted for, and `leaving` the documents that the walk no longer reaches."""
 
     def __init__(
-        self, db: Connection, sources: Sources, roots: Roots, worker_bytes: int, force: bool, snapshot: Snapshot | None
+        self, db: Connection, sources: Sources, roots: Roots, worker_bytes: int, force: bool, snapshot: Stamps | None
     ) -> None:
         self._db, self._sources, self._roots = db, sources, roots
         self._worker_bytes, self._force, self._snapshot = worker_bytes, force, snapshot
@@ -97,7 +97,7 @@ class Survey:
             last = rows[-1][0]
             for _, action, size_bytes, place, refusal in rows:
                 path, *fields = json.loads(place)
-                yield Changed(Path(path), action, size_bytes, Place(*fields), tuple(json.loads(refusal)))
+                yield Changed(Path(path), action, size_bytes, Location(*fields), tuple(json.loads(refusal)))
 
     def options(self, path: Path) -> ReadOptions:
         return self._options(self._encoding(path))
@@ -161,7 +161,7 @@ class Survey:
         target = self._sources.stored(real_folder / path.name) if real_folder else None
         if stat.S_ISLNK(status.st_mode):
             status, target = path.stat(), self._sources.stored(path.resolve())
-        place = Place(source, name + as_text(path.name), target, status.st_mtime_ns, stamp_of(status))
+        place = Location(source, name + as_text(path.name), target, status.st_mtime_ns, stamp_of(status))
         db.execute("INSERT OR IGNORE INTO seen VALUES (?)", (source,))
         if self._snapshot:
             self._snapshot.note(path, status)
@@ -178,7 +178,7 @@ class Survey:
             "INSERT OR IGNORE INTO changed VALUES (?, ?, ?, ?, ?)", (source, action, status.st_size, fields, refusal)
         )
 
-    def _judge(self, path: Path, place: Place, status: os.stat_result) -> Action | None:
+    def _judge(self, path: Path, place: Location, status: os.stat_result) -> Action | None:
         query = """SELECT reason, cause, skipped.stamp, skipped.reader_version, name, target, documents.stamp,
                    size_bytes, digest, documents.reader_version, warnings
                    FROM (SELECT ? AS source) LEFT JOIN skipped USING (source) LEFT JOIN documents USING (source)"""

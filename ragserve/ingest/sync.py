@@ -12,15 +12,15 @@ from typing import Any, Literal
 
 from ragserve.documents import UnreadableError
 from ragserve.errors import UsageError
+from ragserve.index.database import count_passages
+from ragserve.index.sources import Sources, as_text
+from ragserve.index.writer import Writer
 from ragserve.ingest.file_reader import FileReader
 from ragserve.ingest.missing import MissingFiles
 from ragserve.ingest.roots import Roots
 from ragserve.ingest.survey import Action, Changed, Survey
-from ragserve.ingest.watching import Snapshot
+from ragserve.ingest.watching import Stamps
 from ragserve.records import Change, IngestReport, Progress, Task
-from ragserve.retrieval.database import count_passages
-from ragserve.retrieval.sources import Sources, as_text
-from ragserve.retrieval.writer import Writer
 from ragserve.threads import Check, carry_on
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class Sync:
         self._warnings: list[str] = []
         self._counts = dict.fromkeys(("added", "updated", "unchanged"), 0)
 
-    def decide(self, paths: Sequence[Path], snapshot: Snapshot | None = None, check: Check = carry_on) -> None:
+    def decide(self, paths: Sequence[Path], snapshot: Stamps | None = None, check: Check = carry_on) -> None:
         """With no `paths`, covers all that the index remembers or holds. Changes nothing."""
         self._everything = not paths
         self._paths = self._remember(paths) if paths else self._remember(self._roots.outermost(), are_named=False)
@@ -150,7 +150,7 @@ class Sync:
                 roots.remember(path, given)
         return list(paths)
 
-    def _look(self, snapshot: Snapshot | None, check: Check) -> None:
+    def _look(self, snapshot: Stamps | None, check: Check) -> None:
         options = self._options
         self._survey = Survey(self._db, self._sources, self._roots, self._worker_bytes, options.force, snapshot)
         self._survey.run(self._paths, self._everything, self._progress)

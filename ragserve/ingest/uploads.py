@@ -15,7 +15,7 @@ from pathlib import Path
 from sqlite3 import Connection
 
 from ragserve.errors import NameTakenError, UsageError
-from ragserve.retrieval.sources import UPLOADS_FOLDER, digest_of
+from ragserve.index.sources import UPLOADS_FOLDER, digest_of
 
 INCOMING_FOLDER = "incoming"
 _STAGE_PREFIX = "ragserve-stage-"  # An index may share its folder, and so `incoming/`, with a user's own files.

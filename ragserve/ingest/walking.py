@@ -16,8 +16,8 @@ from pathspec import GitIgnoreSpec
 from ragserve.documents.errors import UnreadableError, unreadable
 from ragserve.documents.text.decoding import open_text
 from ragserve.errors import UsageError
+from ragserve.index.sources import is_missing
 from ragserve.records import Skipped
-from ragserve.retrieval.sources import is_missing
 
 _NOT_A_FILE = "it is a pipe, socket or device; save its content to a file"
 _Step = tuple[Path, "Rules | None", bool, set[Path]]

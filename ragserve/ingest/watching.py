@@ -17,8 +17,8 @@ from pathlib import Path
 from statistics import fmean
 
 from ragserve.errors import CancelledError, RagserveError
+from ragserve.index.sources import resolved
 from ragserve.records import IngestReport
-from ragserve.retrieval.sources import resolved
 
 log = logging.getLogger(__name__)
 
@@ -39,18 +39,16 @@ class Watcher:
     `version` is the index's, which another process may change.
     """
 
-    def __init__(
-        self, sync: Callable[[list[Path] | None, "Snapshot"], IngestReport], version: Callable[[], str]
-    ) -> None:
+    def __init__(self, sync: Callable[[list[Path] | None, "Stamps"], IngestReport], version: Callable[[], str]) -> None:
         self._sync, self._version = sync, version
         self._due_at = math.inf
-        self._seen: tuple[Snapshot, str] | None = None
+        self._seen: tuple[Stamps, str] | None = None
         self._said: set[str] = set()
         self._costs_s = deque[float](maxlen=_LOOKS_AVERAGED)
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="ragserve-watch", daemon=True)
 
-    def start(self, snapshot: "Snapshot", report: IngestReport) -> None:
+    def start(self, snapshot: "Stamps", report: IngestReport) -> None:
         """Carries on from an ingest whose report has been shown."""
         self._seen, self._said = (snapshot, self._version()), set(_complaints(report))
         self._due_at = time.monotonic() + HELD_RETRY_S if report.held else math.inf
@@ -76,7 +74,7 @@ class Watcher:
     def _step(self) -> float:
         """Returns how long to wait. On a slow share that is at least as long as the look took."""
         started_s, started_cpu_s = time.monotonic(), time.thread_time()
-        snapshot, version = self._seen or (Snapshot(), None)
+        snapshot, version = self._seen or (Stamps(), None)
         edited = snapshot.edited() if version == self._version() and started_s < self._due_at else None
         if edited is not None:
             self._costs_s.append(time.thread_time() - started_cpu_s)
@@ -85,7 +83,7 @@ class Watcher:
             if any(resolved(file) != file for file in edited):  # Named alone, it would be stored under the link's end.
                 edited = None
         # Edits need a run over those files alone, and what it notes of them is already known.
-        self._seen, noted = None, Snapshot()
+        self._seen, noted = None, Stamps()
         report = self._sync(edited, noted)
         self._seen = (snapshot if edited else noted, self._version())
         self._say(_complaints(report), is_all=not edited)
@@ -117,7 +115,7 @@ class _Folder:
     stamp: int | None = None
 
 
-class Snapshot:
+class Stamps:
     """What a survey saw on disk, in a form that is quick to check again."""
 
     def __init__(self) -> None:

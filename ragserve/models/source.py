@@ -7,7 +7,6 @@ from typing import Self
 
 from ragserve.device.base import Device
 from ragserve.errors import ModelError
-from ragserve.hub import cache_folder
 from ragserve.models import from_gguf, from_json
 from ragserve.models.architecture import Architecture
 from ragserve.models.chat import ChatFormat
@@ -21,6 +20,7 @@ from ragserve.records import Progress, Quantization
 from ragserve.weights.converting import converted
 from ragserve.weights.fetching import Checkpoint, GgufCheckpoint, open_checkpoint
 from ragserve.weights.formats import FORMATS
+from ragserve.weights.hub import cache_folder
 from ragserve.weights.stored import StoredTensor, TensorSpec
 
 log = logging.getLogger(__name__)

@@ -9,15 +9,14 @@ from typing import Any, TypeVar
 from ragserve.config import Settings
 from ragserve.context import NOTHING_FOUND, Context, ContextRequest
 from ragserve.errors import ModelError
+from ragserve.index.database import Vectors
+from ragserve.index.embedder import in_steps
 from ragserve.memory.shares import retrieving_bytes
 from ragserve.pipeline import excerpts
 from ragserve.pipeline.parts import Parts
 from ragserve.pipeline.request import Request
-from ragserve.records import Explanation, Query, SearchMode, Source
+from ragserve.records import EVERYTHING, Explanation, Query, Scope, SearchMode, Source
 from ragserve.retrieval import Entry, IndexView
-from ragserve.retrieval.database import Vectors
-from ragserve.retrieval.embedder import in_steps
-from ragserve.scope import EVERYTHING, Scope
 from ragserve.threads import Check, carry_on
 
 T = TypeVar("T")

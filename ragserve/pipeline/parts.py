@@ -13,19 +13,20 @@ from ragserve.config import Settings
 from ragserve.context import ContextBuilder
 from ragserve.errors import BudgetError, CancelledError
 from ragserve.generation.protocol import Generator, estimate_tokens
+from ragserve.index.embedder import encoder_of
+from ragserve.index.folder import Index
 from ragserve.ingest import Editor
 from ragserve.ingest.card import Card
 from ragserve.memory import heap
 from ragserve.memory.keeper import RamKeeper
 from ragserve.memory.shares import shares_for
-from ragserve.pipeline.profile_file import Subject, read_profile
+from ragserve.pipeline.profile_file import Setup, read_profile
 from ragserve.pipeline.stage import RetrievalStage
 from ragserve.placement.budget import ceiling, host_memory, tune_threads
 from ragserve.placement.costs import RetrievalCosts
 from ragserve.placement.planner import Planner
 from ragserve.records import Progress, Query
-from ragserve.retrieval import Index, KnowledgeBase
-from ragserve.retrieval.embedder import encoder_of
+from ragserve.retrieval import KnowledgeBase
 from ragserve.threads import Check, carry_on
 from ragserve.words import forget_texts
 
@@ -202,7 +203,7 @@ class Parts:
         draft = open_draft(settings.draft_model, source, chat, progress) if settings.draft_model else None
         warm_up(device, source.architecture, draft.architecture if draft else None)
         shape, index = source.shape(device), knowledge.index.shape()
-        profile = self._profile.if_made_for(Subject.of(settings, device.name, index))
+        profile = self._profile.if_made_for(Setup.of(settings, device.name, index))
         machine = profile.machine or probe(device, source.architecture, source.checkpoint.local_file, progress)
 
         # Everything runs once first, so that what it takes is measured and not guessed.

@@ -22,7 +22,7 @@ _MACHINE_KEYS = {rate.name: rate.name.removesuffix("_per_s") for rate in fields(
 
 
 @dataclass(frozen=True)
-class Subject:
+class Setup:
     """What a profile was measured on."""
 
     device: str
@@ -36,7 +36,7 @@ class Subject:
         folder = str(settings.index.expanduser().resolve())
         return cls(device, settings.model, settings.quantize or "as stored", folder, index.size_bytes)
 
-    def differences(self, now: "Subject") -> list[str]:
+    def differences(self, now: "Setup") -> list[str]:
         names = [part.name for part in fields(self) if part.name != "index_bytes"]
         changed = [name for name in names if getattr(self, name) != getattr(now, name)]
         smaller, larger = sorted((self.index_bytes, now.index_bytes))
@@ -53,7 +53,7 @@ class Profile:
     )
 
     format: int = FORMAT
-    subject: Subject | None = None
+    subject: Setup | None = None
     machine: Machine | None = None
     retrieval: RetrievalCosts | None = None
     tuning: Tuning = field(default_factory=Tuning)
@@ -61,7 +61,7 @@ class Profile:
     def table(self) -> dict[str, Any]:
         return dict(TypeAdapter(Profile).dump_python(self, exclude_none=True, by_alias=True))
 
-    def if_made_for(self, subject: Subject) -> "Profile":
+    def if_made_for(self, subject: Setup) -> "Profile":
         """This profile, or with a warning an empty one if it was made for something else."""
         if self.subject is not None and (differences := "; ".join(self.subject.differences(subject))):
             log.warning("Ignoring the profile, which was made for %s; run ragserve profile again", differences)

@@ -17,6 +17,7 @@ from ragserve.context import Context
 from ragserve.context.finding import Subject, find
 from ragserve.errors import CancelledError, UsageError
 from ragserve.generation.protocol import GeneratorStatus
+from ragserve.index.database import DATABASE_FILE
 from ragserve.ingest import Editor, SyncOptions, preview
 from ragserve.memory.heap import rss_bytes
 from ragserve.memory.shares import retrieving_bytes
@@ -24,6 +25,7 @@ from ragserve.pipeline.lookups import Lookups
 from ragserve.pipeline.parts import Parts
 from ragserve.pipeline.request import History, Request, read_history
 from ragserve.records import (
+    EVERYTHING,
     Answer,
     Backlog,
     DocumentInfo,
@@ -31,14 +33,13 @@ from ragserve.records import (
     IngestReport,
     Progress,
     Query,
+    Scope,
     SearchMode,
     Source,
     Status,
     no_progress,
 )
 from ragserve.retrieval import Original
-from ragserve.retrieval.database import DATABASE_FILE
-from ragserve.scope import EVERYTHING, Scope
 from ragserve.threads import Check
 
 PathLike = str | os.PathLike[str]

@@ -14,8 +14,7 @@ from ragserve.generation.protocol import Completion, OnText, unheard
 from ragserve.pipeline.citations import cite
 from ragserve.pipeline.counting import counts_within
 from ragserve.pipeline.prompt import Prompt, room_for_passages
-from ragserve.records import Answer, Message, Sampling, Source, Timings, Usage
-from ragserve.scope import Scope
+from ragserve.records import Answer, Message, Sampling, Scope, Source, Timings, Usage
 
 History = Iterable[Message | Mapping[str, str]]
 _TURN_TOKENS = 5

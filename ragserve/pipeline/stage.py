@@ -12,6 +12,7 @@ from ragserve.compression import kept_text
 from ragserve.context import Context, ContextBuilder, ContextRequest
 from ragserve.errors import KnowledgeBaseError
 from ragserve.generation.protocol import Completion, Generator
+from ragserve.index.folder import Index
 from ragserve.memory import Account
 from ragserve.memory.shares import generating_bytes, retrieving_bytes
 from ragserve.pipeline.lanes import Job, Lanes
@@ -19,7 +20,6 @@ from ragserve.pipeline.prompt import INSTRUCTIONS, Prompt, fit_prompt
 from ragserve.pipeline.request import Request
 from ragserve.placement.adaptation import Upstream
 from ragserve.records import Explanation, FailedPart
-from ragserve.retrieval import Index
 from ragserve.threads import Check, relay, settle
 
 log = logging.getLogger(__name__)

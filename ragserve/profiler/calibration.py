@@ -19,8 +19,7 @@ from ragserve.placement.forecast import Workload
 from ragserve.placement.layout import Tier, Tuning
 from ragserve.placement.planner import Planner
 from ragserve.profiler.simulation import Exchange, simulate
-from ragserve.records import Progress, Task, no_progress
-from ragserve.scope import EVERYTHING
+from ragserve.records import EVERYTHING, Progress, Task, no_progress
 from ragserve.words import forget_texts
 
 T = TypeVar("T")

@@ -15,12 +15,13 @@ from ragserve.device.base import Precision
 from ragserve.errors import BudgetError, KnowledgeBaseError, UsageError
 from ragserve.generation.loading import measure_budget, with_draft, with_gpu
 from ragserve.generation.probe import probe, warm_up
+from ragserve.index.folder import Index
 from ragserve.kernels.reference import REFERENCE
 from ragserve.memory.shares import headroom_bytes
 from ragserve.models.architecture import Architecture
 from ragserve.models.sizes import model_shape
 from ragserve.models.source import ModelSource, chat_format, open_draft
-from ragserve.pipeline.profile_file import Subject, read_profile
+from ragserve.pipeline.profile_file import Setup, read_profile
 from ragserve.placement.budget import Budget, ceiling
 from ragserve.placement.costs import RetrievalCosts
 from ragserve.placement.forecast import Workload
@@ -28,7 +29,6 @@ from ragserve.placement.layout import ModelShape
 from ragserve.placement.planner import Planner
 from ragserve.profiler.hardware import CARDS, GPU_MEMORY_SOLD, RAM_SOLD, UPGRADES, Hardware, find_hardware
 from ragserve.records import IndexShape, Plan, Prediction, Progress, Quantization
-from ragserve.retrieval import Index
 from ragserve.units import GIB, MIB, parse_size
 from ragserve.weights.fetching import open_checkpoint
 from ragserve.weights.stored import TensorSpec
@@ -134,7 +134,7 @@ def preview(settings: Settings, described: str | None, users: int | None, progre
             device.name,
             lambda architecture: model_shape(architecture, architecture.precision(device), device.kernels),
         )
-        profile = read_profile(settings.profile).if_made_for(Subject.of(settings, device.name, index))
+        profile = read_profile(settings.profile).if_made_for(Setup.of(settings, device.name, index))
         warm_up(device, source.architecture)
         machine = profile.machine or probe(device, source.architecture, None, progress)
         budget = measure_budget(device, source.shape(device), settings.ram, settings.gpu_memory, settings.max_requests)

@@ -17,7 +17,7 @@ from ragserve.device import open_device
 from ragserve.errors import UsageError
 from ragserve.evaluation import Question, Ratio, burst, paired_ratio, steady
 from ragserve.pipeline import RagPipeline
-from ragserve.pipeline.profile_file import Profile, Subject
+from ragserve.pipeline.profile_file import Profile, Setup
 from ragserve.placement.budget import watch_others
 from ragserve.placement.layout import Tuning
 from ragserve.profiler.calibration import Calibration, calibrate, questions_from_index, trial
@@ -101,7 +101,7 @@ def profile(
     chosen = next(candidate for candidate in candidates if candidate.chosen)
 
     planner, verdict = calibration.planner, _verdict(candidates)
-    made = Profile(subject=Subject.of(settings, open_device(settings.device).name, planner.index), tuning=chosen.tuning)
+    made = Profile(subject=Setup.of(settings, open_device(settings.device).name, planner.index), tuning=chosen.tuning)
     if busy_share > _BUSY_SHARE:
         verdict += f" Other programs used {busy_share:.0%} of the cores, so the measured rates are not saved."
     else:

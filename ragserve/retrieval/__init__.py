@@ -1,7 +1,6 @@
-"""Stores passages and finds those relevant to a question. docs/index.md describes the format on disk."""
+"""Searches an index. Every read goes through a view, which sees one version of it from inside one scope."""
 
 from ragserve.retrieval.catalogue import Entry, Outlined
-from ragserve.retrieval.folder import Index
 from ragserve.retrieval.knowledge_base import KnowledgeBase
 from ragserve.retrieval.originals import Original
 from ragserve.retrieval.view import Findings, IndexView
@@ -9,7 +8,6 @@ from ragserve.retrieval.view import Findings, IndexView
 __all__ = [
     "Entry",
     "Findings",
-    "Index",
     "IndexView",
     "KnowledgeBase",
     "Original",

@@ -11,13 +11,13 @@ from sqlite3 import Connection
 from typing import Any
 
 from ragserve.errors import UsageError
+from ragserve.index.database import as_json
+from ragserve.index.schema import shared_folders
+from ragserve.index.sources import UPLOADS_FOLDER, Sources, as_text
 from ragserve.records import DocumentInfo, ExtentKind, Source
-from ragserve.retrieval.database import as_json
 from ragserve.retrieval.fence import Fence
 from ragserve.retrieval.keywords import quoted
 from ragserve.retrieval.originals import Original
-from ragserve.retrieval.schema import shared_folders
-from ragserve.retrieval.sources import UPLOADS_FOLDER, Sources, as_text
 
 _NAME_HOLDERS = 2000  # A word in more names than this picks out no document.
 _OCCURRENCES = "occurrences JOIN documents ON documents.id = document JOIN passages ON passages.id = passage"

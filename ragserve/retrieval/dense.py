@@ -9,10 +9,10 @@ from sqlite3 import Connection
 import faiss
 import numpy as np
 
+from ragserve.index.clustering import read_centroids
+from ragserve.index.database import Ids, Vectors, as_json, new_version, read_vectors
+from ragserve.index.partitions import Partition, PartitionFiles, Partitioning, faiss_threads, in_memory, list_partitions
 from ragserve.retrieval.cache import PartitionCache
-from ragserve.retrieval.clustering import read_centroids
-from ragserve.retrieval.database import Ids, Vectors, as_json, new_version, read_vectors
-from ragserve.retrieval.partitions import Layout, Partition, PartitionFiles, faiss_threads, in_memory, list_partitions
 
 Scores = dict[int, float]
 """Scores by passage id."""
@@ -22,7 +22,7 @@ _READ_AHEAD = 16
 
 
 @dataclass(frozen=True)
-class Selection:
+class Subset:
     """Some of the passages, and how many of them each partition holds."""
 
     sizes: Ids
@@ -33,7 +33,7 @@ class DenseIndex:
     """The partitions of one version of the index."""
 
     def __init__(
-        self, db: Connection, files: PartitionFiles, cache: PartitionCache[faiss.Index], layout: Layout
+        self, db: Connection, files: PartitionFiles, cache: PartitionCache[faiss.Index], layout: Partitioning
     ) -> None:
         self._files = files
         self._cache = cache
@@ -43,7 +43,7 @@ class DenseIndex:
         self._exact = layout.is_exact(len(self._partitions))
         cache.keep_only({partition.version for partition in self._partitions})
 
-    def search(self, db: Connection, queries: Vectors, count: int, among: Selection | None = None) -> list[Scores]:
+    def search(self, db: Connection, queries: Vectors, count: int, among: Subset | None = None) -> list[Scores]:
         """The `count` nearest to each query, with exact similarities."""
         with faiss_threads(1):
             candidates = self._scan(db, queries, count + _RESCORED_EXTRA, among)
@@ -75,15 +75,15 @@ class DenseIndex:
                     parts.append((best[0], best[1]))
         return _rescored(db, queries, [_merged(parts, count + _RESCORED_EXTRA) for parts in found], count)
 
-    def _select(self, db: Connection, ids: Ids) -> Selection:
+    def _select(self, db: Connection, ids: Ids) -> Subset:
         query = "SELECT partition, count(*) FROM members WHERE passage IN (SELECT value FROM json_each(?)) GROUP BY 1"
         held = dict(db.execute(query, (as_json(ids),)))
         sizes = np.array([held.get(partition.id, 0) for partition in self._partitions])
         mask = np.zeros(ids[-1] + 1, bool)
         mask[ids] = True
-        return Selection(sizes, faiss.IDSelectorBitmap(np.packbits(mask, bitorder="little")))
+        return Subset(sizes, faiss.IDSelectorBitmap(np.packbits(mask, bitorder="little")))
 
-    def _scan(self, db: Connection, queries: Vectors, count: int, among: Selection | None) -> list[Ids]:
+    def _scan(self, db: Connection, queries: Vectors, count: int, among: Subset | None) -> list[Ids]:
         askers: dict[int, list[int]] = defaultdict(list)
         for asker, rows in enumerate(self._route(db, queries, count, among)):
             for row in rows.tolist():
@@ -96,7 +96,7 @@ class DenseIndex:
                 found[asker].append((scores[position], ids[position]))
         return [_merged(parts, count) for parts in found]
 
-    def _route(self, db: Connection, queries: Vectors, count: int, among: Selection | None) -> Iterator[Ids]:
+    def _route(self, db: Connection, queries: Vectors, count: int, among: Subset | None) -> Iterator[Ids]:
         """For each query, the rows of the nearest partitions: the usual number, or more to reach `count` passages."""
         if among is None:
             sizes = np.array([partition.size for partition in self._partitions])

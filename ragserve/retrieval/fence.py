@@ -4,9 +4,9 @@ import json
 from collections.abc import Sequence
 from sqlite3 import Connection
 
-from ragserve.retrieval.database import Ids, select_ids
-from ragserve.retrieval.sources import Sources
-from ragserve.scope import Scope
+from ragserve.index.database import Ids, select_ids
+from ragserve.index.sources import Sources
+from ragserve.records import Scope
 
 Condition = tuple[str, tuple[str, ...]]
 """SQL on the columns of `documents`, with its parameters."""

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from itertools import islice, pairwise
 from sqlite3 import Connection
 
-from ragserve.retrieval.database import Ids, as_json
+from ragserve.index.database import Ids, as_json
+from ragserve.index.terms import respellings
 from ragserve.retrieval.dense import Scores
 from ragserve.retrieval.fence import Fence
 from ragserve.retrieval.postings import FencedPostings, Postings
-from ragserve.retrieval.terms import respellings
 from ragserve.words import fold
 
 CANDIDATE_BUDGET = 5000

@@ -7,14 +7,13 @@ from functools import cache
 
 import faiss
 
-from ragserve.records import Query, Source
+from ragserve.index.database import get_meta
+from ragserve.index.folder import Index
+from ragserve.records import EVERYTHING, Query, Scope, Source
 from ragserve.retrieval.cache import PartitionCache
-from ragserve.retrieval.database import get_meta
 from ragserve.retrieval.dense import DenseIndex
-from ragserve.retrieval.folder import Index
 from ragserve.retrieval.search import Search
 from ragserve.retrieval.view import IndexView
-from ragserve.scope import EVERYTHING, Scope
 from ragserve.threads import Check, carry_on
 from ragserve.units import MIB
 

@@ -5,7 +5,7 @@ import stat
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from ragserve.retrieval.sources import as_path
+from ragserve.index.sources import as_path
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from sqlite3 import Connection
 import numpy as np
 from numpy.typing import NDArray
 
-from ragserve.retrieval.database import Ids, as_json, count_passages, select_ids
+from ragserve.index.database import Ids, as_json, count_passages, select_ids
 
 _MOST_SPANS = 8
 LEAST_GAP = 1024  # Reading past fewer passages than this costs less than a new query.

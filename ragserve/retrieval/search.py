@@ -9,16 +9,15 @@ from sqlite3 import Connection
 
 import numpy as np
 
-from ragserve.records import Query, Source
+from ragserve.index.database import Ids, Vectors
+from ragserve.index.sources import Sources
+from ragserve.index.terms import content_terms, is_identifier, search_terms
+from ragserve.records import Query, Scope, Source
 from ragserve.retrieval.catalogue import Catalogue
 from ragserve.retrieval.copies import DistinctSources
-from ragserve.retrieval.database import Ids, Vectors
 from ragserve.retrieval.dense import DenseIndex, Scores, score_exactly
 from ragserve.retrieval.fence import Fence
 from ragserve.retrieval.keywords import KeywordIndex
-from ragserve.retrieval.sources import Sources
-from ragserve.retrieval.terms import content_terms, is_identifier, search_terms
-from ragserve.scope import Scope
 
 _DEPTH = 40  # Candidates that each kind of search puts forward, beyond top_k.
 _DENSE_WEIGHT = 0.5

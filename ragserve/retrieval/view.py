@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ragserve.documents import clean_text
+from ragserve.index.binding import NamedEmbedder
+from ragserve.index.database import Snapshot, Vectors, get_meta
+from ragserve.index.embedder import in_steps
+from ragserve.index.terms import content_terms, phrase_term
 from ragserve.records import DocumentInfo, ExtentKind, Query, Source
-from ragserve.retrieval.binding import NamedEmbedder
 from ragserve.retrieval.catalogue import Entry, Outlined
-from ragserve.retrieval.database import Snapshot, Vectors, get_meta
 from ragserve.retrieval.dense import similarities
-from ragserve.retrieval.embedder import in_steps
 from ragserve.retrieval.originals import Original
 from ragserve.retrieval.search import Ranking, Search
-from ragserve.retrieval.terms import content_terms, phrase_term
 from ragserve.words import FUNCTION_WORDS, fold, names, words
 
 _RELATED_NEARNESS = 0.2

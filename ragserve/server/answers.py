@@ -33,7 +33,7 @@ Event = tuple[Source, ...] | Reasoning | str | Answer | HttpError
 
 
 @dataclass(frozen=True)
-class Question:
+class Asking:
     caller: Caller
     text: str
     history: Sequence[Message]
@@ -49,7 +49,7 @@ class Answers:
         self._metrics, self._log = metrics, log
         self._pending: set[Future[Answer]] = set()
 
-    async def search(self, question: Question, mode: SearchMode = "hybrid") -> list[Source]:
+    async def search(self, question: Asking, mode: SearchMode = "hybrid") -> list[Source]:
         """Its passages, with no answer."""
         given = {"history": question.history, "scope": question.caller.scope, **question.overrides}
         question.caller.hold(self._pipeline.settings.for_question(question.overrides).top_k * _PASSAGE_BYTES)
@@ -57,7 +57,7 @@ class Answers:
         self._log.note(question.caller.name, question.text, "searched", sources)
         return list(question.caller.shown(sources))
 
-    async def whole(self, question: Question) -> Answer:
+    async def whole(self, question: Asking) -> Answer:
         with self._submitted(question) as events:
             while not isinstance(event := await events.get(), Answer):
                 if isinstance(event, HttpError):
@@ -65,7 +65,7 @@ class Answers:
             return event
 
     async def stream(
-        self, request: web.Request, question: Question, render: Callable[[Event], str]
+        self, request: web.Request, question: Asking, render: Callable[[Event], str]
     ) -> web.StreamResponse:
         """Sends each event as `render` writes it. Headers wait for the first, so that a refusal keeps its status."""
         with self._submitted(question) as events:
@@ -91,7 +91,7 @@ class Answers:
             future.cancel()
 
     @contextmanager
-    def _submitted(self, question: Question) -> Iterator[asyncio.Queue[Event]]:
+    def _submitted(self, question: Asking) -> Iterator[asyncio.Queue[Event]]:
         settings = self._pipeline.settings.for_question(question.overrides)
         tokens = min(settings.reply_tokens, self._pipeline.settings.max_context)
         question.caller.hold(settings.top_k * _PASSAGE_BYTES + tokens * _PIECE_BYTES)
@@ -120,7 +120,7 @@ class Answers:
             self._pending.remove(future)
             future.cancel()
 
-    def _ending(self, question: Question, future: Future[Answer]) -> Answer | HttpError:
+    def _ending(self, question: Asking, future: Future[Answer]) -> Answer | HttpError:
         def unanswered(outcome: Literal["nothing_found", "cancelled", "failed"]) -> None:
             self._metrics.count_unanswered(outcome)
             self._log.note(question.caller.name, question.text, outcome)

@@ -17,8 +17,8 @@ from aiohttp.http import HttpProcessingError
 
 from ragserve.config import Settings
 from ragserve.errors import UsageError
+from ragserve.index.sources import UPLOADS_FOLDER
 from ragserve.pipeline import RagPipeline
-from ragserve.retrieval.sources import UPLOADS_FOLDER
 from ragserve.server.app import build_app
 from ragserve.server.http import limits
 from ragserve.server.http.admission import Admission, Connections

@@ -4,10 +4,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from ragserve import hub
 from ragserve.errors import ModelError
 from ragserve.records import Progress
-from ragserve.weights import gguf_file, safetensors
+from ragserve.weights import gguf_file, hub, safetensors
 from ragserve.weights.gguf_names import choose_gguf, is_gguf, parts_of, split_tag
 from ragserve.weights.stored import StoredTensor, WeightFile
 

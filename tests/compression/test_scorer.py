@@ -3,8 +3,8 @@ import pytest
 
 from ragserve.compression import Compressor, kept_text, load_scorer
 from ragserve.errors import ModelError
-from ragserve.hub import fetch_helper
 from ragserve.records import Source
+from ragserve.weights.hub import fetch_helper
 
 NAME = "cross-encoder/ms-marco-MiniLM-L6-v2"
 MULTILINGUAL = "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1"

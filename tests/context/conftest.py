@@ -8,11 +8,10 @@ from harness.store import Store
 from ragserve.compression import Compressor, load_scorer
 from ragserve.config import DEFAULT_EMBEDDER, QuestionSettings, Settings
 from ragserve.context import ContextBuilder, ContextRequest
+from ragserve.index import database
+from ragserve.index.embedder import load_embedder
 from ragserve.pipeline.prompt import write_messages
-from ragserve.records import Message, no_progress
-from ragserve.retrieval import database
-from ragserve.retrieval.embedder import load_embedder
-from ragserve.scope import EVERYTHING
+from ragserve.records import EVERYTHING, Message, no_progress
 
 
 class Drive:

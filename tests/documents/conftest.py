@@ -2,7 +2,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from ragserve.documents import Splitter, UnreadableError, read_passages
-from ragserve.hub import fetch_helper
+from ragserve.weights.hub import fetch_helper
 
 
 @pytest.fixture(scope="session")

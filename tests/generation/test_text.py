@@ -9,15 +9,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ragserve import hub
 from ragserve.device.cpu import CpuDevice
 from ragserve.generation.local import LocalGenerator
 from ragserve.generation.protocol import unheard
-from ragserve.generation.text import Reply, TextStream
+from ragserve.generation.text import ReplyText, TextStream
 from ragserve.models.chat import ChatFormat
 from ragserve.models.vocabulary import read_vocabulary
 from ragserve.placement.layout import Tuning
 from ragserve.records import Message, Sampling, no_progress
+from ragserve.weights import hub
 from ragserve.weights.fetching import open_checkpoint
 from tests import tiny
 from tests.models import thinkers
@@ -45,7 +45,7 @@ def chat(folder):
 
 def streamed(chat, text, stop=()):
     pieces = []
-    reply = Reply("", stop, pieces.append, unheard)
+    reply = ReplyText("", stop, pieces.append, unheard)
     stream = TextStream(chat, reply)
     stopped = any(stream.push(token) for token in chat.backend.encode(text).ids)
     stream.flush()

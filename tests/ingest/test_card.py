@@ -6,8 +6,8 @@ import torch
 
 import ragserve.device
 from ragserve import RagPipeline
+from ragserve.index import database
 from ragserve.ingest import card
-from ragserve.retrieval import database
 from ragserve.units import GIB, MIB
 from tests.models.thinkers import chat_for
 from tests.simulated import SimulatedDevice

@@ -11,13 +11,13 @@ import pytest
 
 from ragserve import CancelledError
 from ragserve.errors import KnowledgeBaseError, UsageError
+from ragserve.index import reembedding
+from ragserve.index.partitions import PartitionFiles, Partitioning
+from ragserve.index.writer import Writer
 from ragserve.ingest import Editor
 from ragserve.ingest.file_reader import FileReader
 from ragserve.memory.keeper import RamKeeper
 from ragserve.records import Query
-from ragserve.retrieval import reembedding
-from ragserve.retrieval.partitions import Layout, PartitionFiles
-from ragserve.retrieval.writer import Writer
 from tests.library import RecordingEmbedder
 
 
@@ -115,7 +115,7 @@ def test_a_backup_overwrites_nothing(library):
 def test_a_new_embedder_needs_no_files_resumes_and_gives_what_a_new_index_would(library, tmp_path, monkeypatch):
     monkeypatch.setattr(reembedding, "COMMIT_INTERVAL_S", 0)
     monkeypatch.setattr(reembedding, "EMBED_BATCH", 10)
-    library.index = library.open(embedder=None, layout=Layout(target_size=8))
+    library.index = library.open(embedder=None, layout=Partitioning(target_size=8))
     library.fill("notes", 30)
     library.ingest()
     fresh, serving = library.open(tmp_path / "fresh", embedder="other"), library.open(embedder=None)

@@ -7,11 +7,11 @@ import pytest
 
 from ragserve.documents import UnreadableError, reading
 from ragserve.documents.pdf import ocr
+from ragserve.index import partitions
 from ragserve.ingest import Editor, file_reader, survey
 from ragserve.memory.keeper import RamKeeper
 from ragserve.memory.shares import shares_for
 from ragserve.records import Task
-from ragserve.retrieval import partitions
 from ragserve.units import MIB
 
 MAIL = """From: Ann <ann@example.org>\nDate: {date}\nSubject: Boiler\nContent-Type: multipart/mixed; boundary=b\n

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
+from ragserve.index import database
 from ragserve.ingest import missing, survey
-from ragserve.retrieval import database
 
 
 def unmount(folder):

@@ -6,10 +6,9 @@ from unittest.mock import Mock
 import pytest
 
 from ragserve.errors import UsageError
+from ragserve.index import database
 from ragserve.ingest import SyncOptions, preview
-from ragserve.records import no_progress
-from ragserve.retrieval import database
-from ragserve.scope import EVERYTHING
+from ragserve.records import EVERYTHING, no_progress
 
 
 def test_a_run_with_no_paths_brings_every_folder_and_named_file_up_to_date(library):

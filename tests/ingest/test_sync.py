@@ -5,9 +5,9 @@ import sys
 import pytest
 
 from ragserve.documents import UnreadableError
+from ragserve.index import writer
 from ragserve.ingest import file_reader
 from ragserve.records import Query
-from ragserve.retrieval import writer
 
 MODES = ["hybrid", "dense", "keyword"]
 

@@ -6,8 +6,7 @@ import pytest
 
 from ragserve.errors import UsageError
 from ragserve.ingest.walking import walk
-from ragserve.records import Skipped
-from ragserve.scope import Scope
+from ragserve.records import Scope, Skipped
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs links and pipes")
 

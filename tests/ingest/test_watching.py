@@ -8,10 +8,10 @@ import pytest
 import ragserve
 from harness.client import until
 from harness.embedders import WordEmbedder
+from ragserve.index import database
+from ragserve.index import folder as index_folder
 from ragserve.ingest import Editor, missing, survey, watching
-from ragserve.ingest.watching import Snapshot
-from ragserve.retrieval import database
-from ragserve.retrieval import folder as index_folder
+from ragserve.ingest.watching import Stamps
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def docs(tmp_path):
 def calls(monkeypatch):
     """How often the watcher has looked, and has run an ingest."""
     calls = Counter()
-    for owner, name in ((Snapshot, "edited"), (Editor, "ingest")):
+    for owner, name in ((Stamps, "edited"), (Editor, "ingest")):
         plain = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, _f=plain, **k: calls.update([_f.__name__]) or _f(*a, **k))
     return calls

@@ -4,12 +4,12 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from ragserve import hub
 from ragserve.device.cpu import CpuDevice
 from ragserve.errors import ModelError
 from ragserve.models.families import FAMILIES
 from ragserve.models.source import ModelSource
 from ragserve.records import no_progress
+from ragserve.weights import hub
 from ragserve.weights.fetching import open_checkpoint
 from tests import tiny
 

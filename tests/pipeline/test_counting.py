@@ -5,8 +5,7 @@ from ragserve.config import QuestionSettings
 from ragserve.context import Context
 from ragserve.pipeline.prompt import fit_prompt
 from ragserve.pipeline.request import Request
-from ragserve.records import Explanation, Message
-from ragserve.scope import EVERYTHING
+from ragserve.records import EVERYTHING, Explanation, Message
 
 LONG = "word " * 20_000
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from ragserve.errors import UsageError
-from ragserve.pipeline.profile_file import Profile, Subject, read_profile
+from ragserve.pipeline.profile_file import Profile, Setup, read_profile
 
 FORMAT_1 = """
 format = 1
@@ -30,7 +30,7 @@ attention_flops = 1e13
 layers = 2000.0
 stolen_bytes = 1e12
 """
-SUBJECT = Subject("card", "acme/model", "as stored", "/kb", 1500)
+SUBJECT = Setup("card", "acme/model", "as stored", "/kb", 1500)
 
 
 def test_format_1_opens_and_names_the_choices_that_no_longer_hold(caplog):

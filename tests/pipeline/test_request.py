@@ -5,8 +5,7 @@ from ragserve.context import Context
 from ragserve.generation.protocol import Completion
 from ragserve.pipeline.prompt import Prompt
 from ragserve.pipeline.request import Request
-from ragserve.records import Explanation
-from ragserve.scope import EVERYTHING
+from ragserve.records import EVERYTHING, Explanation
 
 
 @pytest.mark.parametrize(("ending", "cure"), [("length", "raise max_tokens"), ("stop", "ask again")])

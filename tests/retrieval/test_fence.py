@@ -4,11 +4,10 @@ import random
 
 import pytest
 
-from ragserve.records import Query
+from ragserve.index.partitions import Partitioning
+from ragserve.records import Query, Scope
 from ragserve.retrieval import keywords, postings
-from ragserve.retrieval.partitions import Layout
-from ragserve.scope import Scope
-from tests.retrieval.test_migration import TO_FORMAT_1, execute
+from tests.index.test_migration import TO_FORMAT_1, execute
 
 WORDS = ["".join(random.Random(number).choices("bcdfgklmnprtvz", k=6)) for number in range(60)]
 
@@ -53,7 +52,7 @@ def test_a_scope_gets_the_results_and_scores_of_an_index_of_its_folder_alone(lib
 
 
 def test_a_scope_too_large_for_partitions_of_its_own_still_gets_only_its_passages(library):
-    library.index = library.open(layout=Layout(target_size=8, probes=4))
+    library.index = library.open(layout=Partitioning(target_size=8, probes=4))
     write_folders(library, 4)
     found = results(library.index, Scope.of(library.docs / "in"), [Query(WORDS[-1], 20, mode="dense")])[0]
     assert len(found) == 20

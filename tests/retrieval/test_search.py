@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ragserve.records import Query
-from ragserve.retrieval import database, keywords
+from ragserve.index import database
+from ragserve.index.sources import Sources
+from ragserve.records import EVERYTHING, Query
+from ragserve.retrieval import keywords
 from ragserve.retrieval.fence import Fence
 from ragserve.retrieval.keywords import KeywordIndex
-from ragserve.retrieval.sources import Sources
-from ragserve.scope import EVERYTHING
 
 MODES = ["hybrid", "dense", "keyword"]
 

@@ -12,6 +12,7 @@ from ragserve.errors import GeneratorError, UsageError
 from ragserve.memory import Account
 from ragserve.memory.shares import shares_for
 from ragserve.records import (
+    EVERYTHING,
     Answer,
     Backlog,
     Counters,
@@ -24,7 +25,6 @@ from ragserve.records import (
     Timings,
     Usage,
 )
-from ragserve.scope import EVERYTHING
 from ragserve.units import GIB, MIB
 
 PLAN = Plan(

@@ -19,9 +19,9 @@ from pathlib import Path
 from types import FunctionType
 from unittest.mock import patch
 
+from ragserve.records import EVERYTHING
 from ragserve.retrieval.fence import Fence
 from ragserve.retrieval.postings import Postings
-from ragserve.scope import EVERYTHING
 from tests.server.test_fences import ROUNDS, SEEDS, Trial, make_trials
 
 MUTATIONS = {

@@ -11,8 +11,8 @@ from harness.embedders import WordEmbedder
 from ragserve import RagPipeline
 from ragserve.generation.protocol import Completion, Generator, estimate_tokens
 from ragserve.generation.remote.generator import RemoteGenerator
+from ragserve.index import folder as index_folder
 from ragserve.pipeline import parts
-from ragserve.retrieval import folder as index_folder
 from ragserve.server.lifecycle import Server, listen
 from ragserve.words import content_stems
 

@@ -16,9 +16,8 @@ from urllib.parse import quote
 
 import pytest
 
-from ragserve.records import Query
+from ragserve.records import Query, Scope
 from ragserve.retrieval import IndexView, keywords
-from ragserve.scope import Scope
 from tests.server.modelless import modelless, write_files
 
 SEEDS, ROUNDS = (1,), 8

@@ -7,10 +7,10 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
-from ragserve import hub
 from ragserve.errors import ModelError
 from ragserve.models.source import ModelSource, chat_format
 from ragserve.records import no_progress
+from ragserve.weights import hub
 from ragserve.weights.fetching import open_checkpoint
 from ragserve.weights.gguf_names import choose_gguf
 from tests.models import thinkers

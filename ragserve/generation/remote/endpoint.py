@@ -9,10 +9,10 @@ from typing import Any
 
 import aiohttp
 
-from ragserve import hub
 from ragserve.errors import GeneratorError, ModelError, UsageError
 from ragserve.models.gguf_vocabulary import gguf_vocabulary
 from ragserve.models.vocabulary import Vocabulary, read_vocabulary
+from ragserve.weights import hub
 
 CONNECT_S = 10.0
 _OWN_NAMES = ("vllm", "llamacpp", "sglang", "ragserve")  # What these engines give as a model's owner.

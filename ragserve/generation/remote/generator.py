@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from ragserve.errors import CancelledError, GeneratorError, RagserveError, UsageError
 from ragserve.generation.protocol import Completion, Generator, OnText, estimate_tokens, unheard
 from ragserve.generation.remote.endpoint import Endpoint, Served, discover, error_message, find_vocabulary
-from ragserve.generation.text import Reply
+from ragserve.generation.text import ReplyText
 from ragserve.models import thinking
 from ragserve.models.chat import ChatFormat, alternating
 from ragserve.models.vocabulary import Vocabulary
@@ -92,7 +92,7 @@ class RemoteGenerator(Generator):
         is_on, prompt_tokens = sampling.reasoning_effort != "none", self.prompt_tokens(messages)
         without = set(self._refused)
         while True:
-            stream = RemoteReply(self._endpoint, Reply("", (), on_text, on_reasoning), self._opens_thought[is_on])
+            stream = RemoteReply(self._endpoint, ReplyText("", (), on_text, on_reasoning), self._opens_thought[is_on])
             try:
                 finish_reason = await stream.read(self._body(messages, sampling, prompt_tokens, without), SILENCE_S)
                 break
@@ -163,7 +163,7 @@ class RemoteReply:
     held back until the tag comes, or the reply ends without one. `read` corrects the flag for the next reply.
     """
 
-    def __init__(self, endpoint: Endpoint, reply: Reply, opens_thought: bool) -> None:
+    def __init__(self, endpoint: Endpoint, reply: ReplyText, opens_thought: bool) -> None:
         self.opens_thought, self.has_begun = opens_thought, False
         self.text = self.reasoning = ""
         self.usage: dict[str, int] = {}

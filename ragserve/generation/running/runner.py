@@ -17,7 +17,6 @@ from ragserve.generation.running.packing import Packed, pack
 from ragserve.generation.running.sampling import sample
 from ragserve.generation.scheduling.pages import Move
 from ragserve.generation.scheduling.sequence import Chunk
-from ragserve.hub import cache_folder
 from ragserve.models.architecture import Architecture
 from ragserve.models.config import HEAD, LAYER_TABLE, TABLE
 from ragserve.models.decoder import Decoder, Inputs
@@ -27,6 +26,7 @@ from ragserve.prefetch.experts import ExpertCache
 from ragserve.prefetch.streamer import WeightStreamer
 from ragserve.records import Progress
 from ragserve.units import round_up
+from ragserve.weights.hub import cache_folder
 from ragserve.weights.matrix import Matrix
 from ragserve.weights.reader import read_rows
 from ragserve.weights.stored import StoredTensor

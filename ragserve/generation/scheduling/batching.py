@@ -15,7 +15,7 @@ _MOST_QUESTIONS = 32
 
 
 @dataclass(frozen=True)
-class Job:
+class Remaining:
     """A request's remaining work: tokens to prefill, then passes to decode."""
 
     prefill_tokens: int
@@ -27,7 +27,7 @@ def due_at(arrived_at: float, tokens: float, costs: PassCosts) -> float:
     return arrived_at + _PATIENCE * tokens * costs.token_s
 
 
-def prefill_budget(jobs: Sequence[Job], upstream: int, room: int, costs: PassCosts) -> int:
+def prefill_budget(jobs: Sequence[Remaining], upstream: int, room: int, costs: PassCosts) -> int:
     """How many prompt tokens the next pass should carry beside the jobs that are decoding.
 
     A pass's weights take as long to arrive as some tokens take to compute, and so many are free. Any more delay each

@@ -6,7 +6,7 @@ There is one rule for prefill and decode: each sequence has tokens outstanding, 
 import secrets
 from dataclasses import replace
 
-from ragserve.generation.scheduling.batching import Job, due_at, long_prompt_slice, prefill_budget
+from ragserve.generation.scheduling.batching import Remaining, due_at, long_prompt_slice, prefill_budget
 from ragserve.generation.scheduling.sequence import Chunk, Sequence
 from ragserve.generation.scheduling.state import SequenceStates
 from ragserve.generation.speculation.draft_model import DraftModel
@@ -177,10 +177,10 @@ class Scheduler:
         """A long prompt goes in slices, and having started does not put it ahead of those that are due sooner."""
         return len(sequence.tokens) > LONG_PROMPT_TOKENS and not sequence.decoding and not self._tuning.batch
 
-    def _job(self, sequence: Sequence, typical_output: float) -> Job:
+    def _job(self, sequence: Sequence, typical_output: float) -> Remaining:
         tokens = min(self._room(sequence), self._likely_rest(sequence, typical_output))
         passes = max(1.0, tokens * self._decode_passes / self._decoded)
-        return Job(0 if sequence.decoding else sequence.outstanding, passes)
+        return Remaining(0 if sequence.decoding else sequence.outstanding, passes)
 
     @staticmethod
     def _likely_rest(sequence: Sequence, typical_output: float) -> float:

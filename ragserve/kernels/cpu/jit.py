@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from llvmlite import binding
 
-from ragserve.hub import cache_folder
 from ragserve.kernels.cpu.instructions import InstructionSet
 from ragserve.kernels.cpu.ir import Code
 from ragserve.weights import formats
+from ragserve.weights.hub import cache_folder
 
 _DIGEST_BYTES = 32
 _compiling = threading.Lock()

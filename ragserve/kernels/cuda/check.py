@@ -21,11 +21,11 @@ from pathlib import Path
 import torch
 
 from ragserve.errors import first_line
-from ragserve.hub import cache_folder
 from ragserve.kernels.cuda.card import Card
 from ragserve.kernels.reference import REFERENCE
 from ragserve.kernels.table import Kernels
 from ragserve.kernels.trials import Noise, Trial
+from ragserve.weights.hub import cache_folder
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,7 @@ from aiohttp import web
 from ragserve.config import KeySettings, Settings
 from ragserve.errors import UsageError
 from ragserve.memory import Lease
-from ragserve.records import DocumentInfo, Source
-from ragserve.scope import EVERYTHING, Scope
+from ragserve.records import EVERYTHING, DocumentInfo, Scope, Source
 from ragserve.server.http import limits
 
 log = logging.getLogger(__name__)

@@ -13,9 +13,9 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ragserve.config import suggestion
 from ragserve.errors import BusyError, UsageError
+from ragserve.index.sources import UPLOADS_FOLDER
 from ragserve.pipeline import RagPipeline
-from ragserve.retrieval.sources import UPLOADS_FOLDER
-from ragserve.scope import EVERYTHING
+from ragserve.records import EVERYTHING
 from ragserve.server.answers import Answers
 from ragserve.server.http.errors import as_http_error
 from ragserve.server.http.keys import Caller, Places, caller_of

@@ -14,7 +14,7 @@ from ragserve.pipeline.excerpts import written
 from ragserve.pipeline.lookups import Lookups
 from ragserve.pipeline.request import is_heavy
 from ragserve.records import SearchMode
-from ragserve.server.answers import Answers, Question
+from ragserve.server.answers import Answers, Asking
 from ragserve.server.http.keys import Caller
 from ragserve.server.question_log import QuestionLog
 from ragserve.server.routes.query import Text
@@ -110,7 +110,7 @@ class Tools:
     async def ask(self, given: Ask) -> str:
         await self.pipeline.ready()
         overrides = given.model_dump(exclude={"question"}, exclude_none=True)
-        answer = await self.answers.whole(Question(self.caller, given.question, (), overrides))
+        answer = await self.answers.whole(Asking(self.caller, given.question, (), overrides))
         notes = [*answer.warnings, *["The answer was cut off; raise max_tokens"] * (answer.finish_reason == "length")]
         return "\n\n".join(
             filter(None, [answer.text, "Sources:" if answer.sources else "", written(answer.sources, notes)])

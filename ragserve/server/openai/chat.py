@@ -10,7 +10,7 @@ from typing import Any
 from aiohttp import web
 
 from ragserve.records import Answer, FinishReason
-from ragserve.server.answers import Answers, Event, Question, Reasoning
+from ragserve.server.answers import Answers, Asking, Event, Reasoning
 from ragserve.server.http.errors import HttpError
 from ragserve.server.http.keys import caller_of
 from ragserve.server.http.wire import json_response, read_json, sse
@@ -57,7 +57,7 @@ class ChatRoutes:
         history = [without_ending(turn) for turn in history] if is_for_reading else history
         link = self._links.for_request(request) if model == SOURCES_MODEL else None
         ending = partial(ending_of, link=link) if is_for_reading else lambda answer: ""
-        question = Question(
+        question = Asking(
             caller_of(request), last.content, history, body.overrides(), retrieve=is_for_reading or model == RAG_MODEL
         )
         head: dict[str, Any] = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}

@@ -9,11 +9,11 @@ from typing import Annotated, Any, Literal
 from aiohttp import web
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from ragserve.index.database import Vectors
 from ragserve.pipeline import RagPipeline
 from ragserve.pipeline.lookups import Lookups
 from ragserve.pipeline.request import is_heavy
-from ragserve.retrieval.database import Vectors
-from ragserve.scope import EVERYTHING
+from ragserve.records import EVERYTHING
 from ragserve.server.http import limits
 from ragserve.server.http.errors import HttpError
 from ragserve.server.http.keys import caller_of

@@ -14,11 +14,10 @@ from aiohttp import web
 
 from ragserve.documents import UnreadableError
 from ragserve.errors import DiskFullError, NameTakenError, UsageError
+from ragserve.index.sources import UPLOADS_FOLDER
 from ragserve.ingest.uploads import check_name
 from ragserve.pipeline import RagPipeline
-from ragserve.records import DocumentInfo, IngestReport
-from ragserve.retrieval.sources import UPLOADS_FOLDER
-from ragserve.scope import Scope
+from ragserve.records import DocumentInfo, IngestReport, Scope
 from ragserve.server.http import limits
 from ragserve.server.http.errors import HttpError
 from ragserve.server.http.keys import Caller, caller_of

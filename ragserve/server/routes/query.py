@@ -12,7 +12,7 @@ from ragserve.pipeline import RagPipeline
 from ragserve.pipeline.lookups import Lookups
 from ragserve.pipeline.request import is_heavy
 from ragserve.records import Answer, Message, SearchMode
-from ragserve.server.answers import Answers, Event, Question, Reasoning
+from ragserve.server.answers import Answers, Asking, Event, Reasoning
 from ragserve.server.http import limits
 from ragserve.server.http.errors import HttpError
 from ragserve.server.http.keys import caller_of
@@ -66,7 +66,7 @@ class QueryRoutes:
     async def query(self, request: web.Request) -> web.StreamResponse:
         """Answer a question from the documents."""
         body = await read_json(request, QueryRequest)
-        question = Question(caller_of(request), body.question, body.messages(), body.overrides())
+        question = Asking(caller_of(request), body.question, body.messages(), body.overrides())
         if body.stream:
             return await self._answers.stream(request, question, _render)
         return json_response(await self._answers.whole(question))
@@ -74,7 +74,7 @@ class QueryRoutes:
     async def search(self, request: web.Request) -> web.Response:
         """Find the passages for a question, without generating."""
         body = await read_json(request, SearchRequest)
-        question = Question(caller_of(request), body.question, body.messages(), body.overrides())
+        question = Asking(caller_of(request), body.question, body.messages(), body.overrides())
         sources = await self._answers.search(question, body.mode)
         if body.sentences:
             mark = partial(Lookups.with_matches, question=body.question, sources=sources, mode=body.mode)

@@ -11,8 +11,8 @@ import pytest
 import ragserve
 from harness.client import Client, finish, until
 from harness.embedders import WordEmbedder
+from ragserve.index import folder as index_folder
 from ragserve.ingest import file_reader, queue
-from ragserve.retrieval import folder as index_folder
 from ragserve.server.lifecycle import Server, listen
 
 LARGE = "\n\n".join(f"Paragraph {number} " + "word " * 30 for number in range(400))

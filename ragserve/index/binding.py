@@ -11,8 +11,8 @@ import numpy as np
 
 from ragserve.config import DEFAULT_EMBEDDER
 from ragserve.errors import KnowledgeBaseError
-from ragserve.retrieval.database import Vectors, get_meta, pack, set_meta, unpack
-from ragserve.retrieval.embedder import Embedder, SentenceEmbedder
+from ragserve.index.database import Vectors, get_meta, pack, set_meta, unpack
+from ragserve.index.embedder import Embedder, SentenceEmbedder
 from ragserve.words import FUNCTION_WORDS
 
 # Part of the format. A model is known by the vector that it gives this text, whatever it is called.

@@ -7,10 +7,10 @@ One transaction then puts them in place, with the model's name and new partition
 import time
 from sqlite3 import Connection
 
+from ragserve.index.binding import NamedEmbedder
+from ragserve.index.database import commit, count_passages, pack
+from ragserve.index.writer import COMMIT_INTERVAL_S, EMBED_BATCH, Writer, embedded_text
 from ragserve.records import Progress
-from ragserve.retrieval.binding import NamedEmbedder
-from ragserve.retrieval.database import commit, count_passages, pack
-from ragserve.retrieval.writer import COMMIT_INTERVAL_S, EMBED_BATCH, Writer, embedded_text
 
 _TASK = "Embedding passages"
 _WAITING = """SELECT id, digest, title, text FROM passages

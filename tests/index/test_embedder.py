@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from harness.store import Store
 from ragserve.config import DEFAULT_EMBEDDER
 from ragserve.errors import KnowledgeBaseError, ModelError
-from ragserve.hub import fetch_helper
+from ragserve.index.embedder import encoder_of, load_embedder
 from ragserve.models.encoder_tokens import batches
 from ragserve.records import Query, no_progress
-from ragserve.retrieval.embedder import encoder_of, load_embedder
+from ragserve.weights.hub import fetch_helper
 
 E5, MINILM = "intfloat/e5-small-v2", "sentence-transformers/all-MiniLM-L6-v2"
 HANDBOOK = {
@@ -120,7 +120,7 @@ def test_static_and_routed_embedders_give_the_librarys_vectors(tmp_path, routed)
 
 
 def test_the_default_embedder_loads_without_transformers():
-    code = f"""import sys; from ragserve.retrieval.embedder import load_embedder
+    code = f"""import sys; from ragserve.index.embedder import load_embedder
 load_embedder({DEFAULT_EMBEDDER!r}, print).embed_queries(["leave"]); sys.exit("transformers" in sys.modules)"""
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
 

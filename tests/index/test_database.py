@@ -11,9 +11,9 @@ import pytest
 from harness.mounts import PRIVATE_MOUNTS, ROOT, can_mount
 from harness.store import Store
 from ragserve.errors import KnowledgeBaseError
+from ragserve.index import database
+from ragserve.index.terms import indexed_words
 from ragserve.records import Query
-from ragserve.retrieval import database
-from ragserve.retrieval.terms import indexed_words
 
 
 def execute(folder, statement):

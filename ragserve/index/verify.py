@@ -3,10 +3,10 @@
 from sqlite3 import Connection
 from typing import Any
 
+from ragserve.index.partitions import PartitionFiles, list_partitions
+from ragserve.index.schema import FORMAT_2_CAUSE, format_of
+from ragserve.index.sources import Sources, is_missing
 from ragserve.records import Skipped
-from ragserve.retrieval.partitions import PartitionFiles, list_partitions
-from ragserve.retrieval.schema import FORMAT_2_CAUSE, format_of
-from ragserve.retrieval.sources import Sources, is_missing
 
 _PUBLISHED = "SELECT passage FROM occurrences JOIN documents ON documents.id = document WHERE source IS NOT NULL"
 _SEARCHABLE = "SELECT passage FROM members WHERE partition IS NOT NULL"

@@ -19,9 +19,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ragserve.errors import DiskFullError, KnowledgeBaseError
+from ragserve.index import schema
+from ragserve.index.schema import APPLICATION_ID, FORMAT, format_of
 from ragserve.records import Progress, no_progress
-from ragserve.retrieval import schema
-from ragserve.retrieval.schema import APPLICATION_ID, FORMAT, format_of
 from ragserve.threads import Check, carry_on
 from ragserve.units import MIB
 

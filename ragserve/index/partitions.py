@@ -11,14 +11,14 @@ from sqlite3 import Connection
 import faiss
 import numpy as np
 
+from ragserve.index.database import Ids, get_meta, new_version, read_vectors, select_ids, set_meta
 from ragserve.records import Progress
-from ragserve.retrieval.database import Ids, get_meta, new_version, read_vectors, select_ids, set_meta
 
 PARTITIONS_FOLDER = "partitions"
 
 
 @dataclass(frozen=True)
-class Layout:
+class Partitioning:
     """Partitions hold about `target_size` passages, and a question reads the `probes` nearest."""
 
     target_size: int = 1024
@@ -101,7 +101,7 @@ class PartitionFiles:
             with suppress(OSError):  # Windows keeps a file that a reader has open.
                 path.unlink()
 
-    def write_all(self, db: Connection, layout: Layout, progress: Progress) -> int:
+    def write_all(self, db: Connection, layout: Partitioning, progress: Progress) -> int:
         """Leaves exactly one file for each partition, and returns how many it wrote. For the writer only.
 
         A file that nothing has touched since the last time is not read: a search tests its checksum anyway.

@@ -10,9 +10,8 @@ import pytest
 
 from harness.mounts import ROOT
 from harness.store import Store
-from ragserve.records import Query, no_progress
-from ragserve.retrieval import database
-from ragserve.scope import EVERYTHING
+from ragserve.index import database
+from ragserve.records import EVERYTHING, Query, no_progress
 
 TO_FORMAT_2 = """DROP TABLE extents; DROP TABLE folders; DROP TABLE lengths;
  ALTER TABLE skipped DROP COLUMN cause;
@@ -112,7 +111,7 @@ KILLED_UPGRADES = """
 import itertools, os, shutil, signal, sys
 from pathlib import Path
 from ragserve.records import no_progress
-from ragserve.retrieval import database
+from ragserve.index import database
 
 plain_open = database._open
 for point in itertools.count():

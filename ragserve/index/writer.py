@@ -17,13 +17,13 @@ from operator import ne
 from sqlite3 import Connection
 
 from ragserve.documents import Passage
+from ragserve.index.clustering import UNASSIGNED, Clustering
+from ragserve.index.database import Vectors, commit, count_passages, get_meta, new_version, pack, set_meta
+from ragserve.index.embedder import Embedder
+from ragserve.index.folder import Index
+from ragserve.index.schema import Extents, new_uid
+from ragserve.index.terms import count_words, indexed_words
 from ragserve.records import Progress
-from ragserve.retrieval.clustering import UNASSIGNED, Clustering
-from ragserve.retrieval.database import Vectors, commit, count_passages, get_meta, new_version, pack, set_meta
-from ragserve.retrieval.embedder import Embedder
-from ragserve.retrieval.folder import Index
-from ragserve.retrieval.schema import Extents, new_uid
-from ragserve.retrieval.terms import count_words, indexed_words
 from ragserve.threads import Check
 
 COMMIT_INTERVAL_S = 2.0
@@ -32,7 +32,7 @@ _MERGE_SHARE = 0.25  # The keyword index is merged into one segment once this sh
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
     """The columns of `documents` that can change while a file's content stays the same."""
 
     source: str
@@ -43,7 +43,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Document:
+class DocumentRow:
     """The columns of `documents`, which docs/index.md describes."""
 
     source: str
@@ -74,12 +74,12 @@ class Writer:
         self._db, self._index, self._progress = db, index, progress
         self._clustering = Clustering(db, index.layout, progress)
         self._unembedded: dict[int, str] = {}
-        self._finished: list[tuple[int, Document]] = []  # Drafts that wait only for embeddings.
+        self._finished: list[tuple[int, DocumentRow]] = []  # Drafts that wait only for embeddings.
         self._changed = False
         self._commit_due = time.monotonic() + COMMIT_INTERVAL_S
         db.create_function("indexed_words", 1, indexed_words, deterministic=True)
 
-    def put(self, passages: Iterable[Passage], describe: Callable[[], Document]) -> bool:
+    def put(self, passages: Iterable[Passage], describe: Callable[[], DocumentRow]) -> bool:
         """Adds or replaces a document, described once it has been read. If either raises, the old version stays.
 
         Returns whether its bytes or passages differ from those of the old version.
@@ -105,7 +105,7 @@ class Writer:
         self._flush()
         self._commit(is_last)
 
-    def touch(self, place: Place) -> None:
+    def touch(self, place: Location) -> None:
         """Records what has changed about a document whose content has not."""
         update = """UPDATE documents SET name = :name, target = :target, modified_ns = :modified_ns
                     WHERE source = :source AND (name, target, modified_ns) IS NOT (:name, :target, :modified_ns)"""
@@ -114,7 +114,7 @@ class Writer:
             self._changed = True
         self._db.execute("UPDATE documents SET stamp = :stamp WHERE source = :source", vars(place))
 
-    def move(self, source: str, place: Place) -> None:
+    def move(self, source: str, place: Location) -> None:
         """Gives a document a source that no other has."""
         update = "UPDATE documents SET source = ?, uid = ? WHERE source = ?"
         self._db.execute(update, (place.source, new_uid(place.source), source))
@@ -153,7 +153,7 @@ class Writer:
             set_meta(db, "version", new_version())
         commit(db)
 
-    def _differs(self, draft: int, document: Document) -> bool:
+    def _differs(self, draft: int, document: DocumentRow) -> bool:
         query = "SELECT id FROM documents WHERE source = ? AND digest = ?"
         old = self._db.execute(query, (document.source, document.digest)).fetchone()
         rows = "SELECT passage, page FROM occurrences WHERE document = ? ORDER BY position"
@@ -190,7 +190,7 @@ class Writer:
         self._finished.clear()
         self._commit_if_due()
 
-    def _publish(self, draft: int, document: Document) -> None:
+    def _publish(self, draft: int, document: DocumentRow) -> None:
         db = self._db
         arriving = """SELECT passage FROM members WHERE +partition IS NULL
                       AND passage IN (SELECT passage FROM occurrences WHERE document = ?)"""

@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 from harness.embedders import WordEmbedder
+from ragserve.index import database
+from ragserve.index.partitions import Partitioning, list_partitions
 from ragserve.records import Query
-from ragserve.retrieval import database, fence
+from ragserve.retrieval import fence
 from ragserve.retrieval.cache import PartitionCache
-from ragserve.retrieval.partitions import Layout, list_partitions
 
-LAYOUT = Layout(target_size=32, probes=4)
+LAYOUT = Partitioning(target_size=32, probes=4)
 TOPICS = 16
 
 
@@ -51,7 +52,7 @@ def test_a_question_reads_few_partitions_and_finds_what_brute_force_finds(cluste
 
 
 def test_a_small_index_is_exact_even_where_clusters_say_nothing(clustered):
-    clustered.index = clustered.open(clustered.folder.with_name("exact"), layout=Layout(32, probes=48))
+    clustered.index = clustered.open(clustered.folder.with_name("exact"), layout=Partitioning(32, probes=48))
     clustered.ingest()
     assert len(sizes(clustered)) > 1
     assert dense(clustered, "unheard words") == brute_force(clustered, "unheard words")
@@ -92,7 +93,7 @@ def test_the_cache_evicts_the_least_recently_used():
     assert cache.size_bytes == 10
 
 
-@pytest.mark.parametrize("layout", [LAYOUT, Layout()])
+@pytest.mark.parametrize("layout", [LAYOUT, Partitioning()])
 def test_the_shape_states_the_size_of_the_partitions(clustered, layout):
     index = clustered.open(clustered.folder.with_name("other"), layout=layout)
     index.ingest([clustered.docs])

@@ -8,8 +8,7 @@ from sqlite3 import Connection
 
 import numpy as np
 
-from ragserve.records import Progress
-from ragserve.retrieval.database import (
+from ragserve.index.database import (
     Ids,
     Vectors,
     as_json,
@@ -22,7 +21,8 @@ from ragserve.retrieval.database import (
     set_meta,
     unpack,
 )
-from ragserve.retrieval.partitions import Layout
+from ragserve.index.partitions import Partitioning
+from ragserve.records import Progress
 
 UNASSIGNED = 0
 """The partition of a passage that has just been published. None is left at a commit."""
@@ -47,7 +47,7 @@ def _nearest(vectors: Vectors, centroids: Vectors) -> Ids:
 
 
 class Clustering:
-    def __init__(self, db: Connection, layout: Layout, progress: Progress) -> None:
+    def __init__(self, db: Connection, layout: Partitioning, progress: Progress) -> None:
         self._db = db
         self._layout = layout
         self._progress = progress

@@ -9,9 +9,9 @@ from sqlite3 import Connection
 
 from ragserve.documents.extents import continued
 from ragserve.documents.passages import Passage, guess_blocks
+from ragserve.index.sources import as_text
+from ragserve.index.terms import count_words, indexed_words
 from ragserve.records import ExtentKind
-from ragserve.retrieval.sources import as_text
-from ragserve.retrieval.terms import count_words, indexed_words
 
 FORMAT = 3
 APPLICATION_ID = int.from_bytes(b"RAGS")

@@ -14,12 +14,12 @@ import numpy as np
 from tokenizers import Tokenizer, normalizers
 
 from ragserve.errors import ModelError, first_line
-from ragserve.hub import fetch_helper
+from ragserve.index.database import Vectors
 from ragserve.models.encoder_tokens import MAX_TOKENS, Tokens, batches, load_tokenizer
 from ragserve.records import Progress
-from ragserve.retrieval.database import Vectors
 from ragserve.threads import Check
 from ragserve.units import round_up
+from ragserve.weights.hub import fetch_helper
 
 if TYPE_CHECKING:
     from ragserve.device.base import Device

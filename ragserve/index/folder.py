@@ -8,24 +8,24 @@ from sqlite3 import Connection
 from typing import Self
 
 from ragserve.config import DEFAULT_EMBEDDER
+from ragserve.index import database
+from ragserve.index.binding import NamedEmbedder, portable_name, stored_name
+from ragserve.index.database import count_passages, get_meta
+from ragserve.index.embedder import Embedder, load_embedder
+from ragserve.index.partitions import PartitionFiles, Partitioning, encoded_bytes, list_partitions
+from ragserve.index.schema import format_of
+from ragserve.index.sources import Sources
+from ragserve.index.verify import describe_files, find_problems
 from ragserve.records import IndexInfo, IndexShape, Progress, no_progress
-from ragserve.retrieval import database
-from ragserve.retrieval.binding import NamedEmbedder, portable_name, stored_name
-from ragserve.retrieval.database import count_passages, get_meta
-from ragserve.retrieval.embedder import Embedder, load_embedder
-from ragserve.retrieval.partitions import Layout, PartitionFiles, encoded_bytes, list_partitions
-from ragserve.retrieval.schema import format_of
-from ragserve.retrieval.sources import Sources
-from ragserve.retrieval.verify import describe_files, find_problems
 
-DEFAULT_LAYOUT = Layout()
+DEFAULT_LAYOUT = Partitioning()
 
 
 class Index:
     """`embedder` is the name that was asked for, if any, and `load` loads a model by its name."""
 
     def __init__(
-        self, folder: Path, embedder: str | None, load: Callable[[str], Embedder], layout: Layout = DEFAULT_LAYOUT
+        self, folder: Path, embedder: str | None, load: Callable[[str], Embedder], layout: Partitioning = DEFAULT_LAYOUT
     ) -> None:
         self.folder, self.load, self.layout = folder, load, layout
         self.sources, self.files, self.readers = Sources(folder), PartitionFiles(folder), database.Readers(folder)

@@ -1,0 +1,1 @@
+"""What is stored: passages, their vectors and keywords, and their one writer. docs/index.md describes the format."""
