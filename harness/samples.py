@@ -49,6 +49,22 @@ def docx(path, body, link="", **related):
     return archive(path, parts)
 
 
+def shape(text, x, y, ink=None, fill=None):
+    """A rectangle of 40 by 8 on a slide of 100 by 100."""
+    ink, fill = (f'<a:solidFill><a:srgbClr val="{colour}"/></a:solidFill>' * bool(colour) for colour in (ink, fill))
+    place = f'<a:xfrm><a:off x="{x}" y="{y}"/><a:ext cx="40" cy="8"/></a:xfrm><a:prstGeom prst="rect"/>'
+    run = f"<a:r><a:rPr>{ink}</a:rPr><a:t>{text}</a:t></a:r>"
+    return f"<p:sp><p:spPr>{place}{fill}</p:spPr><p:txBody><a:p>{run}</a:p></p:txBody></p:sp>"
+
+
+def pptx(path, *slides):
+    listed = "".join(f'<p:sldId r:id="r{index}"/>' for index in range(len(slides)))
+    parts = {f"ppt/{index}.xml": xml("p:sld", slide) for index, slide in enumerate(slides)}
+    parts["ppt/presentation.xml"] = xml("p:presentation", f'{listed}<p:sldSz cx="100" cy="100"/>')
+    parts["ppt/_rels/presentation.xml.rels"] = rels(*(("slide", f"{index}.xml") for index in range(len(slides))))
+    return archive(path, parts)
+
+
 def sheet_rows(rows):
     cells = ("".join(f'<c t="inlineStr"><is><t>{escape(cell)}</t></is></c>' for cell in row) for row in rows)
     return "".join(f"<row>{row}</row>" for row in cells)
@@ -138,7 +154,7 @@ def pdf(path, pages, bookmarks=(), password=False, fields=(), annotations=(), le
     widgets = b" ".join(b"%d 0 R" % number for number in range(first_field, first_mark))
     mapping = first_mark + len(bookmarks) + 1
     fonts = b"/F 3 0 R/U<</Type/Font/Subtype/Type1/BaseFont/Helvetica/ToUnicode %d 0 R>>" % mapping
-    fonts += b"/M<</Type/Font/Subtype/Type1/BaseFont/Courier>>"
+    fonts += b"/M<</Type/Font/Subtype/Type1/BaseFont/Courier>>/B<</Type/Font/Subtype/Type1/BaseFont/Helvetica-Bold>>"
     form = b"/AcroForm<</Fields[%s]>>" % widgets if fields else b""
     kids = b" ".join(b"%d 0 R" % (5 + 2 * index) for index in range(len(pages)))
     objects = [

@@ -40,9 +40,8 @@ class Passage:
 
 def guess_blocks(text: str) -> tuple[TextBlock, ...]:
     """The tables in a text of whose structure nothing is known."""
-    return tuple(
-        (found.start(), found.start() + len(found[0].rstrip()), "table") for found in _PIPED_LINES.finditer(text)
-    )
+    tables = _PIPED_LINES.finditer(text) if "|" in text else ()
+    return tuple((found.start(), found.start() + len(found[0].rstrip()), "table") for found in tables)
 
 
 def read_passages(
@@ -143,13 +142,17 @@ class _Kinds:
 
     def note(self, paragraph: Paragraph) -> str:
         text = clean_text(paragraph.text)
-        if count := sum(map(len, text.split())):
+        if count := _visible_chars(text):
             same = self._runs and self._runs[-1][0] == paragraph.kind
             self._runs.append((paragraph.kind, count + (self._runs.pop()[1] if same else 0)))
         return text + paragraph.end
 
     def blocks(self, text: str) -> tuple[TextBlock, ...]:
         """The lists, code and tables in the next passage."""
+        if self._runs and self._runs[0][0] == "prose" and (rest := self._runs[0][1] - _visible_chars(text)) >= 0:
+            self._runs.popleft()
+            self._runs.extendleft([("prose", rest)] if rest else [])
+            return guess_blocks(text)
         places = [character.start() for character in _VISIBLE.finditer(text)]
         blocks: list[TextBlock] = []
         while places and self._runs:
@@ -163,6 +166,10 @@ class _Kinds:
             else:
                 blocks.append((start, end, "list" if kind == "item" else "code"))
         return tuple(blocks)
+
+
+def _visible_chars(text: str) -> int:
+    return len("".join(text.split()))
 
 
 class _OpenHeadings:

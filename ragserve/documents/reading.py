@@ -60,7 +60,7 @@ _SUFFIXES = {
 _READERS = {suffix: reader for reader, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
 _ARCHIVES = ("office.docx", "office.opendocument", "office.pptx", "office.xlsx", "text.epub")
 _SMALL_BYTES = 512 * 1024
-_IN_PROCESS_BYTES = (
+IN_PROCESS_BYTES = (
     # These hold a chunk at a time, or start a child of their own.
     dict.fromkeys(("mail.mbox", "office.legacy", "pdf.picture", "pdf.reader", "text.plain"), limits.MAX_FILE_BYTES)
     # These take memory in proportion to their content, and a process would cost more than a small file does.
@@ -143,14 +143,7 @@ def reader_version(name: str, options: ReadOptions) -> str:
     holds_anything = reader in (None, "mail.eml", "mail.msg", "mail.mbox")
     has_ocr = (holds_anything or reader in ("pdf.reader", "pdf.picture")) and ocr.why_unavailable(options) is None
     has_office = (holds_anything or reader == "office.legacy") and legacy.find_libreoffice() is not None
-    is_text = reader not in (
-        "pdf.reader",
-        "pdf.picture",
-        "office.docx",
-        "office.pptx",
-        "office.xlsx",
-        "office.opendocument",
-    )
+    is_text = reader not in ("pdf.reader", "pdf.picture", *_ARCHIVES) or reader == "text.epub"
     encoding = f"encoding={codecs.lookup(options.encoding).name if options.encoding else 'auto'}" * is_text
     return " ".join(filter(None, [str(READER_VERSION), "ocr" * has_ocr, "office" * has_office, encoding]))
 
@@ -172,7 +165,7 @@ def _parts(source: SourceFile) -> Iterator[Part]:
     with blamed():
         check_size("the file", source.size_bytes(), limits.MAX_FILE_BYTES)
         reader = _reader_for(source)
-        if reader in _IN_PROCESS_BYTES and _content_bytes(reader, source) <= _IN_PROCESS_BYTES[reader]:
+        if reader in IN_PROCESS_BYTES and _content_bytes(reader, source) <= IN_PROCESS_BYTES[reader]:
             yield from import_module(f"{__package__}.{reader}").read(source)
         else:
             yield from sandbox.read(f"{__package__}.{reader}", source)

@@ -96,7 +96,10 @@ class Splitter:
 
     def _cut(self, text: str, room: int) -> int:
         """Where to end a beginning of `text` that has at most `room` tokens."""
-        offsets = self._tokenizer.encode(text[: self._max_chars], add_special_tokens=False).offsets
+        for chars in (self._max_chars * 5 // 8, self._max_chars):  # Most text needs only the first.
+            offsets = self._tokenizer.encode(text[:chars], add_special_tokens=False).offsets
+            if len(offsets) > room + _MIN_TOKENS or len(text) <= chars:
+                break
         limit = offsets[room][0] if len(offsets) > room else self._max_chars
         return len(text) if len(text) <= limit else _last_break(text, max(limit, 1))
 

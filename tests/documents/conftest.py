@@ -44,3 +44,9 @@ def refusal(read):
         return str(caught.value)
 
     return refusal
+
+
+@pytest.fixture
+def pdfs_in_this_process(monkeypatch):
+    """Starting a process takes far longer than laying out a page, and pdf/test_reader.py covers it."""
+    monkeypatch.setattr("ragserve.documents.sandbox.run", lambda function, *given, options: function(*given))

@@ -213,12 +213,11 @@ def test_a_process_that_cannot_start_is_logged_and_not_blamed_on_the_file(tmp_pa
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the memory limit")
-def test_a_new_file_type_is_capped_without_asking_for_it(write, monkeypatch):
-    monkeypatch.setitem(reading._READERS, ".new", "text.plain")
-    monkeypatch.delitem(reading._IN_PROCESS_BYTES, "text.plain")
+def test_a_reader_that_is_not_listed_as_safe_is_capped(write, monkeypatch):
+    monkeypatch.delitem(reading.IN_PROCESS_BYTES, "text.plain")
     asked = []
     options = ReadOptions(room=lambda wanted_bytes, _: nullcontext(asked.append(wanted_bytes) or wanted_bytes))
-    assert [block.text for block in read_blocks(write("a.new", "Text."), pytest.fail, options)] == ["Text."]
+    assert [block.text for block in read_blocks(write("a.txt", "Text."), pytest.fail, options)] == ["Text."]
     assert asked == [64 * MIB]
 
 

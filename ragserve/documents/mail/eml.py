@@ -24,6 +24,7 @@ from ragserve.documents.text.decoding import decode, named_encoding
 _MAX_HEADER_CHARS = 16_384
 _MAX_PART_DEPTH = 40
 _KEPT_BYTES = 2 * CHUNK
+_MARK = secrets.token_hex().encode()  # No message can hold it.
 _SIGNATURES = {"application/pgp-signature", "application/pkcs7-signature", "application/x-pkcs7-signature"}
 _ENCRYPTED = {"multipart/encrypted", "application/pkcs7-mime", "application/x-pkcs7-mime"}
 _DAMAGE = (errors.CloseBoundaryNotFoundDefect, errors.InvalidBase64LengthDefect, errors.InvalidBase64CharactersDefect)
@@ -56,14 +57,13 @@ class _SavedMessage:
 
     def __init__(self, source: SourceFile) -> None:
         self.source = source
-        self._mark = secrets.token_hex().encode()
 
     def outline(self) -> bytes:
         """The message, with a line that holds its place in the file for whatever goes on long after a boundary."""
         outline, kept_bytes, start, end = bytearray(), 0, 0, 0
         for line in chain(iter(partial(self.source.file.readline, CHUNK), b""), [b""]):
             if not line or line.startswith(b"--"):
-                outline += b"%s %d %d\n" % (self._mark, start, end) if start < end else b""
+                outline += b"%s %d %d\n" % (_MARK, start, end) if start < end else b""
                 kept_bytes = 0
             end += len(line)
             if kept_bytes < _KEPT_BYTES or (not outline.endswith(b"\n") and kept_bytes < 2 * _KEPT_BYTES):
@@ -90,7 +90,7 @@ class _SavedMessage:
             yield cast(bytes, decoder.get_payload(decode=True))
 
     def _pieces(self, raw: bytes) -> Iterator[bytes]:
-        file, (first, *rest) = self.source.file, re.split(self._mark + rb" (\d+) (\d+)\n?", raw)
+        file, (first, *rest) = self.source.file, re.split(_MARK + rb" (\d+) (\d+)\n?", raw)
         yield first
         for start, end, after in zip(map(int, rest[::3]), map(int, rest[1::3]), rest[2::3], strict=True):
             file.seek(start)

@@ -1,5 +1,6 @@
 """Builds blocks from the events that all markup shares: text and its marks, paragraph ends, headings, cells, rows."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ragserve.documents.blocks import Block, Heading, Kind, Paragraph, Row
@@ -20,6 +21,7 @@ class _Pending:
     label: str = ""
     level: int | None = None
     kind: Kind = "prose"
+    quotes: int = 0
     size: float = 0
     is_bold: bool = True
     """Of all the text so far, in the paragraph or else in its row."""
@@ -100,6 +102,10 @@ class Flow:
     def mark_kind(self, kind: Kind) -> None:
         self._now.kind = kind
 
+    def mark_quotes(self, depth: int) -> None:
+        """Says inside how many quotations the paragraph in progress is. Its lines are marked as a mail's are."""
+        self._now.quotes = depth
+
     def mark_item(self, label: str) -> None:
         """Puts a number or bullet before the next text. An item that turns out to be empty shows none."""
         self._now.label, self._now.kind = label, "item"
@@ -112,6 +118,8 @@ class Flow:
             self.write(" ")
             return
         if now.text.strip():
+            if now.quotes and now.level is None:
+                now.text = "\n".join(f"{'>' * now.quotes} {line}" for line in now.text.strip().split("\n"))
             paragraph = Paragraph(now.text, self.page, kind=now.kind, size=now.size, is_bold=now.is_bold)
             self._blocks.append(paragraph if now.level is None else Heading(now.text, now.level, self.page))
         now.text, now.level, now.kind, now.size, now.is_bold = "", None, "prose", 0, True
@@ -150,7 +158,14 @@ class Flow:
         """Says whether the row in progress names the columns."""
         self._now.is_header = is_header
 
-    def end_cell(self, columns: int = 1, rows: int = 1, copies: int = 1, merged_up: bool = False) -> None:
+    def end_cell(
+        self,
+        columns: int = 1,
+        rows: int = 1,
+        copies: int = 1,
+        merged_up: bool = False,
+        typed: Callable[[str], str] = str,
+    ) -> None:
         """A cell that spans `rows` is repeated in each. It may span `columns`, or fill that many with its `copies`."""
         self._end_script()
         now = self._now
@@ -159,7 +174,7 @@ class Flow:
             return
         while now.column in now.cells:
             now.column += 1
-        text = now.cells_above.get(now.column, "") if merged_up else now.text.strip()
+        text = now.cells_above.get(now.column, "") if merged_up else now.text.strip() and typed(now.text.strip())
         now.text, now.label, now.level, now.kind = "", "", None, "prose"
         if text or rows > 1:
             now.row_chars += len(text) * copies
@@ -177,9 +192,7 @@ class Flow:
         """Passes over places that a merged cell covers, in formats that list them."""
         now = self._now
         check_columns(now.column + columns)
-        now.merged.update(
-            column for column in range(now.column, now.column + columns) if column not in (now.cells or ())
-        )
+        now.merged |= set(range(now.column, now.column + columns)).difference(now.cells or ())
         now.text, now.column = "", now.column + columns
 
     def end_row(self, copies: int = 1) -> None:

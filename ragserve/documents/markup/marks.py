@@ -1,6 +1,7 @@
 """How marks that carry meaning are spelt in plain text, the same in every format."""
 
 import re
+from collections.abc import Iterable
 from typing import Literal
 
 Script = Literal["super", "sub"] | None
@@ -69,6 +70,14 @@ def resume(before: str, text: str) -> str:
     """What to add to `before`, which ends with a script, so that `text` is not taken for more of that script."""
     runs_on = text[:1].isalnum() and re.search(r"[\^_][-+−]?[\w.,]+$", before[-24:])
     return f" {text}" if runs_on else text
+
+
+def joined(runs: Iterable[tuple[str, Script]]) -> str:
+    text, after_script = "", False
+    for run, script in runs:
+        text = attach(text, resume(text, run) if after_script and not script else run, script)
+        after_script = bool(script)
+    return text
 
 
 def address_after(label: str, address: str) -> str:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from zipfile import ZipFile
 
-from ragserve.documents.blocks import Block, Heading, Warn
+from ragserve.documents.blocks import Block, Heading, Paragraph, Row, Warn
 from ragserve.documents.markup import marks
-from ragserve.documents.markup.archive import Attributes, Event, events, integer, open_archive
+from ragserve.documents.markup.archive import Attributes, Event, elements, events, integer, open_archive
 from ragserve.documents.markup.equations import Equation
 from ragserve.documents.markup.flow import Flow
 from ragserve.documents.markup.numbering import numeral
@@ -15,6 +15,7 @@ from ragserve.documents.office.drawing import read_drawing
 from ragserve.documents.office.package import addresses, is_on, linked, links, main_part
 from ragserve.documents.office.word_styles import PROPERTIES, Numbering, Properties, heading_level, read_styles
 from ragserve.documents.source import SourceFile
+from ragserve.documents.visibility import WHITE, Colour, is_lost, parse_colour
 
 _NOT_SHOWN = {
     *("moveFrom", "pPrChange", "rPrChange", "tcPrChange", "trPrChange", "sectPr"),  # What tracked changes removed.
@@ -34,10 +35,12 @@ def read(source: SourceFile) -> Iterator[Block]:
             source.warn("it embeds another file's content, which was not read; open it in Word and save it again")
         document = _WordFile(archive, body, source.warn)
         yield from document.read(body)
+        for part in linked(archive, body, "header", "footer"):
+            for block in document.read(part):
+                yield Paragraph(" ".join(block.cells) if isinstance(block, Row) else block.text, kind="margin")
         yield Heading("", 1)
-        for kind in ("footnotes", "endnotes", "header", "footer"):
-            for part in linked(archive, body, kind):
-                yield from document.read(part)
+        for part in (*linked(archive, body, "footnotes"), *linked(archive, body, "endnotes")):
+            yield from document.read(part)
         for part in linked(archive, body, "diagramData"):
             yield from read_drawing(archive, part, None)
 
@@ -49,6 +52,10 @@ class _WordFile:
         self.archive, self.warn = archive, warn
         self.styles = read_styles(archive, main_part)
         self.numbering = Numbering(archive, main_part)
+        anchors = (
+            anchor for part in linked(archive, main_part, "header") for anchor in elements(archive, part, "anchor")
+        )
+        self.paper: Colour = None if any(map(_is_behind_text, anchors)) else WHITE
         self._notes: dict[str, dict[str, int]] = {"footnote": {}, "endnote": {}}
 
     def read(self, part: str) -> Iterator[Block]:
@@ -93,7 +100,8 @@ class _WordText:
         self._fields: list[_WordField] = []
         self._equation: Equation | None = None
         self._text_element = self._note = ""
-        self._in_properties = self._merged_up = False
+        self._in_properties = self._in_table_properties = self._merged_up = False
+        self._fills: list[Colour] = [WHITE]  # Of each open table, cell and text box.
         self._deletions, self._columns = 0, 1
 
     def feed(self, event: Event) -> None:
@@ -117,7 +125,7 @@ class _WordText:
             case "t" | "instrText":
                 self._text_element = name
             case "r":
-                paragraph.run = dict(styles.get(paragraph.style, {}))
+                paragraph.run = styles[""] | styles.get(paragraph.style, {})
             case "p":
                 self._paragraphs.append(_OpenParagraph())
             case "pPr":
@@ -127,6 +135,14 @@ class _WordText:
                 paragraph.properties = styles.get(paragraph.style, {}) | paragraph.properties
             case "rStyle":
                 paragraph.run |= styles.get(attributes.get("val", ""), {})
+            case "tblStyle":
+                self._fills[-1] = _behind(styles.get(attributes.get("val", ""), {}), self._fills[-1])
+            case "shd" if self._in_table_properties:
+                self._fills[-1] = _behind({name: attributes}, self._fills[-1])
+            case "background" if self._document.paper:
+                self._document.paper = parse_colour(attributes.get("color", ""))
+            case "anchor" | "rect" if _is_behind_text(attributes):
+                self._document.paper = None
             case _ if name in PROPERTIES:
                 (paragraph.properties if self._in_properties else paragraph.run)[name] = attributes
             case "del":
@@ -136,6 +152,7 @@ class _WordText:
                 self._equation = Equation()
             case "txbxContent":
                 self.flow.begin_aside()
+                self._fills.append(None)
             case "footnote" | "endnote" if "type" not in attributes:
                 self._note = self._document.note_label(name, attributes.get("id", ""))
             case _:
@@ -197,6 +214,11 @@ class _WordText:
         match name:
             case "tbl":
                 self.flow.table_edge()
+                self._fills.append(self._fills[-1])
+            case "tc":
+                self._fills.append(self._fills[-1])
+            case "tblPr" | "tcPr":
+                self._in_table_properties = True
             case "tr":
                 self.flow.begin_row()
             case "tblHeader":
@@ -226,9 +248,14 @@ class _WordText:
                 self._end_field()
             case "txbxContent":
                 self.flow.end_aside()
+                self._fills.pop()
+            case "tblPr" | "tcPr":
+                self._in_table_properties = False
             case "tbl":
                 self.flow.table_edge()
+                self._fills.pop()
             case "tc":
+                self._fills.pop()
                 self.flow.end_cell(self._columns, merged_up=self._merged_up)
                 self._columns, self._merged_up = 1, False
             case "tr":
@@ -259,6 +286,12 @@ class _WordText:
         run = self._paragraphs[-1].run
         if self._deletions or any(is_on(run[name]) for name in ("strike", "dstrike", "vanish") if name in run):
             return False
+        if ink := parse_colour(run["color"].get("val", "")) if "color" in run else None:
+            fill, paper = _behind(run, _behind(self._paragraphs[-1].properties, self._fills[-1])), self._document.paper
+            if is_lost(ink, paper if fill == WHITE else fill):
+                return False
+            if is_lost(ink, fill) and not paper:
+                self._document.warn("white text was read, since a shape may lie behind it; delete it if it is hidden")
         # A list's entry is written when its field ends. Some programs also save it as text.
         return not any(open_.choices or _PAGE_FIELDS & set(open_.instruction.split()[:1]) for open_ in self._fields)
 
@@ -270,4 +303,17 @@ class _WordText:
         height = run.get("position", {}).get("val", "")
         if height.isdecimal() and int(height) >= _RAISED_HALF_POINTS and len(text) < 4:
             script = "super"
-        self.flow.write(marks.symbols(text, run.get("rFonts", {}).get("ascii", "")), script)
+        half_points = run.get("sz", {}).get("val", "")
+        size, is_bold = int(half_points) / 2 if half_points.isdecimal() else 10, "b" in run and is_on(run["b"])
+        self.flow.write(marks.symbols(text, run.get("rFonts", {}).get("ascii", "")), script, size, is_bold)
+
+
+def _behind(properties: Properties, further_back: Colour) -> Colour:
+    shading, highlight = properties.get("shd", {}), properties.get("highlight", {}).get("val", "none")
+    if highlight != "none" or shading.get("val", "clear") not in ("clear", "nil"):
+        return parse_colour(highlight)  # A pattern has no one colour.
+    return further_back if shading.get("fill", "auto") == "auto" else parse_colour(shading["fill"])
+
+
+def _is_behind_text(shape: Attributes) -> bool:
+    return is_on(shape, "behindDoc", default=False) or "z-index:-" in shape.get("style", "")

@@ -1,12 +1,15 @@
 """OpenDocument texts, spreadsheets and presentations, which share their markup. A cell is read as it was shown."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 from itertools import groupby
 from zipfile import ZipFile
 
-from ragserve.documents.blocks import Block, Heading, Row, Warn
+from ragserve.documents.blocks import Block, Heading, Row, TypedCell, Warn
 from ragserve.documents.errors import locked
 from ragserve.documents.limits import MAX_COLUMNS
 from ragserve.documents.markup import marks
@@ -16,6 +19,8 @@ from ragserve.documents.markup.flow import Flow
 from ragserve.documents.markup.numbering import ListCounter
 from ragserve.documents.office.open_styles import OUTLINE, OpenStyles, is_shown, script_of
 from ragserve.documents.office.sheets import report_hidden
+from ragserve.documents.office.slides import Shape, read_shapes
+from ragserve.documents.pdf.geometry import Box
 from ragserve.documents.source import SourceFile
 
 _NOT_SHOWN = {
@@ -25,6 +30,8 @@ _NOT_SHOWN = {
 _VALUES = ("value", "date-value", "time-value", "boolean-value", "string-value")
 _CONTROLS = {"checkbox", "radio", "text", "textarea", "combobox", "listbox", "formatted-text"}
 _STYLED = {"p", "h", "span", "a", "table-cell", "table-row", "table", "page", "section", "frame"}
+_SHAPES = {"frame", "custom-shape", "rect", "ellipse"}
+_POINTS = {"pt": 1, "cm": 72 / 2.54, "mm": 72 / 25.4, "in": 72}
 _MAX_SPACES = 80
 _MAX_ROW_COPIES = 1000
 _MANIFEST = "META-INF/manifest.xml"
@@ -43,8 +50,8 @@ def read(source: SourceFile) -> Iterator[Block]:
 def _blocks(archive: ZipFile, text: "_OpenText", warn: Warn) -> Iterator[Block]:
     for event in events(archive, "content.xml", _NOT_SHOWN):
         text.feed(event)
-        yield from text.flow.drain()
-        while event[0] == "end" and event[1] in ("p", "page", "table") and text.charts:
+        yield from text.drain()
+        while event[0] == "end" and event[1] in ("page", "table", *["p"] * (not text.flow.page)) and text.charts:
             part = text.charts.pop(0)
             chart = _OpenText(archive, OpenStyles(archive, part), warn)
             for inner in events(archive, part, _NOT_SHOWN):
@@ -85,8 +92,10 @@ class _OpenText:
         self._cell: Attributes = {}
         self._cell_has_text = self._is_spreadsheet = self._in_title = self._item_is_new = False
         self._row_copies, self._column, self._listed_columns = 1, 0, 0
-        self._row_is_bold = True
+        self._paper = styles.paper
+        self._shapes: list[Shape] = []
         self._hidden_columns: set[int] = set()
+        self._column_styles: dict[int, str] = {}
         self._lists: list[tuple[str, ListCounter]] = []
         self._counters: dict[str, ListCounter] = defaultdict(ListCounter)
         self._label: str | None = None
@@ -96,6 +105,11 @@ class _OpenText:
     def feed(self, event: Event) -> None:
         kind, name, attributes = event
         if kind == "start":
+            if name in _SHAPES and self._is_on_slide():
+                self._shapes.append(Shape(_box(attributes)))
+            fill = self._styles.of(attributes.get("style-name", "")).get("fill") if name in _SHAPES else "none"
+            if name in ("image", "polygon", "path") or (fill or ("none" if name == "frame" else "solid")) != "none":
+                self._paper = None  # It may lie behind any text that follows.
             if name in _STYLED:
                 self._formats.append(self._format(name, attributes))
             self._start(name, attributes)
@@ -107,6 +121,8 @@ class _OpenText:
             self._end(name)
             if name in _STYLED:
                 self._formats.pop()
+            if name in _SHAPES and self._is_on_slide():
+                self._shapes[-1].blocks = self.flow.drain()
         elif self._open[-1] in ("title", "desc"):
             self._description += f"{name} "[: 2000 - len(self._description)]
         elif self._open[-1] == "note-citation":
@@ -115,9 +131,20 @@ class _OpenText:
         elif self._paragraphs:
             self._write(name.replace("\n", " "))
 
+    def drain(self) -> list[Block]:
+        """A slide's blocks wait for its end, or its notes, to be put in order."""
+        if "page" in self._open and "notes" not in self._open:
+            return []
+        shapes, self._shapes = self._shapes, []
+        return [*read_shapes(shapes, None), *self.flow.drain()] if shapes else self.flow.drain()
+
+    def _is_on_slide(self) -> bool:
+        return next((name for name in reversed(self._open) if name != "g"), "") == "page"
+
     def _format(self, name: str, attributes: Attributes) -> Attributes:
         """An element inherits the format of those around it. `left out` cannot be undone further in."""
-        own = self._styles.of(attributes.get("style-name", ""))
+        usual = self._column_styles.get(self._column, "") if name == "table-cell" else ""
+        own = self._styles.of(attributes.get("style-name", usual))
         what = ""
         if name == "page" and own.get("visibility") == "hidden":
             what = f"slide {(self.flow.page or 0) + 1} was"
@@ -140,9 +167,10 @@ class _OpenText:
         if "left out" in style:
             if style["left out"] and text.strip():
                 report_hidden(style["left out"], self._warn)
-        elif is_shown(style):
-            self._row_is_bold &= not text.strip() or style.get("font-weight") == "bold"
-            self.flow.write(marks.symbols(text, style.get("font-name", "").removesuffix("1")), script_of(style))
+        elif is_shown(style, self._paper):
+            text = marks.symbols(text, style.get("font-name", "").removesuffix("1"))
+            size = 0 if self.flow.page else _points(style.get("font-size", "")) or 12
+            self.flow.write(text, script_of(style), size, style.get("font-weight") == "bold")
 
     def _start(self, name: str, attributes: Attributes) -> None:
         match name:
@@ -159,7 +187,7 @@ class _OpenText:
             case "frame":
                 self._in_title = attributes.get("class") == "title"
             case "page":
-                self.flow.page = (self.flow.page or 0) + 1
+                self.flow.page, self._paper = (self.flow.page or 0) + 1, self._styles.paper
             case "object":
                 self._embed(resolve("", attributes.get("href", "")) + "/content.xml")
             case "fieldmark" if attributes.get("type", "").endswith("FORMCHECKBOX"):
@@ -216,17 +244,18 @@ class _OpenText:
                 if self._is_spreadsheet:
                     self.flow.page = (self.flow.page or 0) + 1
                     self.sheet_name = attributes.get("name", "")
-                self._hidden_columns, self._listed_columns = set(), 0
+                self._hidden_columns, self._column_styles, self._listed_columns = set(), {}, 0
                 self.flow.table_edge()
             case "table-column":
                 first = self._listed_columns
                 self._listed_columns = min(first + integer(attributes, "number-columns-repeated", 1), MAX_COLUMNS)
+                style = attributes.get("default-cell-style-name", "")
+                self._column_styles |= dict.fromkeys(range(first, self._listed_columns), style)
                 if self._is_collapsed(attributes, "table-column-group"):
                     self._hidden_columns.update(range(first, self._listed_columns))
             case "table-row":
                 self.flow.begin_row()
                 self._row_copies, self._column = integer(attributes, "number-rows-repeated", 1), 0
-                self._row_is_bold = True
             case "table-cell" | "covered-table-cell":
                 self._cell, self._cell_has_text = attributes, False
 
@@ -259,7 +288,7 @@ class _OpenText:
             case "table-cell" | "covered-table-cell":
                 self._end_cell(is_covered=name != "table-cell")
             case "table-row":
-                self.flow.mark_header(self._row_is_bold or self._open[-1] == "table-header-rows")
+                self.flow.mark_header(self._open[-1] == "table-header-rows")
                 self.flow.end_row(0 if "left out" in self._formats[-1] else min(self._row_copies, _MAX_ROW_COPIES))
 
     def _end_cell(self, is_covered: bool) -> None:
@@ -270,7 +299,16 @@ class _OpenText:
             return
         if not self._cell_has_text:  # Scripts often write a cell's value and no text.
             self._write(next((self._cell[key] for key in _VALUES if key in self._cell), ""))
-        self.flow.end_cell(copies, integer(self._cell, "number-rows-spanned", 1), copies)
+        self.flow.end_cell(copies, integer(self._cell, "number-rows-spanned", 1), copies, typed=self._typed)
+
+    def _typed(self, text: str) -> str:
+        """A format may show a loss by its colour alone."""
+        with suppress(KeyError, ValueError):
+            return TypedCell.of(text, datetime.fromisoformat(self._cell["date-value"]))
+        if "value" not in self._cell:
+            return text
+        is_unsigned = (value := float(self._cell["value"])) < 0 and re.fullmatch(r"[^-−(]*[1-9][^-−(]*", text)
+        return TypedCell.of(f"-{text}" if is_unsigned else text, value)
 
     def _embed(self, part: str) -> None:
         """An equation is written in its place. A chart, which holds a table of its values, follows the paragraph."""
@@ -289,3 +327,13 @@ def _control_text(name: str, attributes: Attributes) -> str:
         return attributes.get("current-value") or attributes.get("value", "")
     is_ticked = attributes.get("current-state") == "checked" or attributes.get("current-selected") == "true"
     return f"{marks.TICKED if is_ticked else marks.UNTICKED} {attributes.get('label', '')}".strip()
+
+
+def _points(length: str) -> float:
+    match = re.fullmatch(r"(-?\d+\.?\d*)(pt|cm|mm|in)", length)
+    return float(match[1]) * _POINTS[match[2]] if match else 0
+
+
+def _box(attributes: Attributes) -> Box | None:
+    x, y, width, height = (_points(attributes.get(name, "")) for name in ("x", "y", "width", "height"))
+    return Box(x, y, x + width, y + height) if "x" in attributes else None

@@ -2,10 +2,12 @@
 
 import posixpath
 from dataclasses import dataclass
+from itertools import pairwise
 from zipfile import ZipFile
 
 from ragserve.documents.errors import corrupt
-from ragserve.documents.markup.archive import Attributes, elements, resolve
+from ragserve.documents.markup.archive import Attributes, elements, events, resolve
+from ragserve.documents.visibility import Colour, parse_colour
 
 
 @dataclass(frozen=True)
@@ -52,3 +54,14 @@ def main_part(archive: ZipFile, usual: str) -> str:
 def is_on(attributes: Attributes, name: str = "val", default: bool = True) -> bool:
     """An element such as `<strike/>` switches its property on, unless its value says otherwise."""
     return attributes[name] not in ("0", "false", "off", "none") if name in attributes else default
+
+
+def theme_colours(archive: ZipFile, part: str) -> dict[str, Colour]:
+    """Those of the theme that `part` uses, by name."""
+    colours: dict[str, Colour] = {}
+    for theme in linked(archive, part, "theme"):
+        tags = (event for event in events(archive, theme, {"extraClrSchemeLst", "fmtScheme"}) if event[0] == "start")
+        for (_, name, _), (_, inner, attributes) in pairwise(tags):
+            if inner in ("srgbClr", "sysClr") and name.startswith(("dk", "lt", "accent")):
+                colours[name] = parse_colour(attributes.get("lastClr") or attributes.get("val", ""))
+    return colours

@@ -1,7 +1,7 @@
 """Rich Text Format. The libraries that strip its markup run struck, hidden and raised text into the rest."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from ragserve.documents.blocks import Block
@@ -14,26 +14,19 @@ from ragserve.documents.markup.flow import Flow
 from ragserve.documents.markup.numbering import BULLET
 from ragserve.documents.office.rtf_syntax import Token, tokens
 from ragserve.documents.source import SourceFile
+from ragserve.documents.visibility import WHITE, Colour, is_lost
 
 _CHARACTERS = {"line": "\n", "tab": "\t", "emdash": "—", "endash": "–", "bullet": "•", "emspace": " ", "enspace": " "}
 _CHARACTERS |= {"lquote": "‘", "rquote": "’", "ldblquote": "“", "rdblquote": "”", "nestcell": " | ", "nestrow": "\n"}
-_NOT_SHOWN = {
-    "colortbl",
-    "info",
-    "stylesheet",
-    "nonshppict",
-    "nonesttables",
-    "xe",
-    "tc",
-    "txe",
-    "listtable",
-    "mmathPict",
-}
+_NOT_SHOWN = {"info", "stylesheet", "nonshppict", "nonesttables", "xe", "tc", "txe", "listtable", "mmathPict"}
 _NOT_SHOWN |= {"annotation", "atnid", "atnauthor", "shprslt", "ftnsep", "ftnsepc", "aftnsep", "aftnsepc", "objdata"}
 _ASIDES = {"footnote", "shptxt", "header", "headerl", "headerr", "headerf", "footer", "footerl", "footerr", "footerf"}
-_GATHERED = {"fldinst", "listtext", "pntext", "ffl", "sn", "sv"}
+_GATHERED = {"colortbl", "fldinst", "listtext", "pntext", "ffl", "sn", "sv"}
 _CONTAINERS = {"shppict", "shpinst", "picprop", "formfield", "nesttableprops", "ud"}  # Optional, but worth entering.
 _SWITCHES = {"strike", "striked", "v", "deleted"}
+_FILLS = ("highlight", "chcbpat", "cb", "cbpat")  # From the front. The last is the paragraph's.
+_LOOKS = {"fs", "b", "cf", "red", "green", "blue", *_FILLS}
+_TWIPS_APART = 100
 _UNSET = 25  # A form field's result that stands for its default.
 
 
@@ -68,7 +61,7 @@ def _wrapped_html(stream: Iterator[Token]) -> Iterator[str]:
             groups[-1] = (number != 0, is_skipped)
         elif value == "htmltag":
             groups[-1] = (False, is_skipped)
-        elif previous == "*" or value in _NOT_SHOWN:
+        elif previous == "*" or value in _NOT_SHOWN or value == "colortbl":
             groups[-1] = (rtf_only, True)
         elif not (rtf_only or is_skipped):
             yield "\n" if value == "par" else _CHARACTERS.get(value, "")
@@ -84,6 +77,8 @@ class _Group:
     script: marks.Script = None
     level: int | None = None
     in_table: bool = False
+    numbers: Mapping[str, int] = field(default_factory=dict)
+    """The number of each word in `_LOOKS` that is in force."""
 
 
 @dataclass
@@ -101,8 +96,13 @@ class _RtfText:
         self._equation: Equation | None = None
         self._gathered = [""]  # A form's choices lie inside its field's instruction.
         self._property = ""
-        self._is_optional = self._in_row = self._is_header = self._merged_up = False
-        self._merged_cells: list[bool] = []
+        self._is_optional = self._in_row = self._is_header = False
+        self._cells: list[tuple[int, set[str]]] = []  # The right edge of each cell in the row, and how it is merged.
+        self._merges: set[str] = set()
+        self._edges: set[int] = set()
+        self._is_shaded = False
+        self._colours: list[Colour] = []
+        self._paper: Colour = WHITE
         self._column = self._notes = 0
 
     def feed(self, token: Token) -> None:
@@ -130,8 +130,10 @@ class _RtfText:
             )
         elif word.startswith("ff") and number is not None:
             self._field.numbers[word] = number
+        elif word in _LOOKS:
+            group.numbers = {**group.numbers, word: 1 if number is None else number}
         elif word == "plain":
-            group.hiding, group.script = frozenset(), None
+            group.hiding, group.script, group.numbers = frozenset(), None, {"cbpat": group.numbers.get("cbpat", 0)}
         elif word == "chftn":
             self._notes += not any(outer.opened == "footnote" for outer in self._groups)
             self._write(f"[{self._notes}]")
@@ -197,7 +199,11 @@ class _RtfText:
     def _paragraph_word(self, word: str, number: int | None, group: _Group) -> None:
         match word:
             case "pard":
-                group.level, group.in_table = None, False
+                group.level, group.in_table, group.numbers = None, False, {**group.numbers, "cbpat": 0}
+            case "shp" | "background":  # It may lie behind any text.
+                self._paper = None
+            case "clcbpat":
+                self._is_shaded = True
             case "outlinelevel" if number is not None and 0 <= number < 9:
                 group.level = number + 1
             case "intbl":
@@ -205,24 +211,36 @@ class _RtfText:
             case "par" | "sect" | "page" if not group.destination:
                 self.flow.mark_heading(group.level)
                 self.flow.end_paragraph()
+                self._edges = self._edges if group.in_table else set()
             case "trowd":
-                self._merged_cells, self._is_header = [], False
+                self._cells, self._is_header, self._is_shaded = [], False, False
             case "trhdr":
                 self._is_header = True
-            case "clvmrg":
-                self._merged_up = True
+            case "clvmrg" | "clmrg":
+                self._merges.add(word)
             case "cellx":
-                self._merged_cells.append(self._merged_up)
-                self._merged_up = False
-                check_columns(len(self._merged_cells))
+                self._cells.append((number or 0, self._merges))
+                self._merges = set()
+                self._edges.add(number or 0)
+                check_columns(len(self._cells))
             case "cell":
                 self._enter_row()
-                self.flow.end_cell(merged_up=any(self._merged_cells[self._column : self._column + 1]))
-                self._column += 1
+                self._end_cell()
             case "row":
                 self.flow.mark_header(self._is_header)
                 self.flow.end_row()
                 self._in_row = False
+
+    def _end_cell(self) -> None:
+        """A wide cell spans the columns of the rows above it."""
+        right, merges = self._cells[self._column] if self._column < len(self._cells) else (0, set())
+        left = max((edge for edge, _ in self._cells[: self._column]), default=0)
+        if "clmrg" in merges:
+            self.flow.skip_cells(1)
+        else:
+            inner = sum(left + _TWIPS_APART < edge < right - _TWIPS_APART for edge in self._edges)
+            self.flow.end_cell(1 + inner, merged_up="clvmrg" in merges)
+        self._column += 1
 
     def _enter_row(self) -> None:
         if not self._in_row:
@@ -231,7 +249,10 @@ class _RtfText:
 
     def _write(self, text: str) -> None:
         group = self._groups[-1]
-        if group.destination == "gather":
+        if group.opened == "colortbl":
+            red, green, blue = (group.numbers.get(name, 0) for name in ("red", "green", "blue"))
+            self._colours += [(red, green, blue) if "red" in group.numbers else None] * text.count(";")
+        elif group.destination == "gather":
             self._gathered[-1] = (self._gathered[-1] + text)[:4096]
         elif group.destination or group.hiding:
             return
@@ -240,7 +261,18 @@ class _RtfText:
         else:
             if group.in_table:
                 self._enter_row()
-            self.flow.write(text, group.script)
+            if any(outer.opened.startswith(("header", "footer")) for outer in self._groups):
+                self.flow.mark_kind("margin")
+            if not self._is_lost(group):
+                self.flow.write(text, group.script, group.numbers.get("fs", 24) / 2, bool(group.numbers.get("b")))
+
+    def _is_lost(self, group: _Group) -> bool:
+        colours = [group.numbers.get(word, 0) for word in ("cf", *_FILLS)]
+        if not all(0 <= index < len(self._colours) for index in colours) or (group.in_table and self._is_shaded):
+            return False
+        return is_lost(
+            self._colours[colours[0]], next((self._colours[index] for index in colours[1:] if index), self._paper)
+        )
 
 
 def _form_value(form: _RtfField) -> str:

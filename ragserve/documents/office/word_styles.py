@@ -1,4 +1,4 @@
-"""What a Word document's styles and numbering say about its text: headings, clause numbers, and hidden runs."""
+"""What a Word document's styles and numbering say about its text: headings, clause numbers, type and colours."""
 
 import re
 from collections import defaultdict
@@ -7,18 +7,19 @@ from zipfile import ZipFile
 
 from ragserve.documents.markup.archive import Attributes, events, integer
 from ragserve.documents.markup.numbering import BULLET, ListCounter, ListLevel
-from ragserve.documents.office.package import linked
+from ragserve.documents.office.package import is_on, linked
 
 Properties = dict[str, Attributes]
 """The attributes of each element in `PROPERTIES` that a style, paragraph or run has."""
 
 PROPERTIES = {"outlineLvl", "numId", "ilvl", "strike", "dstrike", "vanish", "vertAlign", "rFonts", "position"}
+PROPERTIES |= {"b", "sz", "color", "shd", "highlight"}
 _HEADING_NAME = re.compile(r"heading ([1-9])|title", re.IGNORECASE)
 _BODY_OUTLINE_LEVEL = 9
 _MAX_INHERITANCE = 20
 _NUMERALS = {"lowerLetter": "a", "upperLetter": "A", "lowerRoman": "i", "upperRoman": "I", "decimalZero": "01"}
 _NUMERALS["none"] = ""
-_NOT_IN_FORCE = {"pPrChange", "rPrChange", "tblStylePr", "docDefaults", "latentStyles", "Choice"}
+_NOT_IN_FORCE = {"pPrChange", "rPrChange", "latentStyles", "Choice"}
 
 
 def heading_level(properties: Properties) -> int | None:
@@ -27,21 +28,27 @@ def heading_level(properties: Properties) -> int | None:
 
 
 def read_styles(archive: ZipFile, document: str) -> dict[str, Properties]:
-    """Each style's properties, inherited ones included, by its id."""
+    """Each style's properties, inherited ones included, by its id. The id "" stands for a paragraph with no style."""
     own: dict[str, Properties] = defaultdict(dict)
     parents: dict[str, str] = {}
-    style = ""
+    style = usual = ""
+    is_table = False
     for part in linked(archive, document, "styles"):
         for event in events(archive, part, _NOT_IN_FORCE):
             match event:
                 case "start", "style", attributes:
                     style = attributes.get("styleId", "")
+                    if attributes.get("type") == "paragraph" and is_on(attributes, "default", default=False):
+                        usual = style
+                    is_table = attributes.get("type") == "table"
+                case "start", "shd", attributes if is_table:  # It may shade any part of the table.
+                    own[style]["shd"] = {"fill": "varies"}
                 # Word translates the ids (`berschrift1`) but never the names. The title is one level above heading 1.
                 case "start", "name", {"val": name} if match := _HEADING_NAME.fullmatch(name):
                     own[style]["outlineLvl"] = {"val": str(int(match[1] or 0) - 1)}
                 case "start", "basedOn", {"val": parent}:
                     parents[style] = parent
-                case "start", name, attributes if name in PROPERTIES:
+                case "start", name, attributes if name in PROPERTIES and not is_table:
                     own[style][name] = attributes
 
     def resolved(style: str, depth: int = 0) -> Properties:
@@ -50,7 +57,8 @@ def read_styles(archive: ZipFile, document: str) -> dict[str, Properties]:
             del inherited["outlineLvl"]
         return inherited | own.get(style, {})
 
-    return {style: resolved(style) for style in {*own, *parents}}
+    styles = {style: resolved(style) for style in {*own, *parents}}
+    return styles | {"": own[""] | styles.get(usual, {})}
 
 
 class Numbering:

@@ -8,14 +8,16 @@ from dataclasses import dataclass, replace
 from zipfile import ZipFile
 
 from ragserve.documents.errors import corrupt
-from ragserve.documents.limits import MAX_PIECE_CHARS, check_size
 from ragserve.documents.markup import marks
-from ragserve.documents.markup.archive import Event, events, integer
+from ragserve.documents.markup.archive import Attributes, Event, events, integer
 from ragserve.documents.office.number_formats import BUILT_IN_FORMATS
-from ragserve.documents.office.package import is_on, linked
+from ragserve.documents.office.package import is_on, linked, theme_colours
+from ragserve.documents.visibility import BLACK, WHITE, Colour, parse_colour
 
 NOT_SHOWN = {"rPh", "extLst"}  # Pronunciation guides; extensions.
 _ESCAPE = re.compile(r"_x([0-9A-Fa-f]{4})_")
+_THEME_ORDER = {"0": "lt1", "1": "dk1", "2": "lt2", "3": "dk2"} | {str(n + 3): f"accent{n}" for n in range(1, 7)}
+_INDEXED = {"0": "black", "1": "white", "8": "black", "9": "white"}
 _SCRIPTS: dict[str, marks.Script] = {"superscript": "super", "subscript": "sub"}
 
 
@@ -25,13 +27,24 @@ class Style:
     font: str = ""
     is_bold: bool = False
     is_struck: bool = False
+    ink: Colour = BLACK
+    fill: Colour = WHITE
 
 
 def read_styles(archive: ZipFile, index: str) -> list[Style]:
     codes, styles = dict(BUILT_IN_FORMATS), []
     fonts: list[Style] = []
+    fills: list[Colour] = []
+    theme, pattern = theme_colours(archive, index), ""
+
+    def colour(attributes: Attributes) -> Colour:
+        if float(attributes.get("tint", 0)):
+            return None
+        name = _THEME_ORDER.get(attributes.get("theme", ""), "")
+        return theme.get(name) or parse_colour(attributes.get("rgb") or _INDEXED.get(attributes.get("indexed", ""), ""))
+
     for part in linked(archive, index, "styles"):
-        for event in events(archive, part, skip={"cellStyleXfs", "dxfs", "extLst", "Fallback"}):
+        for event in events(archive, part, skip={"cellStyleXfs", "dxfs", "borders", "colors", "extLst", "Fallback"}):
             match event:
                 case "start", "numFmt", {"numFmtId": key, "formatCode": code}:
                     codes[int(key)] = code
@@ -43,9 +56,19 @@ def read_styles(archive: ZipFile, index: str) -> list[Style]:
                     fonts[-1] = replace(fonts[-1], is_struck=is_on(attributes))
                 case "start", "name", {"val": name} if fonts:
                     fonts[-1] = replace(fonts[-1], font=name)
+                case "start", "color", attributes if fonts and not fills:
+                    fonts[-1] = replace(fonts[-1], ink=colour(attributes))
+                case "start", "fill", _:
+                    fills.append(WHITE)
+                case "start", "patternFill" | "gradientFill" as name, attributes if fills:
+                    pattern = attributes.get("patternType", "none") if name == "patternFill" else name
+                    fills[-1] = WHITE if pattern == "none" else None
+                case "start", "fgColor", attributes if pattern == "solid":
+                    fills[-1] = colour(attributes)
                 case "start", "xf", attributes:
-                    number = integer(attributes, "fontId")
+                    number, fill = integer(attributes, "fontId"), integer(attributes, "fillId")
                     font = fonts[number] if 0 <= number < len(fonts) else Style()
+                    font = replace(font, fill=fills[fill] if 0 <= fill < len(fills) else WHITE)
                     styles.append(replace(font, number_format=codes.get(integer(attributes, "numFmtId"), "")))
     return styles
 
@@ -54,9 +77,11 @@ class RichText:
     """Takes the events inside one string. A run that has no font of its own has its cell's."""
 
     def __init__(self) -> None:
-        self._text = self._without_cell_font = self._font = ""
+        self._runs: list[tuple[str, marks.Script]] = []
+        self._runs_with_fonts: list[tuple[str, marks.Script]] = []
+        self._font = ""
         self._script: marks.Script = None
-        self._in_text = self._has_font = self._is_struck = self._after_script = False
+        self._in_text = self._has_font = self._is_struck = False
 
     def feed(self, event: Event) -> None:
         match event:
@@ -77,16 +102,12 @@ class RichText:
                 self._font = font
 
     def texts(self) -> tuple[str, str]:
-        """What shows, and what would in a cell whose font is struck out."""
-        return self._text, self._without_cell_font
+        """What shows, and what would in a cell whose own font cannot be seen."""
+        return marks.joined(self._runs), marks.joined(self._runs_with_fonts)
 
     def _add(self, text: str) -> None:
-        if self._after_script and not self._script:
-            text = marks.resume(self._text, text)
-        self._text, self._after_script = marks.attach(self._text, text, self._script), bool(self._script)
-        if self._has_font:
-            self._without_cell_font = marks.attach(self._without_cell_font, text, self._script)
-        check_size("one cell", len(self._text), MAX_PIECE_CHARS)
+        self._runs.append((text, self._script))
+        self._runs_with_fonts += self._runs[-1:] * self._has_font
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from ragserve.documents.markup.archive import is_encrypted_ole
 from ragserve.documents.office.number_formats import BUILT_IN_FORMATS, show_number, show_truth
 from ragserve.documents.office.sheets import SheetSettings, report_hidden, shown_rows
 from ragserve.documents.source import SourceFile
+from ragserve.documents.visibility import WHITE, is_lost
 
 _SCRIPTS: dict[int, marks.Script] = {1: "super", 2: "sub"}
 
@@ -71,6 +72,12 @@ def _font(sheet: xlrd.sheet.Sheet, row: int, column: int, index: int | None = No
 
 def _show(sheet: xlrd.sheet.Sheet, row: int, column: int) -> str:
     cell, book = sheet.cell(row, column), sheet.book
+    if cell.xf_index < len(book.xf_list):
+        fill = book.xf_list[cell.xf_index].background
+        behind = {0: WHITE, 1: book.colour_map.get(fill.pattern_colour_index)}.get(fill.fill_pattern)
+        is_plain = (row, column) not in sheet.rich_text_runlist_map
+        if is_plain and is_lost(book.colour_map.get(_font(sheet, row, column).colour_index), behind):
+            return ""
     if cell.ctype == xlrd.XL_CELL_TEXT:
         text = _rich_text(sheet, row, column)
         link = sheet.hyperlink_map.get((row, column))
@@ -89,12 +96,8 @@ def _show(sheet: xlrd.sheet.Sheet, row: int, column: int) -> str:
 
 
 def _rich_text(sheet: xlrd.sheet.Sheet, row: int, column: int) -> str:
-    value, text, after_script = sheet.cell_value(row, column), "", False
+    value = sheet.cell_value(row, column)
     changes = [(0, None), *sheet.rich_text_runlist_map.get((row, column), ()), (len(value), None)]
-    for (start, index), (end, _) in pairwise(changes):
-        font = _font(sheet, row, column, index)
-        if start < end and not font.struck_out:
-            run, script = marks.symbols(value[start:end], font.name), _SCRIPTS.get(font.escapement)
-            text = marks.attach(text, marks.resume(text, run) if after_script and not script else run, script)
-            after_script = bool(script)
-    return text
+    runs = ((value[start:end], _font(sheet, row, column, index)) for (start, index), (end, _) in pairwise(changes))
+    shown = ((text, font) for text, font in runs if text and not font.struck_out)
+    return marks.joined((marks.symbols(text, font.name), _SCRIPTS.get(font.escapement)) for text, font in shown)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 from itertools import chain
 from zipfile import ZipFile
@@ -18,8 +18,10 @@ from ragserve.documents.office.package import addresses, is_on, linked, links, m
 from ragserve.documents.office.sheets import SheetSettings, report_hidden, shown_rows
 from ragserve.documents.office.workbook import NOT_SHOWN, RichText, Style, read_styles, shared_strings, unescape
 from ragserve.documents.source import SourceFile
+from ragserve.documents.visibility import is_lost
 
 _AREA = re.compile(r"([A-Z]+)(\d+):([A-Z]+)(\d+)")
+_AREAS = re.compile(r"([A-Z]+)(\d+)(?::([A-Z]+)(\d+))?")
 _LINK_FORMULA = re.compile(r'HYPERLINK\(\s*"([^"]+)"\s*[,;]', re.IGNORECASE)
 _PLAIN = Style()
 
@@ -71,6 +73,7 @@ def _rows(workbook: _Workbook, part: str, page: int) -> Iterator[Row]:
     """A sheet says much about its cells only after them, so it is read twice."""
     archive, settings, targets = workbook.archive, SheetSettings(), addresses(workbook.archive, part)
     linked_cells: dict[str, str] = {}
+    painted: list[tuple[range, range]] = []  # The columns and rows whose colours are not only their cells' own.
     tables = linked(archive, part, "table")
     for event in chain(events(archive, part, {"sheetData", *NOT_SHOWN}), *(events(archive, table) for table in tables)):
         match event:
@@ -83,7 +86,14 @@ def _rows(workbook: _Workbook, part: str, page: int) -> Iterator[Row]:
                 settings.hidden_columns.update(range(max(integer(attributes, "min") - 1, 0), last))
             case "start", "filterColumn", _:
                 settings.is_filtered = True
-    return shown_rows(_cells(workbook, part, page, linked_cells), settings, page, workbook.warn)
+            case ("start", "conditionalFormatting", {"sqref": areas}) | ("start", "table", {"ref": areas}):
+                for left, top, right, bottom in _AREAS.findall(areas):
+                    painted.append(
+                        (range(_column(left), _column(right or left) + 1), range(int(top) - 1, int(bottom or top)))
+                    )
+            case "start", "picture", _:
+                painted.append((range(MAX_COLUMNS), range(2**31)))
+    return shown_rows(_cells(workbook, part, page, linked_cells, painted), settings, page, workbook.warn)
 
 
 def _is_hidden(attributes: Attributes) -> bool:
@@ -92,7 +102,7 @@ def _is_hidden(attributes: Attributes) -> bool:
 
 
 def _cells(
-    workbook: _Workbook, part: str, page: int, linked_cells: dict[str, str]
+    workbook: _Workbook, part: str, page: int, linked_cells: dict[str, str], painted: Sequence[tuple[range, range]]
 ) -> Iterator[tuple[int, bool, bool, list[str]]]:
     """Each row's index, whether it is hidden, whether it is bold, and its texts."""
     row: Attributes = {}
@@ -124,9 +134,11 @@ def _cells(
             index, place = integer(cell.attributes, "s"), cell.attributes.get("r")
             style = workbook.styles[index] if 0 <= index < len(workbook.styles) else _PLAIN
             unsaved += cell.formula is not None and not cell.value and cell.attributes.get("t") != "str"
+            column = _column(place.rstrip("0123456789")) if place else len(cells)
+            if is_lost(style.ink, style.fill) and not any(column in xs and number in ys for xs, ys in painted):
+                style = replace(style, is_struck=True)
             text = _linked(_show(workbook, cell, style), cell, linked_cells)
             if text or not place:
-                column = _column(place.rstrip("0123456789")) if place else len(cells)
                 check_columns(column + 1)
                 cells += [""] * (column - len(cells)) + [text]
                 row_chars, is_bold = row_chars + len(text), is_bold and (style.is_bold or not text)

@@ -5,7 +5,8 @@ import math
 import re
 import struct
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -14,7 +15,7 @@ import pypdfium2.raw as pdfium_c
 
 from ragserve.documents.markup import marks
 from ragserve.documents.pdf.geometry import Box, is_unspaced
-from ragserve.documents.pdf.graphics import Rectangle
+from ragserve.documents.pdf.graphics import Rectangle, unchecked
 from ragserve.documents.pdf.sight import Sight
 
 DOWNWARDS, SLANTED = 3, 4
@@ -28,14 +29,14 @@ _LINE_END_HYPHENS = (2, 0xFFFE)
 _OVERHANG_POINTS = 200  # A line may run off the side of its page.
 
 
-def _unchecked(function: Any, result: Any) -> Any:
-    """The same C function without ctypes' checks of its arguments, which cost more than the call."""
-    return ctypes.PYFUNCTYPE(result)(ctypes.cast(function, ctypes.c_void_p).value or 0)
-
-
-_get_code = _unchecked(pdfium_c.FPDFText_GetUnicode, ctypes.c_uint)
-_get_box = _unchecked(pdfium_c.FPDFText_GetLooseCharBox, ctypes.c_int)
-_get_object_address = _unchecked(pdfium_c.FPDFText_GetTextObject, ctypes.c_void_p)
+_get_code = unchecked(pdfium_c.FPDFText_GetUnicode, ctypes.c_uint)
+_get_matrix = unchecked(pdfium_c.FPDFText_GetMatrix, ctypes.c_int)
+_get_origin = unchecked(pdfium_c.FPDFText_GetCharOrigin, ctypes.c_int)
+_get_font = unchecked(pdfium_c.FPDFText_GetFontInfo, ctypes.c_ulong)
+_get_size = unchecked(pdfium_c.FPDFText_GetFontSize, ctypes.c_double)
+_has_map_error = unchecked(pdfium_c.FPDFText_HasUnicodeMapError, ctypes.c_int)
+_get_box = unchecked(pdfium_c.FPDFText_GetLooseCharBox, ctypes.c_int)
+_get_object_address = unchecked(pdfium_c.FPDFText_GetTextObject, ctypes.c_void_p)
 
 
 @dataclass(slots=True)
@@ -44,13 +45,14 @@ class TextObject:
 
     direction: int = 0
     size: float = 1
+    x: float = 0
+    y: float = 0
+    is_unmapped: bool = False
     font: str = ""
     is_monospaced: bool = False
     is_bold: bool = False
-    is_unmapped: bool = False
     after_typed_space: bool = False
-    x: float = 0
-    y: float = 0
+    after_hidden: bool = False
 
 
 @dataclass(slots=True)
@@ -123,7 +125,6 @@ def _runs(layer: Any, sight: Sight) -> list[_Run]:
     run: list[tuple[str, float, float, float, float, bool]] = []
     box = pdfium_c.FS_RECTF()
     box_pointer, handle, sides = ctypes.byref(box), ctypes.byref(layer.contents), struct.Struct("4f").unpack
-    objects = _TextObjects(layer)
     shared, last_address, after_space, is_doubtful = TextObject(), -1, False, False
     for index in range(pdfium_c.FPDFText_CountChars(layer)):
         code = _get_code(handle, index)
@@ -133,13 +134,19 @@ def _runs(layer: Any, sight: Sight) -> list[_Run]:
         _get_box(handle, index, box_pointer)
         left, top, right, bottom = sides(box)
         if (address := _get_object_address(handle, index)) != last_address:
-            shared, last_address, is_doubtful = objects.at(index, (left, bottom, right, top)), address, address in sight
+            shared, last_address, is_doubtful = (
+                _text_object(handle, index, (left, bottom, right, top)),
+                address,
+                address in sight,
+            )
             shared.after_typed_space = after_space and not pdfium_c.FPDFText_IsGenerated(layer, index - 1)
             runs.append((shared, run := []))
         text = chr(code) if 0x20 < code < 0xF020 else _unusual(layer, index, code, shared)
         if not is_doubtful or sight.shows(address, layer, index, text):
             run.append((text, left, bottom, right, top, after_space))
             after_space = False
+        else:  # A correction may stand in the gap.
+            runs.append((replace(shared, after_hidden=True), run := []))
     return runs
 
 
@@ -151,30 +158,26 @@ def _unusual(layer: Any, index: int, code: int, shared: TextObject) -> str:
     return chr(code) if 0 < code < 0x110000 else "\ufffd"
 
 
-class _TextObjects:
-    def __init__(self, layer: Any) -> None:
-        self._layer = layer
-        self._matrix, self._x, self._y = pdfium_c.FS_MATRIX(), ctypes.c_double(), ctypes.c_double()
-        self._name = ctypes.create_string_buffer(256)
+def _text_object(layer: Any, index: int, area: Rectangle) -> TextObject:
+    """That of the character at `index`, whose box is `area`."""
+    matrix, x, y, name = pdfium_c.FS_MATRIX(), ctypes.c_double(), ctypes.c_double(), ctypes.create_string_buffer(256)
+    _get_matrix(layer, index, ctypes.byref(matrix))
+    _get_origin(layer, index, ctypes.byref(x), ctypes.byref(y))
+    _get_font(layer, index, name, len(name), None)
+    size = _get_size(layer, index) * math.hypot(matrix.c, matrix.d)
+    turns = math.atan2(matrix.b, matrix.a) / (math.pi / 2) + 2 * (size < 0)
+    direction = round(turns) % 4 if abs(turns - round(turns)) < _MAX_SKEW else SLANTED
+    height = area[2] - area[0] if direction % 2 else area[3] - area[1]
+    if not height / 4 < abs(size) < height * 4:  # A font that draws its own glyphs may use any scale.
+        size = height
+    is_unmapped = _has_map_error(layer, index) == 1
+    return TextObject(direction, max(abs(size), 0.1), x.value, y.value, is_unmapped, *_font(name.value))
 
-    def at(self, index: int, area: Rectangle) -> TextObject:
-        layer, matrix = self._layer, self._matrix
-        pdfium_c.FPDFText_GetMatrix(layer, index, matrix)
-        pdfium_c.FPDFText_GetCharOrigin(layer, index, self._x, self._y)
-        pdfium_c.FPDFText_GetFontInfo(layer, index, self._name, len(self._name), None)
-        size = pdfium_c.FPDFText_GetFontSize(layer, index) * math.hypot(matrix.c, matrix.d)
-        turns = math.atan2(matrix.b, matrix.a) / (math.pi / 2) + 2 * (size < 0)
-        direction = round(turns) % 4 if abs(turns - round(turns)) < _MAX_SKEW else SLANTED
-        height = area[2] - area[0] if direction % 2 else area[3] - area[1]
-        if not height / 4 < abs(size) < height * 4:  # A font that draws its own glyphs may use any scale.
-            size = height
-        font = self._name.value.decode("latin-1")
-        shared = TextObject(
-            direction, max(abs(size), 0.1), font, bool(_MONOSPACED.search(font)), bool(_BOLD.search(font))
-        )
-        shared.x, shared.y = self._x.value, self._y.value
-        shared.is_unmapped = pdfium_c.FPDFText_HasUnicodeMapError(layer, index) == 1
-        return shared
+
+@lru_cache(maxsize=256)
+def _font(name: bytes) -> tuple[str, bool, bool]:
+    font = name.decode("latin-1")
+    return font, bool(_MONOSPACED.search(font)), bool(_BOLD.search(font))
 
 
 def _is_vertical(runs: list[_Run]) -> bool:

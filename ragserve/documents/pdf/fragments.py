@@ -174,6 +174,7 @@ def _cut(line: Line, walls: Sequence[float]) -> Iterator[tuple[Line, bool]]:
             continue
         is_far = gap > WIDE_GAP * max(before.size, after.size) or after.left < before.left - 2 * before.size
         is_far |= bool(walls) and gap > 1 and bisect_left(walls, before.right - 1) != bisect_left(walls, after.left)
+        is_far |= after.shared.after_hidden and after.shared is not before.shared
         is_new = after.shared is not before.shared and not after.shared.after_typed_space and after.text not in "%)"
         if is_far or (is_new and gap > _NARROW_GAP * after.size):
             yield line[start:index], is_close
@@ -258,12 +259,8 @@ def _with_scripts(piece: Line, units: Sequence[str], base: float, size: float) -
             height = height / 2 if pair[1].strip().isdigit() else 0
         return "super" if height > _RAISED else "sub" if height < -_LOWERED else None
 
-    text, after_script = "", False
-    for kind, run in groupby(zip(piece, units, strict=True), script):
-        written = "".join(unit for _, unit in run)
-        text = marks.attach(text, marks.resume(text, written) if after_script and not kind else written, kind)
-        after_script = bool(kind)
-    return text
+    runs = groupby(zip(piece, units, strict=True), script)
+    return marks.joined(("".join(unit for _, unit in run), kind) for kind, run in runs)
 
 
 def _in_reading_order(units: Sequence[str]) -> str:

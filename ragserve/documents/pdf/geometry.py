@@ -26,6 +26,13 @@ class Box(NamedTuple):
     def holds(self, x: float, y: float) -> bool:
         return self.left <= x <= self.right and self.top <= y <= self.bottom
 
+    def meets(self, other: "Box") -> bool:
+        is_level = self.top <= other.bottom and other.top <= self.bottom
+        return is_level and self.left <= other.right and other.left <= self.right
+
+    def covers(self, other: "Box") -> bool:
+        return self.holds(other.left, other.top) and self.holds(other.right, other.bottom)
+
     @property
     def area(self) -> float:
         return (self.right - self.left) * (self.bottom - self.top)

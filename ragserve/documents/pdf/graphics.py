@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import pypdfium2 as pdfium
 import pypdfium2.raw as pdfium_c
@@ -23,6 +23,17 @@ _MAX_FORM_DEPTH = 8
 _FAINT = 16  # An alpha, out of 255.
 _TICK_BOXES = (pdfium_c.FPDF_FORMFIELD_CHECKBOX, pdfium_c.FPDF_FORMFIELD_RADIOBUTTON)
 _COVERS = (pdfium_c.FPDF_ANNOT_FREETEXT, pdfium_c.FPDF_ANNOT_SQUARE, pdfium_c.FPDF_ANNOT_STAMP, pdfium_c.FPDF_ANNOT_INK)
+
+
+def unchecked(function: Any, result: Any) -> Any:
+    """The same C function without ctypes' checks of its arguments, which cost more than the call."""
+    return ctypes.PYFUNCTYPE(result)(ctypes.cast(function, ctypes.c_void_p).value or 0)
+
+
+_get_bounds = unchecked(pdfium_c.FPDFPageObj_GetBounds, ctypes.c_int)
+_get_fill = unchecked(pdfium_c.FPDFPageObj_GetFillColor, ctypes.c_int)
+_SIDES, _CHANNELS = (ctypes.c_float * 4)(), (ctypes.c_uint * 4)()  # PDFium has one thread, so they can be reused.
+_TO_SIDES, _TO_CHANNELS = ([ctypes.byref(four, 4 * index) for index in range(4)] for four in (_SIDES, _CHANNELS))
 
 
 class Paint(NamedTuple):
@@ -64,13 +75,12 @@ class Graphics:
 
 def read_graphics(document: pdfium.PdfDocument, page: pdfium.PdfPage) -> Graphics:
     graphics = Graphics()
-    sides = [ctypes.c_float() for _ in range(4)]
     for item, kind, matrix, frames in _objects(page.raw, None, (), depth=0):
         graphics.paths += kind == pdfium_c.FPDF_PAGEOBJ_PATH
         if kind == pdfium_c.FPDF_PAGEOBJ_PATH and graphics.paths > _MAX_PATHS:
             continue
-        pdfium_c.FPDFPageObj_GetBounds(item, *sides)
-        left, bottom, right, top = bounds = sides[0].value, sides[1].value, sides[2].value, sides[3].value
+        _get_bounds(item, *_TO_SIDES)
+        left, bottom, right, top = bounds = cast(Rectangle, tuple(_SIDES[:]))
         bounds = matrix.on_rect(*bounds) if matrix else bounds
         if kind == pdfium_c.FPDF_PAGEOBJ_TEXT:
             # PDFium passes over text of no width, as a vertical line is when its font is not installed.
@@ -78,7 +88,8 @@ def read_graphics(document: pdfium.PdfDocument, page: pdfium.PdfPage) -> Graphic
                 slant = 2 * _HAIR_POINTS / (top - bottom)
                 pdfium_c.FPDFPageObj_Transform(item, 1, 0, slant, 1, -slant * bottom, 0)
             colour, alpha = _fill(item)
-            is_faint = alpha < _FAINT or any(_sticks_out(bounds, frame) for frame in (*frames, *_frames(item, matrix)))
+            clips = [*frames, *_frames(item, matrix)]
+            is_faint = alpha < _FAINT or (bool(clips) and any(_sticks_out(bounds, frame) for frame in clips))
             mode = pdfium_c.FPDFTextObj_GetTextRenderMode(item)
             graphics.texts.append(DrawnText(item, bounds, colour, mode, len(graphics.paint), is_faint))
         elif kind == pdfium_c.FPDF_PAGEOBJ_PATH:
@@ -130,9 +141,8 @@ def _matrix(item: Any, outer: pdfium.PdfMatrix | None) -> pdfium.PdfMatrix:
 
 
 def _fill(item: Any) -> tuple[Colour, int]:
-    red, green, blue, alpha = ctypes.c_uint(), ctypes.c_uint(), ctypes.c_uint(), ctypes.c_uint()
-    is_known = pdfium_c.FPDFPageObj_GetFillColor(item, red, green, blue, alpha)
-    return ((red.value, green.value, blue.value), alpha.value) if is_known else (None, 255)
+    is_known, (red, green, blue, alpha) = _get_fill(item, *_TO_CHANNELS), _CHANNELS[:]
+    return ((red, green, blue), alpha) if is_known else (None, 255)
 
 
 def _add_path(graphics: Graphics, path: Any, outer: pdfium.PdfMatrix | None, bounds: Rectangle) -> None:

@@ -125,10 +125,8 @@ def _ruled_rows(
         parts = [cells.get((first_row(row, column), column), []) for column in range(len(xs) - 1)]
         lines = [[as_line(band) for band in bands(part)] for part in parts]
         own = [cell for column, cell in enumerate(lines) if first_row(row, column) == row]
-        if sum(len(cell) > 1 and all(kind_of(line.text) in _FIGURES for line in cell) for cell in own) > (
-            len(lines[0]) < 2
-        ):
-            # Only the columns are ruled, as on a bank statement.
+        stacked_figures = sum(len(cell) > 1 and all(kind_of(line.text) in _FIGURES for line in cell) for cell in own)
+        if stacked_figures > (len(lines[0]) < 2):  # Only the columns are ruled, as on a bank statement.
             yield from _rows(bands(line for cell in own for line in cell), list(pairwise(xs)), speller)
         else:
             y = (ys[row] + ys[row + 1]) / 2
@@ -153,12 +151,10 @@ def aligned_table(
     are_marks = all(LIST_MARK.fullmatch(one.text) for band in full for one in band[:-1])
     if are_marks and not any(kind_of(band[-1].text) in _FIGURES for band in full):  # A list with hanging numbers.
         return None
-    body = next(
-        (index for index in range(start, min(start + _MAX_HEAD_LINES, len(lines))) if _has_amounts(lines[index])),
-        end + 1,
-    )
-    head: list[Row] = []
-    if body <= end + 2 and sum(map(_has_amounts, lines[start : end + 4])) >= max(2, len(full) / 2 - 2):
+    body = next((index for index in range(start, len(lines))[:_MAX_HEAD_LINES] if _has_amounts(lines[index])), None)
+    if body is None or sum(map(_has_amounts, lines[start : end + 4])) < max(2, len(full) / 2 - 2) or body > end + 2:
+        body = start
+    else:
         end = _end_of_amounts(lines, body)
         columns = _columns([band for band in lines[body:end] if _has_amounts(band)])
         if len(columns) < 2:
@@ -168,10 +164,9 @@ def aligned_table(
         start = min(start, body)
         while start > earliest and body - start < _MAX_HEAD_LINES and _is_over(lines[start - 1], lines[start], columns):
             start -= 1
-        head, start = (_head(lines[start:body], columns, rules, speller), start) if start < body else ([], body)
-    else:
-        body = start
-    while end < len(lines) and _wraps(lines[end - 1], lines[end], columns):
+        columns = _with_names(columns, next((band for band in reversed(lines[start:body]) if len(band) > 1), []))
+    head = _head(lines[start:body], columns, rules, speller) if start < body else []
+    while 1 < end < len(lines) and _is_last_line(lines, end, columns):
         end += 1
     return _grid(head + list(_rows(lines[body:end], columns, speller)), columns), range(start, end)
 
@@ -181,6 +176,17 @@ def _columns(full: Sequence[Band]) -> list[Span]:
     columns = merged((one.left, one.right) for band in full if len(band) >= usual for one in band)
     spare = ((one.left, one.right) for band in full for one in band)
     return sorted(columns + merged(span for span in spare if not any(_overlap(span, other) > 0 for other in columns)))
+
+
+def _with_names(columns: list[Span], names: Band) -> list[Span]:
+    """A name may be set flush left over amounts that are flush right, or stand over nothing."""
+    spans = [(one.left, one.right) for one in names]
+    for span in (span for span in spans if not any(_overlap(span, column) > 0 for column in columns)):
+        unnamed = [column for column in columns[1:] if not any(_overlap(column, other) > 0 for other in spans)]
+        at = bisect(columns, span)
+        own = next((column for column in columns[at : at + 1] + columns[at - 1 : at] if column in unnamed), span)
+        columns = merged([*columns, (min(own[0], span[0]), max(own[1], span[1]))])
+    return columns
 
 
 def _has_amounts(band: Band) -> bool:
@@ -201,7 +207,7 @@ def _end_of_amounts(lines: Sequence[Band], body: int) -> int:
             if band[0].right - band[0].left > 20 * size and are_under[0] and SENTENCE_END.search(band[0].text):
                 break
             end = index + 1 if are_under[0] and kind_of(band[0].text) == "number" and index == end else end
-        elif _has_amounts(band) and (any(are_under) or index == end):
+        elif _has_amounts(band) and (any(are_under) or index == end or band[0].left < edges[0][0] < spans[0][0]):
             end, edges = index + 1, merged(edges + spans)
         elif gap_between(lines[index - 1], band) > size or (are_under[-1] and _DATED.search(band[-1].text)):
             break  # The next table's header.
@@ -221,12 +227,8 @@ def _is_over(band: Band, below: Band, columns: Sequence[Span]) -> bool:
     first = band[len(band) > 1]
     is_near = gap_between(band, below) < 1.5 * first.size and not any(one.grid for one in band)
     is_title = len(band) == 1 and abs(first.left + first.right - columns[0][0] - columns[-1][1]) < 2 * first.size
-    return (
-        is_near
-        and not is_title
-        and first.left > columns[1][0] - 5 * first.size > columns[0][0]
-        and not _has_amounts(band)
-    )
+    is_inside = first.left > columns[1][0] - 5 * first.size > columns[0][0]
+    return is_near and is_inside and not (is_title or _has_amounts(band))
 
 
 def _head(lines: Sequence[Band], columns: Sequence[Span], rules: Sequence[Box], speller: Speller) -> list[Row]:
@@ -246,10 +248,8 @@ def _head(lines: Sequence[Band], columns: Sequence[Span], rules: Sequence[Box], 
             if (any(names) or len(groups) == 1 < len(lines)) and not is_wrapped:
                 texts = dict.fromkeys(_spanned(column, groups, columns, names, rules), texts[column]) | texts
         name = texts[min(groups)] if len(groups) == 1 else ""
-        if name and (
-            len(texts.keys() - {0}) == len(columns) - 1 > 1
-            or (len(lines) > 1 and name[0] == "(" and UNITS.search(name))
-        ):
+        is_units = len(lines) > 1 and name.startswith("(") and UNITS.search(name)
+        if is_units or (name and len(texts.keys() - {0}) == len(columns) - 1 > 1):
             titles.insert(0, Row([name]))
             texts = {0: texts[0]} if 0 in texts else {}
         for column, text in texts.items():
@@ -285,10 +285,14 @@ def column_of(span: Span, columns: Sequence[Span]) -> int:
     return max(range(len(columns)), key=lambda index: _overlap(span, columns[index]))
 
 
-def _wraps(above: Band, band: Band, columns: Sequence[Span]) -> bool:
-    """Whether a lone fragment after the last row is still part of one of its cells."""
-    is_indented = column_of((band[0].left, band[0].left + 1), columns) > 0
-    return len(band) == 1 and is_indented and gap_between(above, band) < band[0].size / 2
+def _is_last_line(lines: Sequence[Band], index: int, columns: Sequence[Span]) -> bool:
+    """Whether a lone fragment after the last row is the end of a cell, or of a first column that is the longest."""
+    (upper, above, band), line = lines[index - 2 : index + 1], lines[index][0]
+    gap, is_word = gap_between(above, band), not (SENTENCE_END.search(line.text) or _has_amounts(above))
+    if column_of((line.left, line.left + 1), columns) > 0:
+        return len(band) == 1 and gap < line.size / 2
+    is_in_step = abs(line.left - above[0].left) < 1 and gap < gap_between(upper, above) + 1
+    return len(band) == 1 and is_in_step and is_word and line.right < columns[1][0] and not line.is_bold
 
 
 def _rows(group: Sequence[Band], columns: Sequence[Span], speller: Speller) -> Iterator[Row]:
@@ -312,12 +316,8 @@ def _ends_label(row: Sequence[str], line: Fragment, label: str, columns: Sequenc
     """Whether a label was too long for its line, so that its amounts stand beside its next line."""
     if any(row[1:]) or not label or row[0].endswith(":"):
         return False
-    return (
-        label[0].islower()
-        or len(row[0]) > _LONG_LABEL_CHARS
-        or row[0].endswith((",", "-"))
-        or line.right > columns[1][0] - 8 * line.size > line.left + 12 * line.size
-    )
+    is_full = len(row[0]) > _LONG_LABEL_CHARS or line.right > columns[1][0] - 8 * line.size > line.left + 12 * line.size
+    return is_full or label[0].islower() or row[0].endswith((",", "-"))
 
 
 def _continues(row: Sequence[str], cells: Sequence[str]) -> bool:

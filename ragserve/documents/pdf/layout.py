@@ -25,6 +25,7 @@ Column = list[Fragment]
 _MIN_GUTTER = 0.3
 _MIN_COLUMN = 8
 _BREAK = 2.5
+_BULLETS = tuple("•◦▪●")
 _MAX_DEPTH = 12
 _MAX_GROUP_LINES = 300
 _PUNCTUATION = re.compile(r"[.,;!?。，、،](\s|$)|[。，、]")
@@ -121,7 +122,8 @@ def _column_gutters(group: Sequence[Band], gutters: Sequence[Span]) -> Iterator[
         is_stray_word = any(len(side) < 3 and switches > 1 for side in (left, right))  # From a justified line.
         is_one_by_one = switches <= 2 and len(sides) > 3 and not is_stray_word and (flowing or is_ragged)
         is_line_by_line = flowing == 2 and switches >= 1.5 * min(len(left), len(right))
-        if is_one_by_one or is_line_by_line or (len(group) == 1 and any(one.grid for one in left + right)):
+        are_lists = all(any(one.text.startswith(_BULLETS) for one in side) for side in (left, right)) and switches <= 2
+        if are_lists or is_one_by_one or is_line_by_line or (len(group) == 1 and any(one.grid for one in left + right)):
             yield gutter
 
 

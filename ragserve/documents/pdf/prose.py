@@ -15,8 +15,8 @@ SENTENCE_END = re.compile(r"[.!?:。！？؟][\"'”’)\]」』）]*(\^\S+)?$")
 _ITEM = re.compile(rf"(?!\d+\.\d+ [^A-Z])(?:{LIST_MARK.pattern}) ")
 _WORD = re.compile(r"[^\W\d_]+(?:-[^\W\d_]+)?")
 _NOT_A_WORD = re.compile(r"[@/\\_=\d-]|\w\.\w")  # An address, a code, or a compound with other hyphens.
-_NO_VOWEL = re.compile(r"[b-df-hj-np-tv-xz]+")
-_COMPOUND_START = re.compile("all|cross|full|half|high|ill|long|low|non|self|short|third|well")
+# The start of a compound, or letters with no vowel.
+_PREFIX = re.compile("[b-df-hj-np-tv-xz]+|all|cross|full|half|high|ill|long|low|non|self|short|third|well")
 _PROSE_WORD_SHARE = 0.2
 _MAX_WORDS = 50_000
 _MIN_PROSE_WIDTH = 12  # In font sizes.
@@ -56,9 +56,7 @@ class Speller:
         are_words = min(len(start), len(end)) > 2 and start in self._words and end in self._words
         are_words |= len(start) > 5 and len(end) > 4 and start in self._words
         # Only justified text has reason to split off two letters. Elsewhere, re-sign is not resign.
-        is_prefix = (
-            _COMPOUND_START.fullmatch(start) or _NO_VOWEL.fullmatch(start) or len(start) <= 1 + (not is_justified)
-        )
+        is_prefix = _PREFIX.fullmatch(start) or len(start) <= 1 + (not is_justified)
         return "-" if are_words or is_prefix or not after[0].islower() else ""
 
 

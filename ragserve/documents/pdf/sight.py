@@ -4,6 +4,7 @@ That one test covers boxes, pictures, clipping and colours. It is slow, so only 
 """
 
 import ctypes
+from bisect import bisect_left
 from collections import defaultdict
 from functools import cached_property
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import pypdfium2 as pdfium
 import pypdfium2.raw as pdfium_c
 
+from ragserve.documents.pdf.geometry import Box
 from ragserve.documents.pdf.graphics import DrawnText, Graphics, Paint
 from ragserve.documents.visibility import WHITE, Colour, is_lost
 
@@ -25,21 +27,21 @@ class Sight:
 
     def __init__(self, page: pdfium.PdfPage, graphics: Graphics) -> None:
         self._page = page
-        left, bottom, right, top = page.get_bbox()
-        strips: dict[int, list[tuple[int, Paint]]] = defaultdict(list)
+        _, bottom, _, top = page.get_bbox()
+        self._strips: dict[int, list[tuple[int, Paint]]] = defaultdict(list)
         for depth, paint in enumerate(graphics.paint):
             low, high = max(paint.area[1], bottom, top - 15_000), min(paint.area[3], top)
             for strip in range(int(low // _STRIP_POINTS), int(high // _STRIP_POINTS) + 1):
-                strips[strip].append((depth, paint))
+                self._strips[strip].append((depth, paint))
         # Over or under a scan, text that is not seen says what the picture shows.
-        self._is_scan = (
-            sum((x1 - x0) * (y1 - y0) for x0, y0, x1, y1 in graphics.pictures) > (right - left) * (top - bottom) / 2
-        )
+        self._is_scan = 2 * sum(Box(*picture).area for picture in graphics.pictures) > Box(*page.get_bbox()).area
+        inks, fills = {text.colour for text in graphics.texts}, {WHITE, *(paint.colour for paint in graphics.paint)}
+        self._lost_colours = {ink for ink in inks if any(is_lost(ink, fill) for fill in fills)}
         has_drawing = bool(graphics.pictures) or graphics.paths >= 50
         self._doubtful = {
             ctypes.addressof(text.item.contents): text
             for text in graphics.texts
-            if (not has_drawing if text.mode == _INVISIBLE else self._is_doubtful(text, strips))
+            if (not has_drawing if text.mode == _INVISIBLE else self._is_doubtful(text))
         }
 
     def __contains__(self, address: int) -> bool:
@@ -70,17 +72,18 @@ class Sight:
         halves = differs(left, right, top, middle) and differs(left, right, middle, bottom)
         return halves and differs(left + inset, right - inset, top, bottom)
 
-    def _is_doubtful(self, text: DrawnText, strips: dict[int, list[tuple[int, Paint]]]) -> bool:
+    def _is_doubtful(self, text: DrawnText) -> bool:
         left, bottom, right, top = text.area
         y, behind = (bottom + top) / 2, list[Colour]([WHITE])
-        for depth, paint in strips.get(int(y // _STRIP_POINTS), ()):
-            x0, y0, x1, y1 = paint.area
+        strip = self._strips.get(int(y // _STRIP_POINTS), [])
+        may_be_lost = text.colour in self._lost_colours
+        for depth, ((x0, y0, x1, y1), colour) in strip[0 if may_be_lost else bisect_left(strip, (text.depth,)) :]:
             if y0 < y < y1 and x0 < right - 1 and left + 1 < x1:
                 if depth < text.depth:
-                    behind = [paint.colour] if x0 <= left + 1 and right - 1 <= x1 else [*behind, paint.colour]
-                elif paint.colour or not self._is_scan:
+                    behind = [colour] if x0 <= left + 1 and right - 1 <= x1 else [*behind, colour]
+                elif colour or not self._is_scan:
                     return True
-        return text.is_faint or any(is_lost(text.colour, colour) for colour in behind)
+        return text.is_faint or (may_be_lost and any(is_lost(text.colour, colour) for colour in behind))
 
     @cached_property
     def _scale(self) -> float:

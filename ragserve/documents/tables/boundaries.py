@@ -11,7 +11,15 @@ from typing import cast
 
 from ragserve.documents.blocks import Block, Paragraph, Row
 from ragserve.documents.limits import CHUNK
-from ragserve.documents.tables.model import SAMPLE_ROWS, UNITS, column_cells, filled, header_evidence, kind_of
+from ragserve.documents.tables.model import (
+    SAMPLE_ROWS,
+    UNITS,
+    column_cells,
+    filled,
+    header_evidence,
+    is_remark,
+    kind_of,
+)
 
 _ROWS_AHEAD = 10
 _MAX_TITLE_ROWS = 3
@@ -20,20 +28,41 @@ _SENTENCE_BREAK = re.compile(r"(?<=[.!?])\s+(?=[A-Z])|(?<=。)|\n")
 
 
 def separate_tables(blocks: Iterable[Block]) -> Iterator[Block]:
-    """Puts an empty paragraph between neighbouring tables, and turns the lines above a table into its title rows."""
+    """Puts an empty paragraph between neighbouring tables, and turns the lines above a table into its title rows.
+
+    A table that goes on after a remark is one table, with the remark as a row.
+    """
     for separate in (_side_by_side, _one_below_another, _side_by_side):  # A pair may stand under a wider table.
         blocks = _with_runs(blocks, separate)
     held: deque[Paragraph] = deque()
+    top: list[Row] = []  # The first rows of the table before `held`.
     for block in blocks:
         if isinstance(block, Paragraph):
             held.append(block)
             if len(held) > 2 * _MAX_TITLE_ROWS:
+                top = []
                 yield held.popleft()
             continue
-        yield from _with_titles(held, block.page) if held and isinstance(block, Row) else held
+        texts = [paragraph for paragraph in held if paragraph.text.strip()]
+        if not isinstance(block, Row):
+            top = []
+            yield from held
+        elif top and len(texts) == 1 and is_remark(texts[0].text) and _resumes(top, block):
+            yield Row([texts[0].text], texts[0].page)
+        elif held:
+            top = []
+            yield from _with_titles(texts, block.page)
+        top += [block] if isinstance(block, Row) and len(top) < _ROWS_AHEAD and filled(block) > 1 else []
         held.clear()
         yield block
     yield from held
+
+
+def _resumes(top: Sequence[Row], row: Row) -> bool:
+    """Whether a row repeats a table's header, or is like its other rows."""
+    kinds, usual = ([kind_of(cell) for cell in one.cells[1:] if cell] for one in (row, top[-1]))
+    is_record = "number" in kinds or (top[0].is_header and not row.is_header)
+    return row.cells == top[0].cells or (is_record and kinds == usual and len(row.cells) == len(top[-1].cells))
 
 
 def _with_runs(blocks: Iterable[Block], separate: Callable[[Iterator[Row]], Iterator[Block]]) -> Iterator[Block]:
@@ -41,9 +70,9 @@ def _with_runs(blocks: Iterable[Block], separate: Callable[[Iterator[Row]], Iter
         yield from separate(cast(Iterator[Row], run)) if kind is Row else run  # noqa: B031
 
 
-def _with_titles(above: Iterable[Paragraph], page: int | None) -> Iterator[Block]:
+def _with_titles(kept: list[Paragraph], page: int | None) -> Iterator[Block]:
     """A few short lines move into the title. A sentence that leads in, or gives the units, is copied there."""
-    kept, titles = [paragraph for paragraph in above if paragraph.text.strip()], list[str]()
+    titles: list[str] = []
     while kept and kept[-1].page == page and _is_label(kept[-1]):
         lines = kept[-1].text.strip().split("\n")
         is_named = titles and not any(UNITS.search(line) or re.search(r"\d|^\(", line) for line in titles[:1] + lines)
@@ -157,7 +186,8 @@ def _starts_table(top: Sequence[Row], rows: Iterable[tuple[Row, int]]) -> bool:
     below = [row for row, _ in takewhile(lambda item: not item[1], rest)] or [row for row, _ in rest]
     old_columns, new_columns = _columns(top), _columns([first, *below])
     is_title = len(top) <= _MAX_TITLE_ROWS and max(map(filled, top)) <= min(2, len(new_columns) - 1)
-    is_repeat = not titles and first.cells in [row.cells for row in top[: 2 * _MAX_TITLE_ROWS]]
+    is_untitled = all(is_remark("".join(row.cells)) for row, _ in ahead[:titles])
+    is_repeat = is_untitled and first.cells in [row.cells for row in top[: 2 * _MAX_TITLE_ROWS]]
     if is_title or is_repeat or (len(top) == 1 and old_columns >= new_columns):
         return False
     if all(row.is_header or filled(row) == 1 for row in top):  # A header's second row.

@@ -80,6 +80,11 @@ def _kind(start: str) -> str:
     return "phrase" if is_phrase else "word"
 
 
+def is_remark(text: str) -> bool:
+    """A sentence or two, and not a label or words that lead in to something."""
+    return len(text) <= 2 * _MAX_REPEATED_CHARS and bool(re.search(r"\s\S+\s.*[.!]\W?$|。$", text.strip()))
+
+
 def filled(row: Row) -> int:
     return sum(1 for cell in row.cells if cell and not cell.isspace())
 
@@ -130,18 +135,14 @@ def locate_header(sample: Sequence[Row]) -> range:
         stop = start + 2
     while start and 0 < stop - start < _MAX_HEADER_ROWS and _are_merged_over(sample[start - 1], sample[start]):
         start -= 1
-    while (
-        0 < stop - start < _MAX_HEADER_ROWS
-        and stop + 1 < len(sample)
-        and _are_merged_over(*sample[stop - 1 : stop + 1])
-    ):
+    while start < stop < min(start + _MAX_HEADER_ROWS, len(sample) - 1) and _are_merged_over(*sample[stop - 1 :][:2]):
         stop += 1
     return range(start, stop)
 
 
 def _first_full_row(sample: Sequence[Row]) -> int:
     """A title fills one cell, or two ("Exported", a date) above a wider table. A header may leave its corner empty."""
-    counts = list(map(filled, sample))
+    counts = [filled(row) + len(row.merged) * (filled(row) > 1 and not row.cells[0]) for row in sample]
     width = sorted(counts)[len(counts) * 3 // 4]  # Not the widest: one row may have stray separators.
     start = next(
         index
@@ -239,7 +240,7 @@ def _in_sections(rows: Iterable[Row]) -> Iterator[tuple[Row, tuple[Row, ...]]]:
     for number, row in enumerate(rows):
         label = row.cells[0]
         is_set_off = has_sections or not number or row.is_header or row.merged or label.endswith((":", "："))
-        if is_set_off and not any(row.cells[1:]) and len(label) <= _MAX_REPEATED_CHARS:
+        if is_set_off and not any(row.cells[1:]) and len(label) <= _MAX_REPEATED_CHARS and not is_remark(label):
             has_sections |= not number
             if len(opening) == _MAX_SECTIONS:
                 yield opening.pop(0), ()

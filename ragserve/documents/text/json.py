@@ -14,7 +14,7 @@ from ragserve.documents.source import SourceFile
 from ragserve.documents.text.decoding import decoded, pieces
 from ragserve.errors import first_line
 
-_HELD_CHARS = 8 * CHUNK
+HELD_CHARS = 8 * CHUNK
 _MAX_PATH_CHARS = 120
 _INVALID = (ijson.JSONError, UnicodeError, ArithmeticError)
 
@@ -94,7 +94,7 @@ class _Records:
                     self._held_chars += 1
             elif value is not None:
                 self._add(str(value).lower() if kind == "boolean" else str(value))
-            if self._held_chars > _HELD_CHARS:
+            if self._held_chars > HELD_CHARS:
                 yield from self.flush()
         if not self._open:
             yield from self.flush()

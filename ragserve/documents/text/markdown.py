@@ -15,7 +15,7 @@ from ragserve.documents.source import SourceFile
 from ragserve.documents.text import webpage
 from ragserve.documents.text.decoding import decoded, pieces
 
-_WINDOW_CHARS = 2 * CHUNK
+WINDOW_CHARS = 2 * CHUNK
 _FRONT_MATTER = re.compile(r"---[ \t]*\n((?:[\w\"'#-].*\n)(?:.*\n){0,100}?)---[ \t]*(?:\n|$)")
 _FRONT_TITLE = re.compile(r"^title:[ \t]*(\S.*)\n", re.MULTILINE)
 _PICTURE_DATA = re.compile(r"(data:[\w/+.-]{1,100};base64,)[A-Za-z0-9+/=]*")
@@ -61,7 +61,7 @@ def _rendered(chunks: Iterable[str]) -> Iterator[str]:
     window = ""
     for chunk in chunks:
         window += chunk.replace("\0", "")
-        if len(window) > _WINDOW_CHARS:
+        if len(window) > WINDOW_CHARS:
             state["is_long"] = True
             done, window = _cut(window, state)
             yield _render(done, state)
@@ -75,7 +75,7 @@ def _cut(window: str, state: dict[str, Any]) -> tuple[list[Token], str]:
     if not starts:
         return [], ""
     index, line = starts[-1]
-    if index and len(rest := "\n".join(lines[line:])) < _WINDOW_CHARS:
+    if index and len(rest := "\n".join(lines[line:])) < WINDOW_CHARS:
         return tokens[:index], rest
     # One block fills the window. Its opening lines start it again, unless it has ended.
     opening = {"fence": 1, "table_open": 2}.get(tokens[index].type, 0)

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from lxml import etree
 
@@ -15,6 +16,7 @@ from ragserve.documents.markup.numbering import BULLET, numeral
 from ragserve.documents.source import SourceFile
 from ragserve.documents.text import css
 from ragserve.documents.text.decoding import decoded, pieces
+from ragserve.documents.visibility import BLACK, WHITE, Colour, is_lost, parse_colour
 
 Attributes = Mapping[str, str]
 
@@ -30,6 +32,8 @@ _PARAGRAPHS = {
 _SCRIPTS: dict[str, marks.Script] = {"sup": "super", "super": "super", "sub": "sub"}
 _NUMERALS = {"lower-alpha": "a", "upper-alpha": "A", "lower-roman": "i", "upper-roman": "I", "none": ""}
 _NUMERALS |= {"lower-latin": "a", "upper-latin": "A", "a": "a", "A": "A", "i": "i", "I": "I"}
+_FONT_SIZES = {"4": "large", "5": "x-large", "6": "xx-large", "7": "xx-large", "+1": "large", "+2": "x-large"}
+_GAPS = ("", " ", "\n")
 _SPACES = re.compile(r"[ \t\n\f]+")
 _PANEL_NAME = re.compile(r"accordion|collaps|answer|faq|spoiler|(?<![a-z])(tab(?!l)|pane|slide)")
 _TARGETS = ("aria-controls", "data-target", "data-bs-target", "data-tab", "onclick")
@@ -66,12 +70,20 @@ class _List:
     step: int = 1
 
 
-@dataclass(frozen=True)
-class _Inherited:
+class _Inherited(NamedTuple):
     """What an element passes on to those inside it."""
 
     is_hidden: bool = False
-    has_no_size: bool = False
+    is_struck: bool = False
+    size: float = 12
+    is_bold: bool = False
+    ink: Colour = BLACK
+    paper: Colour = WHITE
+    quotes: int = 0
+    gap: str = ""
+    """What sets this element apart from its neighbours: nothing, a space or a line break."""
+    has_boxes: bool = False
+    """It lays out its children as boxes."""
     in_heading: bool = False
     script: marks.Script = None
     kind: Kind = "prose"
@@ -87,7 +99,8 @@ class _PageParser:
         self._all_links = all_links
         self._open: list[tuple[str, Attributes, _Inherited]] = [("", {}, _Inherited())]
         self._styles = css.StyleSheet()
-        self._sheet = ""
+        self._path: list[set[str]] = []
+        self._sheet = self._gap = ""
         self._controlled: set[str] = set()
         self._equation: Equation | None = None
         self._after_space, self._after_control, self._only_names = True, False, True
@@ -95,7 +108,10 @@ class _PageParser:
     def start(self, tag: str, attributes: Attributes) -> None:
         self.unparsed_chars = 0
         check_depth(len(self._open), MAX_HTML_DEPTH)
-        style = self._styles.of(tag, attributes)
+        attributes = dict(attributes)  # lxml's mapping for an element with none is slow.
+        self._path.append(css.names(tag, attributes))
+        self._styles.has_unread_fills |= tag == "link" and "stylesheet" in attributes.get("rel", "").lower()
+        style = self._styles.of(self._path, attributes)
         context = self._context(tag, attributes, style)
         self._open.append((tag, attributes, context))
         self._note_targets(attributes)
@@ -108,6 +124,7 @@ class _PageParser:
 
     def end(self, tag: str) -> None:
         tag, attributes, context = self._open.pop()
+        self._path.pop()
         if tag == "style":
             self._styles.add_sheet(self._sheet)
             self._sheet = ""
@@ -117,6 +134,7 @@ class _PageParser:
                 self._write_apart(written)
         elif not context.is_hidden:
             self._end_shown(tag, attributes)
+            self._gap = max(self._gap, context.gap, key=_GAPS.index)
             self._after_control |= tag in ("button", "summary", "dt") or "onclick" in attributes
 
     def data(self, text: str) -> None:
@@ -126,12 +144,18 @@ class _PageParser:
             self._sheet += text[: MAX_PIECE_CHARS - len(self._sheet)]
         elif self._equation:
             self._equation.feed(("text", text, {}))
-        elif not (context.is_hidden or context.has_no_size):
+        elif not (context.is_hidden or context.is_struck or not context.size or self._is_lost(context)):
+            if text.strip():
+                if self._gap and not self._after_space:
+                    self.flow.write(self._gap)
+                    self._after_space = True
+                self._gap = ""
             if context.kind != "code":
                 text = _SPACES.sub(" ", text).removeprefix(" " if self._after_space else "")
             if text:
                 self.flow.mark_kind(context.kind)
-                self.flow.write(text, context.script)
+                self.flow.mark_quotes(context.quotes)
+                self.flow.write(text, context.script, context.size, context.is_bold)
                 self._after_space = text.endswith(" ")
             if text.strip():
                 self._after_control = text.rstrip().endswith(("?", "？"))
@@ -144,7 +168,10 @@ class _PageParser:
 
     def _context(self, tag: str, attributes: Attributes, style: Attributes) -> _Inherited:
         context = self._open[-1][2]
-        if context.is_hidden or tag in ("html", "body"):  # These are hidden only until a script has run.
+        if context.is_hidden:
+            return context
+        context = _with_looks(context, tag, attributes, style)
+        if tag in ("html", "body"):  # These are hidden only until a script has run.
             return context
         is_closed = attributes.get("hidden", "until-found") != "until-found" or css.is_invisible(style)
         if (
@@ -154,16 +181,19 @@ class _PageParser:
             or (is_closed and not self._is_panel(tag, attributes))
             or (tag == "option" and "selected" not in attributes)
         ):
-            return replace(context, is_hidden=True)
-        if "font-size" in style or _is_struck(tag, style):  # A struck cell keeps its place.
-            context = replace(context, has_no_size=_is_struck(tag, style) or css.has_no_size(style))
+            return context._replace(is_hidden=True)
+        if _is_struck(tag, style):  # A struck cell keeps its place.
+            context = context._replace(is_struck=True)
         if script := _SCRIPTS.get(tag) or _SCRIPTS.get(style.get("vertical-align", "")):
-            context = replace(context, script=script)
+            context = context._replace(script=script)
         if tag in _HEADINGS:
-            return replace(context, in_heading=True)
+            return context._replace(in_heading=True)
         if tag in ("ol", "ul"):
-            return replace(context, numbers=_new_list(tag, attributes, style))
-        return replace(context, kind="item" if tag == "li" else "code") if tag in ("li", "pre") else context
+            return context._replace(numbers=_new_list(tag, attributes, style))
+        return context._replace(kind="item" if tag == "li" else "code") if tag in ("li", "pre") else context
+
+    def _is_lost(self, context: _Inherited) -> bool:
+        return not self._styles.has_unread_fills and is_lost(context.ink, context.paper)
 
     def _is_panel(self, tag: str, attributes: Attributes) -> bool:
         """Whether a hidden element is one that the reader can open: a tab, or the answer under a question."""
@@ -184,6 +214,7 @@ class _PageParser:
             self._controlled.update(re.findall(r"[\w-]+", " ".join(targets)[:500]))
 
     def _start_shown(self, tag: str, attributes: Attributes, context: _Inherited) -> None:
+        self._gap = max(self._gap, context.gap, key=_GAPS.index)
         if tag in _HEADINGS or tag in _PARAGRAPHS:
             self._end_paragraph(self._open[-2][2], keep_label=True)
         match tag:
@@ -236,6 +267,29 @@ class _PageParser:
         else:
             self.flow.end_paragraph(keep_label)
         self._after_space = True
+
+
+def _with_looks(outer: _Inherited, tag: str, attributes: Attributes, style: Attributes) -> _Inherited:
+    if not (style or attributes or outer.gap or outer.has_boxes or tag in ("a", "b", "blockquote", "strong")):
+        return outer
+    looks: dict[str, Any] = {"gap": " " * outer.has_boxes, "has_boxes": False} if outer.gap or outer.has_boxes else {}
+    if display := style.get("display", "inline").removeprefix("inline"):
+        is_line = display in ("block", "flex", "grid", "list-item", "table", "table-row") and not outer.has_boxes
+        looks |= {"gap": _GAPS[1 + is_line] * (display != "contents"), "has_boxes": display.endswith(("flex", "grid"))}
+    elif "float" in style or any(css.points(style[side], 12) > 2 for side in style if side in css.SIDES):
+        looks["gap"] = " "
+    if size := style.get("font-size") or (tag == "font" and _FONT_SIZES.get(attributes.get("size", ""))):
+        looks["size"] = css.points(size, outer.size)
+    if weight := style.get("font-weight", "bold" * (tag in ("b", "strong"))):
+        looks["is_bold"] = weight in ("bold", "bolder", "600", "700", "800", "900")
+    if ink := style.get("color") or attributes.get("color") or attributes.get("text") or "link" * (tag == "a"):
+        looks["ink"] = outer.paper if ink == "transparent" and "background" not in style else parse_colour(ink)
+    fill = style.get("background") or attributes.get("background") or attributes.get("bgcolor", "none")
+    if fill not in ("none", "transparent") or style.get("position") in ("absolute", "fixed"):
+        looks["paper"] = parse_colour(fill)
+    if tag == "blockquote":
+        looks["quotes"] = outer.quotes + 1
+    return outer._replace(**looks) if looks else outer
 
 
 def _is_struck(tag: str, style: Attributes) -> bool:

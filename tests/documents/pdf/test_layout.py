@@ -1,10 +1,19 @@
 """A PDF reads as its pages look, in whatever order the file holds their text."""
 
+import itertools
+import random
 import textwrap
 
 import pytest
 
 from harness.samples import pdf, pdf_at
+from ragserve.documents.headings import with_headings
+from ragserve.documents.passages import assemble
+from ragserve.documents.pdf import assembly
+from ragserve.documents.pdf.geometry import Box, Fragment, Outline, Page
+from ragserve.documents.tables.boundaries import separate_tables
+
+pytestmark = pytest.mark.usefixtures("pdfs_in_this_process")
 
 LEFT = "Visitors must sign in at the gatehouse and wear a badge while they are on the site. Badges go back at night."
 RIGHT = "Deliveries are accepted only in the morning, and the driver must stay with the vehicle until it is counted."
@@ -12,12 +21,6 @@ HEADER = ["Town", "Standard fee", "Express fee", "Note"]
 ROWS = [
     [f"Town {chr(65 + n % 26)}{n // 26}", f"{10 + n * 7 % 40}", f"{50 + n}" * (n % 5 > 0), "Daily"] for n in range(60)
 ]
-
-
-@pytest.fixture(autouse=True)
-def in_this_process(monkeypatch):
-    """Starting a process takes far longer than laying out a page, and test_pdf.py covers it."""
-    monkeypatch.setattr("ragserve.documents.sandbox.run", lambda function, *given, options: function(*given))
 
 
 @pytest.fixture
@@ -159,3 +162,36 @@ def test_vertical_text_is_read_downwards_and_from_the_right(pages):
 
 def test_a_page_that_lies_on_its_side_is_turned(pages):
     assert pages(b"0 1 -1 0 612 0 cm" + pdf_at(50, 500, *textwrap.wrap(LEFT, 40))) == [(LEFT, 1)]
+
+
+CELLS = [
+    "Rent",
+    "Fees:",
+    "2022",
+    "1,200",
+    "(7)",
+    "-",
+    "(in thousands)",
+    "and so it goes on to the end",
+    "It is so.",
+    "%",
+]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_arrangement_of_text_and_rules_is_read_and_keeps_its_amounts(splitter, seed):
+    draw = random.Random(seed)
+    for _ in range(100):
+        pages, amounts = [Page(number, 792, width=612) for number in (1, 2)], []
+        for page, row in itertools.product(pages, range(draw.randrange(1, 12))):
+            for column in draw.sample(range(5), draw.randint(1, 4)):
+                text = draw.choice([*CELLS, *[f"{draw.randrange(10, 99)},{len(amounts):03}"] * 6])
+                amounts += [text] * (text not in CELLS)
+                x, y = 50 + 110 * column + draw.choice([0, 0, 30]), 200 + 14 * row
+                page.fragments.append(Fragment(text, x, y, x + 4 * len(text), y + 10, 10, is_bold=draw.random() < 0.2))
+                page.rules += [Box(x - 5, y + 11, x + 200, y + 11), Box(x - 5, y, x - 5, y + 40)] * (
+                    draw.random() < 0.1
+                )
+        blocks = separate_tables(with_headings(assembly.assemble("a", Outline(2), pages)))
+        found = " ".join(f"{passage.title} {passage.text}" for passage in assemble("a", blocks, splitter))
+        assert [amount for amount in amounts if amount not in found] == []

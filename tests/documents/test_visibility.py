@@ -1,0 +1,143 @@
+"""What cannot be seen is not content, and what can be seen counts, in every format."""
+
+import pytest
+
+from harness import samples
+from harness.samples import pdf, pdf_at, shape
+
+pytestmark = pytest.mark.usefixtures("pdfs_in_this_process")
+
+FEE = pdf_at(50, 700, "The fee is 480 pounds.")
+PATCH = b" 94.5 697 17.5 12 re f "
+WHITE_PICTURE = b" q 17.5 0 0 12 94.5 697 cm BI /W 1 /H 1 /BPC 8 /CS /G ID \xff EI Q "
+PAGES = {
+    "white box": (FEE + b"1 g" + PATCH + b"0 g" + pdf_at(95, 700, "525"), "The fee is 525 pounds."),
+    "black box": (FEE + b"0 g" + PATCH, "The fee is pounds."),
+    "picture": (FEE + WHITE_PICTURE + pdf_at(95, 700, "525"), "The fee is 525 pounds."),
+    "one digit": (FEE + b"1 g 102.2 697 5.6 12 re f 0 g" + pdf_at(102.25, 700, "9"), "The fee is 490 pounds."),
+    "box behind": (b"1 1 0 rg" + PATCH + b"0 g" + FEE, "The fee is 480 pounds."),
+    "frame in front": (FEE + b"40 690 200 30 re 44 694 192 22 re f*", "The fee is 480 pounds."),
+    "clipped line": (b"q 40 690 300 30 re W n" + FEE + pdf_at(50, 600, "It was 9.") + b"Q", "The fee is 480 pounds."),
+    "clipped end": (b"q 40 690 72.5 30 re W n" + FEE + b"Q", "The fee is 480"),
+    "white on dark": (b"0 0 .4 rg 40 690 300 30 re f 1 g" + FEE + pdf_at(50, 600, "Or 9."), "The fee is 480 pounds."),
+    "blue on blue": (FEE + b"0 0 .4 rg 40 590 300 30 re f" + pdf_at(50, 600, "Or 9."), "The fee is 480 pounds."),
+}
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_a_pdf(tmp_path, texts, name):
+    content, text = PAGES[name]
+    assert texts(pdf(tmp_path / "a.pdf", [content])) == [text]
+
+
+def test_a_box_that_was_added_as_a_note_covers_text(tmp_path, texts):
+    box = b"<</Subtype/Square/F 4/IC[1 1 1]/C[1 1 1]/Rect[40 590 200 615]>>"
+    path = pdf(tmp_path / "a.pdf", [FEE + pdf_at(50, 600, "Or 9.")], annotations=[box])
+    assert texts(path) == ["The fee is 480 pounds."]
+
+
+def test_text_under_a_scan_says_what_the_scan_shows(tmp_path, texts):
+    lines = ["The fee is 480 pounds for each year, and is due in the spring."] * 5
+    assert texts(pdf(tmp_path / "a.pdf", [pdf_at(50, 500, *lines) + samples.PDF_IMAGE]))[0].count("480") == 5
+
+
+def test_word(tmp_path, texts):
+    def run(text, colour="FFFFFF", paragraph=""):
+        look = f'<w:rPr><w:color w:val="{colour}"/></w:rPr>'
+        return f"<w:p><w:pPr>{paragraph}</w:pPr><w:r>{look}<w:t>{text}</w:t></w:r></w:p>"
+
+    def table(text, properties="", cell=""):
+        row = f"<w:tr><w:tc><w:tcPr>{cell}</w:tcPr>{run(text)}</w:tc></w:tr>"
+        return f"<w:tbl><w:tblPr>{properties}</w:tblPr>{row}</w:tbl>"
+
+    dark = '<w:shd w:val="clear" w:fill="002060"/>'
+    styles = f'<w:style w:type="table" w:styleId="T"><w:tblStylePr><w:tcPr>{dark}</w:tcPr></w:tblStylePr></w:style>'
+    body = run("lost") + run("A.", paragraph=dark) + run("lost", "002060", dark) + table("B.", cell=dark)
+    body += table("lost") + table("C.", '<w:tblStyle w:val="T"/>') + run("lost") + run("D.", "auto")
+    assert " ".join(texts(samples.docx(tmp_path / "a.docx", body, styles=styles))).split() == ["A.", "B.", "C.", "D."]
+
+
+def test_a_sheet(tmp_path, texts):
+    styles = (
+        '<fonts><font/><font><color rgb="FFFFFFFF"/></font></fonts><fills><fill><patternFill/></fill>'
+        '<fill><patternFill patternType="solid"><fgColor rgb="FF002060"/></patternFill></fill></fills>'
+        '<cellXfs><xf/><xf fontId="1"/><xf fontId="1" fillId="1"/></cellXfs>'
+    )
+    rows = "".join(
+        f'<row><c s="{style}"><v>{value}</v></c></row>' for style, value in [(0, 400), (1, 320), (2, 7), (1, 8)]
+    )
+    rule = '</sheetData><conditionalFormatting sqref="A4:B9"/><sheetData>'
+    assert texts(samples.xlsx(tmp_path / "a.xlsx", {"S": rows + rule}, styles=styles))[0].split() == ["400", "7", "8"]
+
+
+def test_slides(tmp_path, texts):
+    shapes = shape("lost", 0, 0, ink="FFFFFF") + shape("A", 0, 10, ink="FFFFFF", fill="002060")
+    shapes += shape("", 0, 20, fill="002060") + shape("B", 0, 20, ink="FFFFFF")
+    shapes += shape("covered", 0, 30) + shape("C", 0, 30, fill="FFFFFF") + shape("beside the slide", 200, 0)
+    dark = '<p:bg><p:bgPr><a:solidFill><a:srgbClr val="000000"/></a:solidFill></p:bgPr></p:bg>'
+    path = samples.pptx(
+        tmp_path / "a.pptx", shapes, dark + shape("D", 0, 0, ink="FFFFFF") + shape("lost", 0, 9, ink="000000")
+    )
+    assert texts(path) == ["A\n\nB\n\nC", "D"]
+
+
+@pytest.mark.parametrize(
+    ("markup", "text"),
+    [
+        ('<p style="color:#fff">lost<p>A', "A"),
+        ('<font color="white">lost</font><td bgcolor="#002060"><font color="white">A</font>', "A"),
+        ("<style>#x p {color: rgb(255, 255, 255)} .d {background: navy}</style><div id=x><p>lost<p class=d>A", "A"),
+        ("<style>body {background: #000; color: #fff} i {color: black}</style><p>A<i>lost</i>", "A"),
+        (
+            "<style>#old, ul > .gone {display: none}</style><p id=old>lost<ul><li class=gone>lost</ul><p class=gone>A",
+            "A",
+        ),
+        ('<link rel="stylesheet" href="dark.css"><p style="color:#fff">A', "A"),
+        ('<p style="color:#fff; background: url(sea.png)">A', "A"),
+        ("<blockquote>12<br>each<blockquote>10</blockquote></blockquote>14", "> 12\n> each\n\n>> 10\n\n14"),
+    ],
+)
+def test_a_web_page(write, texts, markup, text):
+    assert texts(write("a.html", markup)) == [text]
+
+
+def test_a_mail_marks_what_it_quotes(write, texts):
+    body = '<div>See below.</div><blockquote type="cite">It is 12 pounds.</blockquote><div>It is 14 pounds.</div>'
+    [text] = texts(write("a.eml", f"Subject: Re\nContent-Type: text/html\n\n{body}"))
+    assert text.endswith("See below.\n\n> It is 12 pounds.\n\nIt is 14 pounds.")
+
+
+def test_rich_text(write, texts):
+    colours = r"{\colortbl;\red255\green255\blue255;\red0\green0\blue90;}"
+    assert texts(write("a.rtf", rf"{{\rtf1{colours}A {{\cf1 lost}}{{\cf1\highlight2 B}}{{\cf2  C}}}}")) == ["A B C"]
+
+
+def test_an_open_document(tmp_path, texts):
+    styles = "".join(
+        f'<style:style style:name="{name}"><style:text-properties style:color="#ffffff" {more}/></style:style>'
+        for name, more in [("W", ""), ("D", 'style:background-color="#002060"')]
+    )
+    body = '<office:body><text:p text:style-name="W">lost</text:p><text:p text:style-name="D">A</text:p></office:body>'
+    assert texts(samples.archive(tmp_path / "a.odt", {"content.xml": samples.xml("office:d", styles + body)})) == ["A"]
+
+
+def test_a_white_box_on_part_of_a_slides_text_is_reported(tmp_path, texts):
+    warnings, patch = [], shape("", 10, 0, fill="FFFFFF").replace('cx="40"', 'cx="9"')
+    assert texts(samples.pptx(tmp_path / "a.pptx", shape("It is 480", 0, 0) + patch), warnings) == ["It is 480"]
+    assert [warning.startswith("slide 1: a white box") for warning in warnings] == [True]
+
+
+def test_a_loss_that_an_open_sheet_shows_in_red_alone(tmp_path, texts):
+    cells = "".join(
+        f'<table:table-cell office:value="{value}"><text:p>{text}</text:p></table:table-cell>'
+        for value, text in [(-43, "£43"), (-7, "(7)"), (12, "£12")]
+    )
+    table = f"<table:table><table:table-row>{cells}</table:table-row></table:table>"
+    assert texts(samples.opendocument(tmp_path / "a.ods", "spreadsheet", table)) == ["-£43 | (7) | £12"]
+
+
+def test_white_words_that_a_floating_shape_may_lie_behind_are_read_and_reported(tmp_path, texts):
+    body = '<w:p><w:anchor behindDoc="1"/><w:r><w:rPr><w:color w:val="FFFFFF"/></w:rPr><w:t>A</w:t></w:r></w:p>'
+    warnings = []
+    assert texts(samples.docx(tmp_path / "a.docx", body), warnings) == ["A"]
+    assert [warning.startswith("white text was read") for warning in warnings] == [True]
