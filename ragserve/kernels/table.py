@@ -140,6 +140,8 @@ class Kernels:
     """Whether `attend` copies a sequence's pages, and holds its scores."""
     add_and_norm: Callable[[Tensor, Tensor, float, Tensor, float], Tensor] | None = None
     """`x += scale * branch` and then `rms_norm`, where one launch is worth having for the two."""
+    add_and_gelu: Callable[[Tensor, Tensor], Tensor] | None = None
+    """GELU of the sum with a bias, in one sweep. May overwrite its input."""
     attend_whole: Callable[[list[Tensor], int, Batch, Rotation | None, Scores], Tensor] | None = None
     """`rotate_and_store` and then `attend` with no cache, for the queries, keys and values of so many heads.
 

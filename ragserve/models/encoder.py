@@ -137,8 +137,8 @@ class Encoder:
 
     @property
     def work_bytes(self) -> int:
-        """The most that a batch's activations take: nine as wide as the model, with the pages, and three wide ones."""
-        return self.batch_tokens * 4 * (9 * self.config["hidden_size"] + 3 * self.config["intermediate_size"])
+        """The most that a batch's activations take: as measured, with what the heap cannot reuse."""
+        return self.batch_tokens * 4 * (10 * self.config["hidden_size"] + 4 * self.config["intermediate_size"])
 
     @property
     def _first_position(self) -> int:
@@ -146,9 +146,8 @@ class Encoder:
 
     def bytes_on(self, device: Device) -> int:
         """What `on` takes of a GPU's memory."""
-        weights = sum(m.rows * m.columns for m in self._matrices.values()) + sum(
-            map(torch.numel, self._vectors.values())
-        )
+        weights = sum(matrix.rows * matrix.columns for matrix in self._matrices.values())
+        weights += sum(vector.numel() for vector in self._vectors.values())
         work_bytes = replace(self, batch_tokens=_GPU_BATCH_TOKENS).work_bytes
         return weights * _dtype_on(device).itemsize + work_bytes + _GPU_WORKSPACE_BYTES
 
@@ -156,10 +155,9 @@ class Encoder:
         """What `on` will ask of a GPU's kernels."""
         count, dtype = self.config["num_attention_heads"], _dtype_on(device)
         heads = Heads(count, count, self.config["hidden_size"] // count, dtype)
-        return [
-            Storing(heads, heads.size * self._family.pre_norm, False),
-            Attending(heads, True, False, False, 49),
-        ], dtype
+        rotated = heads.size if self._family.pre_norm else 0
+        attending = Attending(heads, windowed=True, capped=False, has_sinks=False, ahead=49)
+        return [Storing(heads, rotated, interleaved=False), attending], dtype
 
     def on(self, device: Device) -> "Encoder":
         """A copy that computes on a GPU, where plain 16-bit products are the quickest for so many tokens."""
@@ -208,9 +206,9 @@ class Encoder:
         hidden = functional.linear(pooled, vectors["head"], vectors.get("head.bias"))
         if has_norm:
             hidden = self._norm("head_norm", ACTIVATIONS[self.config.get("classifier_activation", "gelu")](hidden))
-        return functional.linear(
-            hidden if has_norm else hidden.tanh(), vectors["classifier"], vectors["classifier.bias"]
-        )
+        else:
+            hidden = hidden.tanh()
+        return functional.linear(hidden, vectors["classifier"], vectors["classifier.bias"])
 
     def _embedded(self, texts: Sequence[Tokens], batch: Batch) -> Tensor:
         distinct, places = np.unique(np.concatenate([text.ids for text in texts]), return_inverse=True)
@@ -225,24 +223,22 @@ class Encoder:
         return hidden
 
     def _attend(self, parts: list[Tensor], batch: Batch, layer: _Layer) -> Tensor:
-        kernels, heads, (queries, keys, values), (scores, rotation) = (
-            self.kernels,
-            self.config["num_attention_heads"],
-            parts,
-            layer,
-        )
+        kernels, heads = self.kernels, self.config["num_attention_heads"]
+        (queries, keys, values), (scores, rotation) = parts, layer
         if kernels.attend_whole:
             return kernels.attend_whole(parts, heads, batch, rotation, scores)
         shape = page_shape(heads, PAGE_TOKENS, keys.shape[1] // heads, keys.dtype)
         cache = keys.new_zeros(sum(pages_for(span.tokens) for span in batch.spans), *shape)
-        return kernels.attend(
-            kernels.rotate_and_store(queries, keys, values, cache, batch, rotation), cache, batch, scores
-        )
+        queries = kernels.rotate_and_store(queries, keys, values, cache, batch, rotation)
+        return kernels.attend(queries, cache, batch, scores)
 
     def _feed_forward(self, hidden: Tensor, layer: int) -> Tensor:
         if f"{layer}.gated" in self._matrices:
             up, gated = self._linear(hidden, layer, "up", "gated")
             wide = self.kernels.gate(up, gated, self._activation)
+        elif self._activation == "gelu" and self.kernels.add_and_gelu:
+            [up] = self.kernels.products(hidden, [self._matrices[f"{layer}.up"]])
+            wide = self.kernels.add_and_gelu(up, self._vectors[f"{layer}.up.bias"])
         else:
             wide = ACTIVATIONS[self._activation](*self._linear(hidden, layer, "up"))
         return self._linear(wide, layer, "down")[0]

@@ -74,3 +74,11 @@ def test_attention_within_whole_texts_is_that_through_pages(name, head_size, rot
     expected = REFERENCE.attend(REFERENCE.rotate_and_store(*parts, cache, batch, rotation), cache, batch, scores)
     attended = make_table(name)[0].attend_whole(parts, 3, batch, rotation, scores)
     torch.testing.assert_close(attended, expected, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", [name for name in TABLES if name != "triton"])
+@pytest.mark.parametrize(("tokens", "width"), [(1, 50), (30, 1536)])
+def test_gelu_with_a_bias_is_torchs_even_far_from_zero(name, tokens, width):
+    x, bias = torch.randn(tokens, width) ** 5, torch.randn(width)
+    expected = torch.nn.functional.gelu(x + bias)
+    torch.testing.assert_close(make_table(name)[0].add_and_gelu(x, bias), expected, atol=2e-5, rtol=1e-5)

@@ -25,6 +25,7 @@ def cpu_kernels(name: str) -> Kernels:
         kernels,
         rms_norm=partial(pointwise.rms_norm, instructions),
         gate=partial(pointwise.gate, instructions),
+        add_and_gelu=partial(pointwise.add_and_gelu, instructions),
         rotate_and_store=partial(attention.rotate_and_store, instructions),
         attend=partial(attention.attend, instructions),
         attend_whole=partial(whole_attention.attend_whole, instructions),

@@ -68,6 +68,22 @@ def _gate(code: Code, instructions: InstructionSet, activation: Activation) -> N
         code.store(gates + at * 4, (value if activation == "sigmoid" else x * value) / (exp(slope * -1.0) + 1.0))
 
 
+def add_and_gelu(instructions: InstructionSet, x: Tensor, bias: Tensor) -> Tensor:
+    x, width = x.contiguous(), len(bias)
+    kernel = compiled(_add_and_gelu, instructions, math.gcd(width, 4 * _LANES))
+    kernel(x.numel() > 2 * _JOB_VALUES, x.data_ptr(), bias.data_ptr(), len(x), width * 4)
+    return x
+
+
+def _add_and_gelu(code: Code, instructions: InstructionSet, lanes: int) -> None:
+    inputs, bias, tokens, row_bytes = code.integers(4)
+    with code.jobs(tokens) as (token, _), code.loop(0, row_bytes, lanes * 4) as at:
+        x = code.load(address := inputs + token * row_bytes + at, F32, lanes) + code.load(bias + at, F32, lanes)
+        square = code.min(x * x, 25.0)  # The normal distribution as a logistic function, fitted to within 2e-5.
+        slope = ((square * 1.642571e-5 + 5.208479e-4) * square - 0.07349842) * square - 1.59535
+        code.store(address, x / (exp(x * slope) + 1.0))
+
+
 def weighted_sum(instructions: InstructionSet, outputs: Tensor, weights: Tensor) -> Tensor:
     (tokens, used), width, weights = weights.shape, outputs.shape[1], weights.contiguous()
     out = torch.empty(tokens, width)
