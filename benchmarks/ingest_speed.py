@@ -18,8 +18,8 @@ import numpy as np
 from benchmarks.rounds import in_new_process, ratio
 from benchmarks.saved import load_results, save_results
 from ragserve.config import DEFAULT_EMBEDDER
-from ragserve.hub import fetch_helper
 from ragserve.records import no_progress
+from ragserve.weights.hub import fetch_helper
 
 _COMPARED = 32
 
@@ -34,7 +34,7 @@ def ingest_s(lines: list[str], model: str) -> float:
 
 
 def by_ragserve(texts: list[str], model: str) -> np.ndarray:
-    from ragserve.retrieval.embedder import load_embedder
+    from ragserve.index.embedder import load_embedder
 
     return load_embedder(model, no_progress).embed_passages(texts)
 

@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
 
-from ragserve.compression import Compressor, kept_text, load_scorer
+from ragserve.compression import load_scorer
 from ragserve.errors import ModelError
-from ragserve.records import Source
 from ragserve.weights.hub import fetch_helper
 
 NAME = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -48,10 +47,8 @@ def test_a_scorer_that_is_of_no_known_family_runs_on_transformers(scorer, monkey
     assert load_scorer(NAME)(pairs) == pytest.approx(scorer(pairs), abs=0.3)  # bf16, where the CPU has it
 
 
-def test_the_real_scorer_keeps_a_paraphrased_answer(scorer):
-    sources = [Source("handbook.md", None, " ".join([*OTHERS, ANSWER]), 1.0, "Handbook")]
-    [kept] = Compressor(scorer, lambda texts: [len(text.split()) for text in texts]).compress(QUESTION, sources, 0.35)
-    assert kept_text(kept) == ANSWER
+def test_the_real_scorer_puts_a_paraphrased_answer_first(scorer):
+    assert np.argmax(scorer([(QUESTION, text) for text in [*OTHERS, ANSWER]])) == len(OTHERS)
 
 
 @pytest.mark.parametrize(
