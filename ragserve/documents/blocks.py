@@ -12,7 +12,7 @@ Kind = Literal["prose", "item", "code", "margin"]
 """An `item` belongs to a list, and `code` keeps its lines. A header or footer, in the `margin`, gets no passage."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Heading:
     """Closes every open section of the same or a deeper level. ListLevel 0 is the document's title."""
 
@@ -21,7 +21,7 @@ class Heading:
     page: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Paragraph:
     """Running text. `end` joins it to the next: a reader hands over a long paragraph in pieces with `end=""`."""
 
@@ -46,8 +46,11 @@ class TypedCell(str):
         cell.value = value
         return cell
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return TypedCell.of, (str(self), self.value)  # Several times quicker than the default, from a child process.
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(frozen=True)
 class Row:
     """Consecutive rows are one table, even across pages. Any other block ends it. A blank row has no cells."""
 

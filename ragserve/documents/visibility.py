@@ -1,18 +1,19 @@
 """Whether text can be seen against what lies behind it, by one rule for every format."""
 
+import math
 import re
 
 Colour = tuple[int, int, int] | None
 """Red, green and blue from 0 to 255. None is a picture, a pattern, or a colour that is not known."""
 
 WHITE, BLACK = (255, 255, 255), (0, 0, 0)
-_SAME = 10
+_SAME = 18
 _NAMES = {"white": "ffffff", "black": "000000", "red": "ff0000", "blue": "0000ff", "yellow": "ffff00"}
 
 
 def is_lost(ink: Colour, behind: Colour) -> bool:
     """In doubt, text counts as seen."""
-    return bool(ink and behind and all(abs(one - other) <= _SAME for one, other in zip(ink, behind, strict=True)))
+    return ink is not None and behind is not None and math.dist(ink, behind) <= _SAME
 
 
 def parse_colour(text: str) -> Colour:

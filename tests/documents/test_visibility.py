@@ -141,3 +141,12 @@ def test_white_words_that_a_floating_shape_may_lie_behind_are_read_and_reported(
     warnings = []
     assert texts(samples.docx(tmp_path / "a.docx", body), warnings) == ["A"]
     assert [warning.startswith("white text was read") for warning in warnings] == [True]
+
+
+def test_a_layer_that_is_switched_off(tmp_path, texts):
+    path = pdf(tmp_path / "a.pdf", [b"/OC /On BDC" + FEE + b"EMC /OC /Off BDC" + pdf_at(50, 600, "Or 9.") + b"EMC"])
+    off = b"<</Type/OCG/Usage<</View<</ViewState/OFF>>>>>>"
+    path.write_bytes(
+        path.read_bytes().replace(b"/Resources<<", b"/Resources<</Properties<</On<</Type/OCG>>/Off%s>>" % off)
+    )
+    assert texts(path) == ["The fee is 480 pounds."]

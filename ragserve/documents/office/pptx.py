@@ -1,6 +1,6 @@
 """PowerPoint slides in the order they are shown, each with its diagrams, charts and speaker's notes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from zipfile import ZipFile
 
@@ -20,7 +20,7 @@ def read(source: SourceFile) -> Iterator[Block]:
         presentation = main_part(archive, "ppt/presentation.xml")
         targets = links(archive, presentation)
         ids = dict.fromkeys(slide["r:id"] for slide in elements(archive, presentation, "sldId") if "r:id" in slide)
-        backdrops: dict[str, Backdrop] = {}
+        backdrops = _Backdrops(archive, presentation)
         for number, link in enumerate(map(targets.get, ids), start=1):
             if link is None:
                 source.warn(f"slide {number} is missing from the file; save or copy the file again")
@@ -28,14 +28,7 @@ def read(source: SourceFile) -> Iterator[Block]:
             if not is_on(next(elements(archive, link.part, "sld"), {}), "show"):
                 report_hidden(f"slide {number} was", source.warn)
                 continue
-            layout = next(iter(linked(archive, link.part, "slideLayout")), "")
-            if layout not in backdrops:
-                backdrops[layout] = _backdrop(archive, presentation, layout)
-            shared = backdrops[layout]
-            backdrop = replace(shared, shapes=list(shared.shapes), placeholders=dict(shared.placeholders))
-            backdrop.warn = lambda text: source.warn(f"slide {number}: {text}")  # noqa: B023 (it is used at once)
-            if next(elements(archive, link.part, "overrideClrMapping"), None):
-                backdrop.colours, backdrop.paper = {}, None
+            backdrop = replace(backdrops.under(link.part), warn=source.warn)
             blocks = list(read_drawing(archive, link.part, number, backdrop))
             title = next((block for block in blocks if isinstance(block, Heading)), Heading("", 1, number))
             yield title
@@ -48,17 +41,24 @@ def read(source: SourceFile) -> Iterator[Block]:
                 yield from read_drawing(archive, part, number)
 
 
-def _backdrop(archive: ZipFile, presentation: str, layout: str) -> Backdrop:
-    backdrop = Backdrop(paper=WHITE)
-    if size := next(elements(archive, presentation, "sldSz"), None):
-        backdrop.frame = Box(0, 0, integer(size, "cx"), integer(size, "cy"))
-    for master in linked(archive, layout, "slideMaster") if layout else ():
-        backdrop.colours = theme_colours(archive, master)
-        roles = next(elements(archive, master, "clrMap"), {})
-        roles = next(elements(archive, layout, "overrideClrMapping"), roles)
-        backdrop.colours |= {role: backdrop.colours.get(name) for role, name in roles.items()}
-        for part in (master, layout):
-            read_drawing(archive, part, None, backdrop)
-    for shape in (*backdrop.shapes, *backdrop.placeholders.values()):
-        shape.blocks = []
-    return backdrop
+class _Backdrops:
+    """Reads each layout and master once."""
+
+    def __init__(self, archive: ZipFile, presentation: str) -> None:
+        size = next(elements(archive, presentation, "sldSz"), None)
+        self._archive = archive
+        frame = Box(0, 0, integer(size, "cx"), integer(size, "cy")) if size else None
+        self._read = {"": Backdrop(paper=WHITE, frame=frame)}
+
+    def under(self, part: str, kinds: Sequence[str] = ("slideLayout", "slideMaster")) -> Backdrop:
+        """A copy of what a slide has from its layout, or a layout from its master, with its own colours."""
+        archive, parent = self._archive, next(iter(linked(self._archive, part, *kinds[:1])), "")
+        if parent not in self._read:
+            self._read[parent] = self.under(parent, kinds[1:])
+            read_drawing(archive, parent, None, self._read[parent])
+        shared = self._read[parent]
+        colours = shared.colours | theme_colours(archive, part)
+        name = "overrideClrMapping" if kinds else "clrMap"
+        if name.encode() in archive.read(part):  # It comes after the shapes, and few parts have it.
+            colours |= {role: colours.get(key) for role, key in next(elements(archive, part, name), {}).items()}
+        return replace(shared, colours=colours, shapes=list(shared.shapes), placeholders=dict(shared.placeholders))

@@ -41,7 +41,8 @@ def read_shapes(shapes: Sequence[Shape], slide: Box | None, warn: Warn | None = 
             over = [(other.box, other.fill) for other in shapes[depth + 1 :] if other.is_opaque and other.box]
             is_covered = any(cover.covers(box) for cover, _ in over)
             if warn and not is_covered and any(is_lost(fill, WHITE) and box.covers(cover) for cover, fill in over):
-                warn("a white box lies on some text, which was read all the same; delete what the box is meant to hide")
+                page = shape.blocks[0].page
+                warn(f"slide {page}: a white box lies on text that was read all the same; delete what it should hide")
             placed += [(box, shape)] * (not is_covered and (not slide or slide.meets(box)))
     unplaced = (shape for shape in shapes if not shape.box or len(shapes) > _MAX_SHAPES)
     return (block for shape in (*_in_order(placed), *unplaced) for block in shape.blocks)

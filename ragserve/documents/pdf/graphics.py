@@ -48,8 +48,8 @@ class DrawnText(NamedTuple):
     mode: int
     depth: int
     """How much of the page's `paint` lies under it."""
-    is_faint: bool
-    """It is transparent, or reaches out of its clipping frame."""
+    may_be_unseen: bool
+    """It is transparent, reaches out of its clipping frame, or is on a layer that may be switched off."""
 
 
 class Entry(NamedTuple):
@@ -89,9 +89,10 @@ def read_graphics(document: pdfium.PdfDocument, page: pdfium.PdfPage) -> Graphic
                 pdfium_c.FPDFPageObj_Transform(item, 1, 0, slant, 1, -slant * bottom, 0)
             colour, alpha = _fill(item)
             clips = [*frames, *_frames(item, matrix)]
-            is_faint = alpha < _FAINT or (bool(clips) and any(_sticks_out(bounds, frame) for frame in clips))
+            may_be_unseen = alpha < _FAINT or (bool(clips) and any(_sticks_out(bounds, frame) for frame in clips))
+            may_be_unseen = may_be_unseen or _is_on_layer(item)
             mode = pdfium_c.FPDFTextObj_GetTextRenderMode(item)
-            graphics.texts.append(DrawnText(item, bounds, colour, mode, len(graphics.paint), is_faint))
+            graphics.texts.append(DrawnText(item, bounds, colour, mode, len(graphics.paint), may_be_unseen))
         elif kind == pdfium_c.FPDF_PAGEOBJ_PATH:
             _add_path(graphics, item, matrix, bounds)
         else:
@@ -127,6 +128,15 @@ def _frames(item: Any, matrix: pdfium.PdfMatrix | None) -> Iterator[Rectangle]:
         points = list(_points((pdfium_c.FPDFClipPath_GetPathSegment(clip, path, n) for n in range(count)), matrix))
         xs, ys = [x for _, x, _ in points] or [0], [y for _, _, y in points] or [0]
         yield min(xs), min(ys), max(xs), max(ys)
+
+
+def _is_on_layer(item: Any) -> bool:
+    name, size = (ctypes.c_ushort * 3)(), ctypes.c_ulong()
+    for index in range(pdfium_c.FPDFPageObj_CountMarks(item)):
+        pdfium_c.FPDFPageObjMark_GetName(pdfium_c.FPDFPageObj_GetMark(item, index), name, ctypes.sizeof(name), size)
+        if bytes(name).decode("utf-16-le", "replace") == "OC\0":
+            return True
+    return False
 
 
 def _sticks_out(area: Rectangle, frame: Rectangle) -> bool:

@@ -83,7 +83,7 @@ class Sight:
                     behind = [colour] if x0 <= left + 1 and right - 1 <= x1 else [*behind, colour]
                 elif colour or not self._is_scan:
                     return True
-        return text.is_faint or (may_be_lost and any(is_lost(text.colour, colour) for colour in behind))
+        return text.may_be_unseen or (may_be_lost and any(is_lost(text.colour, colour) for colour in behind))
 
     @cached_property
     def _scale(self) -> float:

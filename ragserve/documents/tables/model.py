@@ -81,8 +81,9 @@ def _kind(start: str) -> str:
 
 
 def is_remark(text: str) -> bool:
-    """A sentence or two, and not a label or words that lead in to something."""
-    return len(text) <= 2 * _MAX_REPEATED_CHARS and bool(re.search(r"\s\S+\s.*[.!]\W?$|。$", text.strip()))
+    """A sentence or two, and not a label, units, or words that lead in to something."""
+    is_aside = len(text) <= 2 * _MAX_REPEATED_CHARS and not UNITS.search(text)
+    return is_aside and bool(re.search(r"\s\S+\s.*[.!]\W?$|。$", text.strip()))
 
 
 def filled(row: Row) -> int:
