@@ -60,5 +60,6 @@ def _level(paragraph: Paragraph, ahead: Sequence[Part], chars_by_type: Counter[t
     body_size = max(body_size, next(prose, 0))
     is_larger = paragraph.size >= _LARGER * body_size
     is_bolder = paragraph.is_bold and not is_body_bold and paragraph.size >= 0.95 * body_size
-    stands_out = (is_larger or is_bolder) and not _SENTENCE.search(text) and (paragraph.is_bold or text[-1] != ".")
+    is_sentence = _SENTENCE.search(text) or (text[-1] == "." and not (paragraph.is_bold or text.isupper()))
+    stands_out = (is_larger or is_bolder) and not is_sentence
     return _DEEPEST - 4 * round(min(paragraph.size, 90)) - 2 * paragraph.is_bold - text.isupper() if stands_out else 0

@@ -44,3 +44,8 @@ def test_a_file_that_marks_its_headings_is_taken_at_its_word(tmp_path, read):
     styles = '<w:style w:styleId="H"><w:name w:val="heading 1"/></w:style>'
     path = samples.docx(tmp_path / "a.docx", body, styles=styles)
     assert read(path) == [("a > Fees", "Bronze plan\n\nNotice is 30 days.", None)]
+
+
+def test_a_name_in_capitals_may_end_with_a_stop(tmp_path, read):
+    page = samples.pdf_at(50, 700, "ACME, INC.", size=30) + samples.pdf_at(50, 650, "Notice is 30 days, in writing.")
+    assert read(samples.pdf(tmp_path / "a.pdf", [page])) == [("a > ACME, INC.", "Notice is 30 days, in writing.", 1)]
