@@ -1,8 +1,7 @@
 """Searches an index. Every read goes through a view, which sees one version of it from inside one scope."""
 
-from ragserve.retrieval.catalogue import Entry, Outlined
+from ragserve.retrieval.catalogue import Entry, Original, Outlined
 from ragserve.retrieval.knowledge_base import KnowledgeBase
-from ragserve.retrieval.originals import Original
 from ragserve.retrieval.view import Findings, IndexView
 
 __all__ = [

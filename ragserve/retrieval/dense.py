@@ -1,10 +1,12 @@
-"""Finds the passages nearest to each of a batch of vectors, visiting each partition once. One thread uses it."""
+"""Finds the passages nearest to each of a batch of vectors, visiting each partition once. Any thread may call it."""
 
-from collections import defaultdict
+import threading
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from sqlite3 import Connection
+from typing import Generic, TypeVar
 
 import faiss
 import numpy as np
@@ -12,13 +14,58 @@ import numpy as np
 from ragserve.index.clustering import read_centroids
 from ragserve.index.database import Ids, Vectors, as_json, new_version, read_vectors
 from ragserve.index.partitions import Partition, PartitionFiles, Partitioning, faiss_threads, in_memory, list_partitions
-from ragserve.retrieval.cache import PartitionCache
 
+Value = TypeVar("Value")
 Scores = dict[int, float]
 """Scores by passage id."""
 
 _RESCORED_EXTRA = 20  # 4-bit codes misorder near ties, so this many more are rescored than are wanted.
 _READ_AHEAD = 16
+
+
+class PartitionCache(Generic[Value]):
+    """The partitions most recently searched, under a byte limit. Keyed by version, so it serves none that is stale."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self.hits = 0
+        self.misses = 0
+        self.size_bytes = 0
+        self._limit_bytes = limit_bytes
+        self._entries: OrderedDict[str, tuple[Value, int]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def __contains__(self, version: str) -> bool:
+        return version in self._entries
+
+    def get(self, version: str, load: Callable[[], tuple[Value, int]]) -> Value:
+        """The cached value, or the one that `load` returns beside its size in bytes."""
+        with self._lock:
+            if version in self._entries:
+                self.hits += 1
+                self._entries.move_to_end(version)
+                return self._entries[version][0]
+            self.misses += 1
+        value, size_bytes = load()
+        with self._lock:
+            if size_bytes <= self._limit_bytes and version not in self._entries:
+                self._entries[version] = (value, size_bytes)
+                self.size_bytes += size_bytes
+                self._evict()
+        return value
+
+    def resize(self, limit_bytes: int) -> None:
+        with self._lock:
+            self._limit_bytes = limit_bytes
+            self._evict()
+
+    def keep_only(self, versions: Collection[str]) -> None:
+        with self._lock:
+            for version in [version for version in self._entries if version not in versions]:
+                self.size_bytes -= self._entries.pop(version)[1]
+
+    def _evict(self) -> None:
+        while self._entries and self.size_bytes > self._limit_bytes:
+            self.size_bytes -= self._entries.popitem(last=False)[1][1]
 
 
 @dataclass(frozen=True)

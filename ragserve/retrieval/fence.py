@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Sequence
+from pathlib import PurePosixPath
 from sqlite3 import Connection
 
 from ragserve.index.database import Ids, select_ids
+from ragserve.index.schema import shared_folders
 from ragserve.index.sources import Sources
 from ragserve.records import Scope
 
@@ -16,8 +18,14 @@ class Fence:
     """`passages` holds the ids of all the passages inside, ascending, or None for the whole index."""
 
     def __init__(self, db: Connection, sources: Sources, scope: Scope) -> None:
-        self._sources = sources
-        self._inside = _inside(sources, scope)
+        self.sources = sources
+        self._inside = inside, parameters = _inside(sources, scope)
+        query = f"SELECT {{}} FROM documents WHERE {inside}"
+        self.document_count, *ends = (
+            db.execute(query.format(what), parameters).fetchone()[0] for what in ("count(*)", "min(name)", "max(name)")
+        )
+        # Folders that hold every document tell none apart, so names are shown without them.
+        self.shared_folders = "".join(f"{name}/" for name in shared_folders(*(PurePosixPath(e or "") for e in ends)))
         self.passages = None if scope.is_everything else _passages(db, self._inside)
         self._last_narrowed: tuple[Condition, Ids] | None = None  # A server's own `where` comes with every question.
 
@@ -25,7 +33,7 @@ class Fence:
         """The published documents inside that the glob selects, among those ids if any are given."""
         conditions = [self._inside]
         if where:
-            conditions.append(self._sources.matching(where))
+            conditions.append(self.sources.matching(where))
         if ids:
             conditions.append(("uid IN (SELECT value FROM json_each(?))", (json.dumps(list(ids)),)))
         return _joined(" AND ", conditions)

@@ -10,9 +10,9 @@ import faiss
 from ragserve.index.database import get_meta
 from ragserve.index.folder import Index
 from ragserve.records import EVERYTHING, Query, Scope, Source
-from ragserve.retrieval.cache import PartitionCache
-from ragserve.retrieval.dense import DenseIndex
-from ragserve.retrieval.search import Search
+from ragserve.retrieval.dense import DenseIndex, PartitionCache
+from ragserve.retrieval.fence import Fence
+from ragserve.retrieval.search import Searcher
 from ragserve.retrieval.view import IndexView
 from ragserve.threads import Check, carry_on
 from ragserve.units import MIB
@@ -25,7 +25,7 @@ class KnowledgeBase:
         self.index = index
         self.cache: PartitionCache[faiss.Index] = PartitionCache(cache_bytes)
         self._dense: tuple[str, DenseIndex] | None = None
-        self._searches: dict[Scope, Search] = {}  # For that version, the most recently used last.
+        self._searches: dict[Scope, Searcher] = {}  # For that version, the most recently used last.
         self._preparing = threading.Lock()
 
     @contextmanager
@@ -38,7 +38,8 @@ class KnowledgeBase:
                 if self._dense is None or self._dense[0] != version:
                     self._dense = (version, DenseIndex(db, index.files, self.cache, index.layout))
                     self._searches.clear()
-                search = self._searches.pop(scope, None) or Search(db, self._dense[1], index.sources, scope)
+                search = self._searches.pop(scope, None)
+                search = search or Searcher(db, self._dense[1], Fence(db, index.sources, scope))
                 self._searches = dict([*self._searches.items(), (scope, search)][-_READY_SCOPES:])
             db.check = check  # Only now, since a check may wait.
             yield IndexView(db, search, cache(lambda: index.embedder(db)))

@@ -1,4 +1,7 @@
-"""Ranks passages for a batch of queries from one snapshot: by meaning, by keywords and by their documents' names."""
+"""Ranks passages for a batch of queries from one snapshot: by meaning, by keywords and by their documents' names.
+
+Each signal gives `Scores`, and `Searcher._rank` weighs them together.
+"""
 
 import heapq
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,9 +13,8 @@ from sqlite3 import Connection
 import numpy as np
 
 from ragserve.index.database import Ids, Vectors
-from ragserve.index.sources import Sources
 from ragserve.index.terms import content_terms, is_identifier, search_terms
-from ragserve.records import Query, Scope, Source
+from ragserve.records import Query, Source
 from ragserve.retrieval.catalogue import Catalogue
 from ragserve.retrieval.copies import DistinctSources
 from ragserve.retrieval.dense import DenseIndex, Scores, score_exactly
@@ -35,21 +37,19 @@ class Ranking:
     is_named: bool
 
 
-class Search:
-    """One version of the index inside one fence, ready to be searched. Whoever holds the snapshot owns it."""
+class Searcher:
+    """One version of the index inside one fence, made ready for many searches. Any thread may call it."""
 
-    def __init__(self, db: Connection, dense: DenseIndex, sources: Sources, scope: Scope) -> None:
-        fence = Fence(db, sources, scope)
-        self.keywords = KeywordIndex(db, fence)
-        self.catalogue = Catalogue(db, sources, fence)
-        self._fence, self._dense, self._nearest = fence, dense, dense.within(db, fence.passages)
+    def __init__(self, db: Connection, dense: DenseIndex, fence: Fence) -> None:
+        self.fence, self.keywords = fence, KeywordIndex(db, fence)
+        self._dense, self._nearest = dense, dense.within(db, fence.passages)
 
-    def run(self, db: Connection, queries: Sequence[Query], vectors: Mapping[str, Vectors]) -> list[Ranking]:
+    def run(self, catalogue: Catalogue, queries: Sequence[Query], vectors: Mapping[str, Vectors]) -> list[Ranking]:
         """`vectors` holds the embedding of the text of every query that is not by keyword alone."""
-        results: dict[Query, Ranking] = {}
+        db, results = catalogue.db, dict[Query, Ranking]()
         for place in dict.fromkeys((query.where, query.documents) for query in queries):
             group = [query for query in dict.fromkeys(queries) if (query.where, query.documents) == place]
-            allowed = self._fence.narrowed(db, *place)
+            allowed = self.fence.narrowed(db, *place)
             search = self._nearest if allowed is None else partial(self._dense.search_among, ids=allowed)
             texts = list(dict.fromkeys(query.text for query in group if query.mode != "keyword"))
             depth = max(query.top_k for query in group) + _DEPTH
@@ -60,19 +60,19 @@ class Search:
                 dense = (
                     {} if query.mode == "keyword" else dict(islice(nearest[query.text].items(), query.top_k + _DEPTH))
                 )
-                results[query] = self._rank(db, query, vectors.get(query.text), dense, allowed)
+                results[query] = self._rank(catalogue, query, vectors.get(query.text), dense, allowed)
         return [results[query] for query in queries]
 
     def _rank(
-        self, db: Connection, query: Query, vector: Vectors | None, dense: Scores, allowed: Ids | None
+        self, catalogue: Catalogue, query: Query, vector: Vectors | None, dense: Scores, allowed: Ids | None
     ) -> Ranking:
-        similarity = max(dense.values(), default=0.0)
+        db, similarity = catalogue.db, max(dense.values(), default=0.0)
         if query.mode == "dense":
-            return Ranking(self._as_sources(db, query, dense, {}), similarity, False)
+            return Ranking(_as_sources(catalogue, query, dense, {}), similarity, False)
         terms, depth = search_terms(query.text), query.top_k + _DEPTH
-        named, rarity = self._named_documents(db, terms)
+        named, rarity = self._named_documents(catalogue, terms)
         likeliest = heapq.nlargest(_NAMED_DOCUMENTS, named, key=named.__getitem__)
-        also = self.catalogue.opening_passages(db, likeliest, _NAMED_PASSAGES) if named else set()
+        also = catalogue.opening_passages(likeliest, _NAMED_PASSAGES) if named else set()
         also = also if allowed is None else also.intersection(allowed.tolist())
 
         matches = self.keywords.search(db, terms, depth, allowed, suggested={*dense, *also})
@@ -86,17 +86,17 @@ class Search:
             parts = (_DENSE_WEIGHT, _scaled(dense)), (1 - _DENSE_WEIGHT, keyword), (1.0, dict.fromkeys(identified, 1.0))
             scores = _weighted_sum(*parts)
         by_name: Scores = {}
-        for passage, document in self.catalogue.holders(db, {*scores, *also}, named) if named else ():
+        for passage, document in catalogue.holders({*scores, *also}, named) if named else ():
             by_name[passage] = max(by_name.get(passage, 0.0), named[document])
         scores = _weighted_sum((1.0, scores), (1.0 if query.mode == "keyword" else 1 / rarity, by_name))
-        return Ranking(self._as_sources(db, query, scores, named), similarity, bool(identified or by_name))
+        return Ranking(_as_sources(catalogue, query, scores, named), similarity, bool(identified or by_name))
 
-    def _named_documents(self, db: Connection, terms: Sequence[str]) -> tuple[Scores, float]:
+    def _named_documents(self, catalogue: Catalogue, terms: Sequence[str]) -> tuple[Scores, float]:
         """Scores for the documents whose names hold some of the terms, and the score of a name that held them all."""
-        if self.catalogue.documents < 2 or not self.catalogue.named(db, terms):
+        if catalogue.documents < 2 or not catalogue.named(terms):
             return {}, 1.0
-        rarities = {term: self.keywords.rarity(db, term) for term in terms}
-        return self.catalogue.name_scores(db, rarities), sum(rarities.values())
+        rarities = {term: self.keywords.rarity(catalogue.db, term) for term in terms}
+        return catalogue.name_scores(rarities), sum(rarities.values())
 
     def _identified(self, db: Connection, question: str, allowed: Ids | None) -> Iterator[int]:
         """The passages that hold a reference number of the question. Embeddings barely tell such numbers apart."""
@@ -105,14 +105,15 @@ class Search:
             if len(holders) <= _IDENTIFIER_HOLDERS:
                 yield from (passage for passage in holders if allowed is None or passage in allowed)
 
-    def _as_sources(self, db: Connection, query: Query, scores: Scores, named: Scores) -> list[Source]:
-        distinct = DistinctSources()
-        for passage in sorted(scores, key=lambda passage: (-scores[passage], passage)):
-            if source := self.catalogue.source_of(db, passage, query.where, query.documents, named):
-                distinct.add(replace(source, score=scores[passage]))
-            if len(distinct.sources) > query.top_k:  # Only now have the copies of the last result been seen.
-                break
-        return distinct.sources[: query.top_k]
+
+def _as_sources(catalogue: Catalogue, query: Query, scores: Scores, named: Scores) -> list[Source]:
+    distinct = DistinctSources()
+    for passage in sorted(scores, key=lambda passage: (-scores[passage], passage)):
+        if source := catalogue.source_of(passage, query.where, query.documents, named):
+            distinct.add(replace(source, score=scores[passage]))
+        if len(distinct.sources) > query.top_k:  # Only now have the copies of the last result been seen.
+            break
+    return distinct.sources[: query.top_k]
 
 
 def _scaled(scores: Scores, lowest: float | None = None) -> Scores:

@@ -10,11 +10,10 @@ from ragserve.index.binding import NamedEmbedder
 from ragserve.index.database import Snapshot, Vectors, get_meta
 from ragserve.index.embedder import in_steps
 from ragserve.index.terms import content_terms, phrase_term
-from ragserve.records import DocumentInfo, ExtentKind, Query, Source
-from ragserve.retrieval.catalogue import Entry, Outlined
+from ragserve.records import Query, Source
+from ragserve.retrieval.catalogue import Catalogue, Entry
 from ragserve.retrieval.dense import similarities
-from ragserve.retrieval.originals import Original
-from ragserve.retrieval.search import Ranking, Search
+from ragserve.retrieval.search import Ranking, Searcher
 from ragserve.words import FUNCTION_WORDS, fold, names, words
 
 _RELATED_NEARNESS = 0.2
@@ -24,7 +23,6 @@ _MOST_NAMES = 32
 _FEW_HOLDERS, _COMMON_SHARE = 3, 0.02
 _ORDINARY_ODDS = -1.85
 _MOST_NAMED = 2000
-_ANYWHERE = range(2**62)
 
 
 @dataclass(frozen=True)
@@ -40,14 +38,14 @@ class Findings:
     is_related: bool
 
 
-class IndexView:
+class IndexView(Catalogue):
     """`search_s` is the time that its searches have taken."""
 
-    def __init__(self, db: Snapshot, search: Search, embedder: Callable[[], NamedEmbedder]) -> None:
-        self.documents, self.passages = search.catalogue.documents, search.keywords.passages
-        self._db, self._catalogue, self._search, self.embedder = db, search.catalogue, search, embedder
+    def __init__(self, db: Snapshot, searcher: Searcher, embedder: Callable[[], NamedEmbedder]) -> None:
+        super().__init__(db, searcher.fence)
+        self.passages, self.embedder, self.search_s = searcher.keywords.passages, embedder, 0.0
+        self._searcher, self._keywords = searcher, searcher.keywords
         self._vectors: dict[str, Vectors] = {}
-        self.search_s = 0.0
 
     def find(self, queries: Sequence[Query]) -> list[Findings]:
         if not self.documents:
@@ -55,7 +53,7 @@ class IndexView:
         started = time.perf_counter()
         asked = [replace(query, text=clean_text(query.text)) for query in queries]
         self._embed(query.text for query in asked if query.mode != "keyword")
-        rankings = self._search.run(self._db, asked, self._vectors)
+        rankings = self._searcher.run(self, asked, self._vectors)
         self.search_s += time.perf_counter() - started
         return [self._judged(*each) for each in zip(queries, asked, rankings, strict=True)]
 
@@ -71,7 +69,7 @@ class IndexView:
 
     def rarity(self, word: str) -> float:
         """How much it says of a passage that it holds the word."""
-        return self._search.keywords.rarity(self._db, word)
+        return self._keywords.rarity(self.db, word)
 
     def names(self, text: str) -> list[str]:
         """The names, codes and years in `text`, in whatever case they are typed."""
@@ -90,7 +88,7 @@ class IndexView:
         embedder, common = self.embedder(), max(_FEW_HOLDERS, int(_COMMON_SHARE * self.passages))
 
         def holders(word: str) -> int:
-            return len(self._search.keywords.holders(self._db, word, common + 1))
+            return len(self._keywords.holders(self.db, word, common + 1))
 
         def is_name(word: str) -> bool:
             if not word.isalpha() or not word.isascii() or embedder.is_name(word):
@@ -109,57 +107,30 @@ class IndexView:
 
     def mentioning(self, text: str, where: str | None, limit: int) -> list[Source]:
         """The passages that hold these words side by side, or else whose titles do; if at most `limit` do."""
-        holders = self._search.keywords.holders(self._db, phrase_term(text), limit + 1)
+        holders = self._keywords.holders(self.db, phrase_term(text), limit + 1)
         if len(holders) > limit:
-            holders = self._search.keywords.holders(self._db, phrase_term(text), limit + 1, in_title=True)
-        found = (self._catalogue.source_of(self._db, passage, where, (), {}) for passage in holders)
+            holders = self._keywords.holders(self.db, phrase_term(text), limit + 1, in_title=True)
+        found = (self.source_of(passage, where, (), {}) for passage in holders)
         return list(filter(None, found)) if len(holders) <= limit else []
 
     def is_mentioned(self, text: str) -> bool:
-        return bool(self._search.keywords.holders(self._db, phrase_term(text), 1))
+        return bool(self._keywords.holders(self.db, phrase_term(text), 1))
 
     def about(self, text: str, where: str | None, *, openings: bool) -> list[Entry]:
         """The documents whose names hold these words side by side, or whose titles and openings do. None if many."""
         term = phrase_term(text)
         if openings:
-            holders = self._search.keywords.holders(self._db, term, _MOST_NAMED + 1)
-            rows = self._catalogue.opened_by(self._db, holders) if len(holders) <= _MOST_NAMED else []
+            holders = self._keywords.holders(self.db, term, _MOST_NAMED + 1)
+            rows = self.opened_by(holders) if len(holders) <= _MOST_NAMED else []
         else:
-            rows = self._catalogue.named(self._db, [term]).get(term, [])
-        return self._catalogue.entries(self._db, where, _MOST_NAMED, rows) if rows else []
-
-    def entries(self, where: str | None, limit: int) -> list[Entry]:
-        """The latest ingested first."""
-        return self._catalogue.entries(self._db, where, limit)
-
-    def listing(self) -> list[DocumentInfo]:
-        return self._catalogue.listing(self._db)
-
-    def original(self, name: str, *, shown_first: bool = False) -> Original | None:
-        """An upload may have the name under which a file of the drive is shown. `shown_first` prefers that file."""
-        return self._catalogue.original(self._db, name, shown_first=shown_first)
-
-    def count(self, where: str | None) -> int:
-        return self._catalogue.count(self._db, where) if where else self.documents
-
-    def outline(self, document: str, limit: int, page: int | None = None, within: range = _ANYWHERE) -> list[Outlined]:
-        return self._catalogue.outline(self._db, document, limit, page, within)
-
-    def extents(self, document: str, position: int) -> dict[ExtentKind, range]:
-        return self._catalogue.extents(self._db, document, position)
-
-    def with_line(self, document: str, opening: str, limit: int) -> list[Source]:
-        return self._catalogue.with_line(self._db, document, opening, limit)
-
-    def read(self, document: str, positions: Iterable[int]) -> list[Source]:
-        """Those of the positions that the document has, in order."""
-        return self._catalogue.read(self._db, document, positions)
+            rows = self.named([term]).get(term, [])
+        return self.entries(where, _MOST_NAMED, rows) if rows else []
 
     def warnings(self, question: str) -> list[str]:
         """What is wrong with the index as a whole, for this question."""
         language = self.embedder().language_warning(question)
         unfinished = "The index is not complete yet: documents are still being read for the first time"
-        is_unfinished = bool(get_meta(self._db, "unfinished_ingest"))
+        is_unfinished = bool(get_meta(self.db, "unfinished_ingest"))
         return [f"For this question {language}"] * bool(language) + [unfinished] * is_unfinished
 
     def respelt(self, text: str) -> tuple[str, dict[str, str]]:
@@ -172,13 +143,13 @@ class IndexView:
             folded = fold(word)
             if not folded or folded in FUNCTION_WORDS or self.embedder().knows(word):
                 continue
-            if better := self._search.keywords.respelt(self._db, folded):
+            if better := self._keywords.respelt(self.db, folded):
                 spellings[word] = better.capitalize() if word[0].isupper() else better
         return _SPELT_WORD.sub(lambda word: spellings.get(word[0], word[0]), text), spellings
 
     def _embed(self, texts: Iterable[str]) -> None:
         if new := [text for text in dict.fromkeys(texts) if text not in self._vectors]:
-            self._vectors |= zip(new, in_steps(self.embedder().model.embed_queries, new, self._db.check), strict=True)
+            self._vectors |= zip(new, in_steps(self.embedder().model.embed_queries, new, self.db.check), strict=True)
 
     def _judged(self, query: Query, asked: Query, ranking: Ranking) -> Findings:
         """A query is unrelated if no passage is near it in meaning, and most of its words are nowhere in the index."""
@@ -186,5 +157,5 @@ class IndexView:
         is_related = query.mode != "hybrid" or bool(query.where) or ranking.is_named or nearness >= _RELATED_NEARNESS
         if not is_related:
             terms = content_terms(asked.text)
-            is_related = sum(bool(self._search.keywords.holders(self._db, term, 1)) for term in terms) >= len(terms) / 2
+            is_related = sum(bool(self._keywords.holders(self.db, term, 1)) for term in terms) >= len(terms) / 2
         return Findings(query, ranking.sources, nearness, is_related)

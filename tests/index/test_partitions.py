@@ -8,7 +8,7 @@ from ragserve.index import database
 from ragserve.index.partitions import Partitioning, list_partitions
 from ragserve.records import Query
 from ragserve.retrieval import fence
-from ragserve.retrieval.cache import PartitionCache
+from ragserve.retrieval.dense import PartitionCache
 
 LAYOUT = Partitioning(target_size=32, probes=4)
 TOPICS = 16
