@@ -1,5 +1,6 @@
 """What holds for the tests of both tests/ and benchmarks/tests/."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -29,6 +30,12 @@ def pytest_collection_modifyitems(config, items):
     """Neighbours stay together, since they share their fixtures and their compiled kernels."""
     own, shares = map(int, config.getoption("share").split("/"))
     items[:] = [item for place, item in enumerate(items) if place // 8 % shares == own - 1]
+
+
+def pytest_collection_finish():
+    """Closing a pipeline collects garbage, which would otherwise walk every library that any test imports."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -5,13 +5,13 @@ import sys
 import pytest
 
 from ragserve.cli import run
-from tests.server.conftest import serving
-from tests.server.fakes import FakePipeline
+from tests.server.modelless import EchoPipeline, serving
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with serving(FakePipeline(index=tmp_path_factory.mktemp("url"), api_key="k", temperature=0.5)) as client:
+    pipeline = EchoPipeline(index=tmp_path_factory.mktemp("url"), api_key="k", temperature=0.5)
+    with pipeline, serving(pipeline) as client:
         client.call("PUT", "/documents/a.txt", "Some text", {"Authorization": "Bearer k"})
         yield client
 
@@ -34,7 +34,7 @@ def test_search_takes_the_key_from_the_environment_and_any_of_the_servers_addres
     ("arguments", "words"),
     [
         (["q"], "wants its key"),
-        (["oversize", "--api-key", "k"], "longer than max_context"),
+        pytest.param(["一" * 70_000, "--api-key", "k"], "max_context", id="oversize"),
         (["q", "--docs", "."], "not allowed with"),
     ],
 )

@@ -16,7 +16,7 @@ from harness.client import events_in
 from ragserve.cli import run
 from ragserve.config import Settings
 from ragserve.pipeline.profile_file import read_profile
-from tests.server.conftest import serving
+from tests.server.modelless import serving
 
 QUESTION, LEAVE = "How long is parental leave?", "/srv/released/handbook/leave.md"
 ERRORS = "UsageError BudgetError ModelError DeviceError KnowledgeBaseError GeneratorError CancelledError"

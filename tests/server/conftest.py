@@ -1,12 +1,10 @@
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import pytest
 
 import ragserve
-from harness.client import Client
 from harness.servers import MODEL
-from ragserve.server.lifecycle import Server, listen
-from tests.server.fakes import FakePipeline
+from tests.server.modelless import EchoPipeline, serving
 from tests.server.office import write_office
 
 HANDBOOK = {
@@ -16,25 +14,16 @@ HANDBOOK = {
 }
 
 
-@contextmanager
-def serving(pipeline):
-    with Server(pipeline, listen(pipeline.settings)) as server:
-        pipeline.load()
-        server.open()
-        yield Client(server.url, pipeline)
-
-
 @pytest.fixture
 def start(tmp_path):
-    """Starts a server over a fake pipeline with these settings."""
+    """Starts a server over an `EchoPipeline` with these settings."""
     with ExitStack() as stack:
+        started = []
 
         def start(**settings):
-            pipeline = FakePipeline(index=tmp_path / "index", **settings)
-            client = stack.enter_context(serving(pipeline))
-            stack.callback(pipeline.generating.set)
-            stack.callback(pipeline.ingesting.set)
-            return client
+            index = tmp_path / "index" if not started else tmp_path / f"index-{len(started)}"
+            started.append(stack.enter_context(EchoPipeline(index=index, **settings)))
+            return stack.enter_context(serving(started[-1]))
 
         yield start
 

@@ -9,10 +9,17 @@ from queue import SimpleQueue
 import pytest
 
 from harness.client import PATIENCE_S, Client, events_in, finish, until
+from ragserve import RagPipeline
 from ragserve.errors import UsageError
 from ragserve.server.http import limits
 from ragserve.server.lifecycle import serve
-from tests.server.fakes import FakePipeline
+from tests.server.modelless import EchoPipeline
+
+
+@pytest.fixture
+def pipeline(tmp_path):
+    with EchoPipeline(index=tmp_path / "index") as pipeline:
+        yield pipeline
 
 
 def serve_during(pipeline, scenario):
@@ -21,12 +28,12 @@ def serve_during(pipeline, scenario):
     with ThreadPoolExecutor(1) as pool:
         run = pool.submit(lambda: scenario(Client(urls.get(timeout=PATIENCE_S))))
         serve(pipeline, load=pipeline.load, on_ready=urls.put)
-    pipeline.generating.set()
+    pipeline.parrot.speaking.set()
     return run.result()
 
 
 def hold_an_answer_then_signal(client, pipeline, number):
-    pipeline.generating.clear()
+    pipeline.parrot.speaking.clear()
     try:
         connection = client.send("POST", "/query", {"question": "a b", "stream": True})
         assert select.select([connection.sock], [], [], PATIENCE_S)[0], "the stream never began"
@@ -36,15 +43,14 @@ def hold_an_answer_then_signal(client, pipeline, number):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_refuses_new_work_finishes_the_rest_and_returns(number):
-    pipeline = FakePipeline()
+def test_a_signal_refuses_new_work_finishes_the_rest_and_returns(pipeline, number):
     before = signal.getsignal(signal.SIGTERM)
 
     def scenario(client):
         held = hold_an_answer_then_signal(client, pipeline, number)
         until(lambda: client.get("/health").status == 503)
         refused = client.post("/query", {"question": "q"})
-        pipeline.generating.set()
+        pipeline.parrot.speaking.set()
         return refused, finish(held)
 
     refused, finished = serve_during(pipeline, scenario)
@@ -54,8 +60,7 @@ def test_a_signal_refuses_new_work_finishes_the_rest_and_returns(number):
 
 
 @pytest.mark.parametrize("cause", ["deadline", "second signal"])
-def test_a_drain_that_is_cut_short_tells_its_clients(monkeypatch, cause):
-    pipeline = FakePipeline()
+def test_a_drain_that_is_cut_short_tells_its_clients(pipeline, monkeypatch, cause):
     monkeypatch.setattr(limits, "DRAIN_S", 0.05 if cause == "deadline" else 2 * PATIENCE_S)
 
     def scenario(client):
@@ -75,7 +80,7 @@ def test_the_port_answers_503_while_the_pipeline_loads():
         port = probe.getsockname()[1]
     seen = []
     serve(
-        FakePipeline(port=port),
+        RagPipeline(port=port),
         load=lambda: seen.append(Client(f"http://127.0.0.1:{port}").get("/health")),
         on_ready=lambda url: signal.raise_signal(signal.SIGTERM),
     )
@@ -84,6 +89,6 @@ def test_the_port_answers_503_while_the_pipeline_loads():
 
 def test_a_port_in_use_is_reported_before_anything_loads():
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        pipeline = FakePipeline(port=taken.getsockname()[1])
+        pipeline = RagPipeline(port=taken.getsockname()[1])
         with pytest.raises(UsageError, match="already in use"):
             serve(pipeline, load=pytest.fail, on_ready=pytest.fail)

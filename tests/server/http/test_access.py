@@ -4,10 +4,11 @@ import socket
 import pytest
 
 from harness.client import Client
+from ragserve import RagPipeline
+from ragserve.config import Settings
 from ragserve.errors import UsageError
 from ragserve.server.lifecycle import Server, listen
 from ragserve.server.routes import page
-from tests.server.fakes import FakePipeline
 
 KEY = "a-test-key"
 WITH_KEY = {"Authorization": f"Bearer {KEY}"}
@@ -77,9 +78,9 @@ def test_an_allowed_name_works_behind_a_proxy_and_from_its_own_page(start):
 def test_listening_beyond_loopback_needs_a_key_or_an_explicit_choice(monkeypatch):
     monkeypatch.setattr(socket, "create_server", lambda address, family: address)
     with pytest.raises(UsageError, match=r"api_key.*allow_no_key"):
-        listen(FakePipeline(host="0.0.0.0").settings)
+        listen(Settings.load(host="0.0.0.0"))
     for choice in ({"api_key": KEY}, {"allow_no_key": True}):
-        assert listen(FakePipeline(host="0.0.0.0", **choice).settings) == ("0.0.0.0", 0)
+        assert listen(Settings.load(host="0.0.0.0", port=0, **choice)) == ("0.0.0.0", 0)
 
 
 def test_beyond_loopback_any_address_and_the_machines_name_are_accepted():
@@ -89,6 +90,6 @@ def test_beyond_loopback_any_address_and_the_machines_name_are_accepted():
 
     listener = Everywhere()
     listener.bind(("127.0.0.1", 0))
-    with Server(FakePipeline(), listener) as server:
+    with Server(RagPipeline(), listener) as server:
         hosts = ("192.0.2.1:8000", socket.gethostname(), "rag.example")
         assert [Client(server.url).get("/", {"Host": host}).status for host in hosts] == [200, 200, 403]

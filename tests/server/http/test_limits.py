@@ -73,13 +73,13 @@ def test_unknown_routes_and_methods_get_errors_in_the_usual_shape(fake):
 
 def test_a_full_server_says_when_to_retry_and_can_still_be_watched(start):
     client = start(max_requests=2)
-    client.pipeline.generating.clear()
+    client.parrot.speaking.clear()
     held = [client.send("POST", "/query", {"question": "a b"}) for _ in range(2)]
     until(lambda: len(client.pipeline.calls) == 2)
     refused = client.post("/query", {"question": "c"})
     assert (refused.status, refused.headers["Retry-After"]) == (429, "5")
     assert (client.get("/health").status, client.get("/status").json["in_flight"]) == (200, 2)
-    client.pipeline.generating.set()
+    client.parrot.speaking.set()
     assert [finish(connection).status for connection in held] == [200, 200]
     assert client.post("/query", {"question": "c"}).status == 200
 
@@ -93,24 +93,24 @@ def test_a_sender_that_stalls_loses_its_place(fake, monkeypatch):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_reader_that_stalls_holds_up_no_work_and_is_dropped(fake, monkeypatch, stream):
     monkeypatch.setattr(limits, "STALL_S", 0.2)
-    fake.pipeline.texts["more-than-a-socket-buffers.txt"] = "x" * 20_000_000
+    fake.pipeline.texts["more-than-a-socket-buffers.txt"] = "x" * 20_000_000 + "\nkept"
     connection = fake.send("POST", "/query", {"question": "a b c", "stream": stream})
     connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     until(lambda: fake.metric("http_requests_total", route="/query", status="499"))
-    assert fake.pipeline.calls[0].future.result().text == "a b c"
+    assert fake.parrot.futures[0].result().text == "a b c"
     assert fake.get("/status").json["in_flight"] == 0
     connection.close()
 
 
 def test_large_bodies_are_refused_before_they_add_up_and_a_small_one_is_still_answered(fake):
-    fake.pipeline.generating.clear()
+    fake.parrot.speaking.clear()
     body = {"question": "a b", "history": [{"role": "user", "content": "x" * 99_000 + "😀"}] * 10}
     large = [fake.send("POST", "/query", body) for _ in range(20)]
     until(lambda: len(fake.pipeline.calls) + fake.metric("http_requests_total", route="/query", status="429") == 20)
     taken = len(fake.pipeline.calls)
     assert taken * 4_000_000 < fake.pipeline.memory.taken["requests"] <= fake.pipeline.memory.shares["requests"]
     assert 0 < taken < 20 and fake.post("/search", {"question": "a"}).status == 200
-    fake.pipeline.generating.set()
+    fake.parrot.speaking.set()
     assert sorted(finish(connection).status for connection in large) == [200] * taken + [429] * (20 - taken)
     until(lambda: not fake.pipeline.memory.taken["requests"])
 
@@ -122,7 +122,7 @@ def test_a_body_that_would_swell_past_any_lease_is_refused_unparsed(fake):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_an_answer_that_waits_for_a_slow_reader_is_counted(fake, stream):
-    fake.pipeline.texts["more-than-a-socket-buffers.txt"] = "x" * 12_000_000
+    fake.pipeline.texts["more-than-a-socket-buffers.txt"] = "x" * 12_000_000 + "\nkept"
     connection = fake.send("POST", "/query", {"question": "a b c", "stream": stream})
     until(lambda: fake.pipeline.memory.taken["requests"] > 12_000_000)
     connection.close()

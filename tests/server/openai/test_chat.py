@@ -34,7 +34,7 @@ def test_every_model_is_listed_and_the_generators_own_name_does_not_retrieve(fak
 
 
 def test_a_remote_generator_is_listed_under_the_name_that_its_server_gives(fake):
-    fake.pipeline.model = "served"
+    fake.pipeline.parts.running.model = "served"
     assert [model.id for model in connect(fake).models.list()] == ["ragserve", "served", "ragserve-sources"]
 
 
@@ -46,7 +46,7 @@ def test_parts_roles_and_sampling_reach_the_pipeline(fake):
     assert (call.question, call.history) == ("one two\nthree four", [Message("system", "Be brief.")])
     assert (call.settings.seed, call.settings.stop, call.settings.top_p) == (3, ("x",), 0.5)
     assert reply.choices[0].finish_reason == "length"
-    assert (reply.usage.completion_tokens, reply.usage.total_tokens) == (2, 22)
+    assert (reply.usage.completion_tokens, reply.usage.total_tokens) == (2, 2 + reply.usage.prompt_tokens)
 
 
 @pytest.mark.parametrize(
@@ -150,16 +150,16 @@ def test_each_refusal_raises_the_clients_own_error(start):
     with pytest.raises(openai.NotFoundError, match="use ragserve or acme/tiny") as refusal:
         create(model="gpt-4o", messages=[user("hi")])
     assert refusal.value.code == "model_not_found"
-    client.pipeline.generating.clear()
+    client.parrot.speaking.clear()
     with create(model="ragserve", messages=[user("a b")], stream=True), pytest.raises(openai.RateLimitError):
         create(model="ragserve", messages=[user("hi")])
     until(client.pipeline.calls[0].future.cancelled)
 
 
 def test_a_failure_in_mid_stream_raises_in_the_client(fake):
-    fake.pipeline.generating.clear()
+    fake.parrot.speaking.clear()
     stream = chat(fake, user("a b"), stream=True)
-    fake.pipeline.fail("the weights are gone")
+    fake.parrot.fail("the weights are gone")
     with pytest.raises(openai.APIError, match="the weights are gone"):
         list(stream)
 

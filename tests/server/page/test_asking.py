@@ -45,7 +45,7 @@ def test_the_keyboard_alone_asks_opens_a_source_and_stops(page, fake):
     for key in ("Shift+Tab", "Shift+Tab", "Enter"):
         page.keyboard.press(key)
     assert page.locator("details[open] mark").text_content() == "kept"
-    fake.pipeline.generating.clear()
+    fake.parrot.speaking.clear()
     ask(page, "first second", wait=False)
     expect(page.locator(".answer").last).to_have_text("first")
     page.keyboard.press("Escape")
@@ -143,7 +143,7 @@ def test_a_long_answer_stays_in_view_above_its_many_sources(page, start):
 
 
 def test_a_double_click_on_ask_or_stop_is_one_action(page, fake):
-    fake.pipeline.generating.clear()
+    fake.parrot.speaking.clear()
     page.goto(fake.url)
     page.get_by_label("Question", exact=True).fill("first second")
     button(page, "Ask").dblclick(delay=50)
@@ -159,10 +159,10 @@ def test_a_double_click_on_ask_or_stop_is_one_action(page, fake):
 
 def test_a_failed_question_can_be_tried_again_and_is_no_part_of_the_history(page, fake):
     page.goto(fake.url)
-    fake.pipeline.fail("/srv/models/weights is gone")
+    fake.parrot.fail("/srv/models/weights is gone")
     ask(page, "lost question")
     expect(page.locator("article .problem")).to_contain_text("The server could not answer.")
-    fake.pipeline.failure = None
+    fake.parrot.error = None
     ask(page, "next question")
     button(page, "Retry").click()
     expect(page.locator(".answer")).to_have_text(["lost question", "next question"])
@@ -173,18 +173,18 @@ def test_a_failed_question_can_be_tried_again_and_is_no_part_of_the_history(page
 def test_an_answer_that_is_cut_off_says_so_also_to_the_model_and_can_be_tried_again(page, start, cause):
     client = start(max_tokens=1 if cause == "length" else 9)
     if cause != "length":
-        client.pipeline.generating.clear()
+        client.parrot.speaking.clear()
     page.goto(client.url)
     expect(page.locator("#state")).to_have_text("Ready")
     ask(page, "first second", wait=False)
     expect(page.locator(".answer")).to_have_text("first")
     if cause == "fault":
-        client.pipeline.fail("it broke")
+        client.parrot.fail("it broke")
     elif cause == "reload":
         page.reload()
     expect(page.locator(".notes p")).to_be_visible()
-    client.pipeline.failure = None
-    client.pipeline.generating.set()
+    client.parrot.error = None
+    client.parrot.speaking.set()
     ask(page, "why")
     assert history(client.pipeline.calls[1]) == ["first second", "first [This answer was cut off.]"]
     button(page, "Retry").click()

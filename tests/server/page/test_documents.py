@@ -30,7 +30,7 @@ def test_300_files_have_one_count_cancel_a_summary_and_a_warning_before_leaving(
     button(page, "Cancel").click()
     expect(page.locator("#notices p")).to_have_text("300 files: 10 added, 1 not added, 289 not sent.")
     expect(page.locator("#notices")).to_contain_text("3.txt It holds binary data.")
-    assert len(fake.pipeline.texts) == 10
+    assert len(uploads(fake)) == 10
     hold_upload(page, "14.txt")
     button(page, "Send the rest").click()
     expect(page.locator("#progress")).to_contain_text("3 of 289")

@@ -22,7 +22,7 @@ def test_the_engines_figures_are_behind_status_with_the_gpu_rows(page, fake):
 
 
 def test_a_failed_server_has_a_banner_and_its_cause_is_behind_status(page, fake):
-    fake.pipeline.fail("cannot read /srv/my models/weights.gguf: it is gone")
+    fake.parrot.fail("cannot read /srv/my models/weights.gguf: it is gone")
     page.goto(fake.url)
     expect(page.locator("#banner")).to_contain_text("can give no more answers")
     expect(page.locator("#state")).to_have_text("Failed")

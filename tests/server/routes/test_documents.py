@@ -88,12 +88,12 @@ def test_an_upload_is_listed_replaced_and_removed_by_its_name(client, name):
 
 
 @pytest.mark.parametrize("method", ["PUT", "DELETE"])
-def test_a_name_cannot_leave_the_upload_folder(fake, tmp_path, method):
+def test_a_name_cannot_leave_the_upload_folder(client, tmp_path, method):
     bad = ["..", "../a.txt", "..%2Fa.txt", "b/../../a.txt", "%2Fa.txt", "b//a.txt", "b/", "b%5Ca.txt", "b/.a.txt"]
     for name in [*bad, "a%00.txt", "a" * 256, "a/" * 300 + "a"]:
-        reply = fake.call(method, f"/documents/{name}", "text")
+        reply = client.call(method, f"/documents/{name}", "text")
         assert (reply.status, reply.json["error"]["param"]) == (400, "name")
-    assert (list(tmp_path.rglob("*")), fake.pipeline.ingests) == ([], 0)
+    assert (list(tmp_path.rglob("*.txt")), stored(client)) == ([], {})
 
 
 def test_a_file_and_a_folder_cannot_share_a_name(client):
@@ -228,7 +228,8 @@ def test_a_file_that_the_index_does_not_hold_can_still_be_removed(client):
     assert (client.call("DELETE", "/documents/orphan.txt").status, stored(client)) == (200, {})
 
 
-def test_an_upload_that_cannot_be_written_says_so(fake):
+def test_an_upload_that_cannot_be_written_says_so(fake, tmp_path):
+    fake.pipeline.settings.index.rename(tmp_path / "moved")
     fake.pipeline.settings.index.write_text("a file where the folder should be")
     reply = fake.call("PUT", "/documents/a.txt", "text")
     assert reply.status == 507

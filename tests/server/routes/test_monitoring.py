@@ -1,18 +1,16 @@
 import re
 from dataclasses import asdict, replace
-from functools import partial
 
 import pytest
 
 from harness.client import events_in, finish, until
-from tests.server import fakes
-from tests.server.fakes import PLAN
+from tests.server.modelless import COUNTERS, PLAN
 
 
 def test_status_shows_the_plan_and_the_backlog(fake):
-    fake.pipeline.generating.clear()
+    fake.parrot.speaking.clear()
     connection = fake.send("POST", "/query", {"question": "a b"})
-    until(lambda: fake.pipeline.calls)
+    until(lambda: fake.parrot.calls)
     status = fake.get("/status").json
     assert (status["plan"], status["backlog"]["generating"]) == (asdict(PLAN), 1)
     assert fake.metric("queue_depth", stage="generating") == fake.metric("requests_in_flight") == 1
@@ -20,23 +18,30 @@ def test_status_shows_the_plan_and_the_backlog(fake):
 
 
 def test_metrics_report_answers_counters_and_memory(fake):
-    fake.post("/query", {"question": "a b c"})
+    fake.call("PUT", "/documents/a.txt", "Some text")
+    timings = fake.post("/query", {"question": "a b c"}).json["timings"]
     assert fake.metric("answers_total", outcome="answered") == 1
     assert fake.metric("tokens_total", kind="completion") == 3
     stages = [fake.metric("stage_seconds_sum", stage=stage) for stage in ("wait", "retrieve", "compress", "generate")]
-    assert stages == pytest.approx([0.1, 0.2, 0.3, 0.4])
-    assert (fake.metric("first_token_seconds_sum"), fake.metric("context_kept_ratio_sum")) == (0.7, 0.25)
+    assert stages[:3] == pytest.approx([timings[f"{stage}_s"] for stage in ("wait", "retrieve", "compress")])
+    assert sum(stages) == pytest.approx(timings["total_s"])
+    assert (fake.metric("first_token_seconds_sum"), fake.metric("context_kept_ratio_sum")) == (
+        timings["first_token_s"],
+        0.5,
+    )
     assert fake.metric("pass_tokens_total") / fake.metric("passes_total") == 10
-    assert (fake.metric("prefetch_stall_seconds_total"), fake.metric("partition_hits_total")) == (0.5, 3)
+    assert fake.metric("prefetch_stall_seconds_total") == 0.5
+    fake.post("/search", {"question": "text"}), fake.post("/search", {"question": "text"})
+    assert fake.metric("partition_hits_total") == 1
     assert fake.metric("memory_bytes", tier="gpu") == sum(PLAN.gpu_bytes.values())
     assert fake.metric("layers", tier="disk") == PLAN.layers["disk"]
 
 
-def test_metrics_give_joules_an_answer_only_where_the_card_reports_its_energy(fake, monkeypatch):
+def test_metrics_give_joules_an_answer_only_where_the_card_reports_its_energy(fake):
     for _ in range(2):
         fake.post("/query", {"question": "a b c"})
     assert "joules" not in fake.get("/metrics").text
-    monkeypatch.setattr(fakes, "Counters", partial(fakes.Counters, gpu_energy_j=90.0))
+    fake.parrot.counters = replace(COUNTERS, gpu_energy_j=90.0)
     assert (fake.metric("gpu_energy_joules_total"), fake.metric("gpu_joules_per_answer")) == (90, 45)
 
 
@@ -48,11 +53,11 @@ def test_a_clients_own_words_never_become_labels(fake):
 
 
 def test_a_dead_worker_fails_pending_requests_later_ones_and_health(fake):
-    fake.pipeline.generating.clear()
+    fake.parrot.speaking.clear()
     whole, streamed = (fake.send("POST", "/query", {"question": "a b", "stream": on}) for on in (False, True))
     stream = streamed.getresponse()
-    until(lambda: len(fake.pipeline.calls) == 2)
-    fake.pipeline.fail("weights.safetensors is gone")
+    until(lambda: len(fake.parrot.calls) == 2)
+    fake.parrot.fail("weights.safetensors is gone")
     for reply in (finish(whole), fake.post("/query", {"question": "q"})):
         assert (reply.status, reply.error) == (503, "weights.safetensors is gone")
     name, data = events_in(stream.read().decode())[-1]

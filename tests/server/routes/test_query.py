@@ -46,35 +46,38 @@ def test_settings_left_out_or_null_keep_the_servers_values(start):
 def test_search_returns_passages_and_generates_nothing(fake):
     for name in "abc":
         fake.call("PUT", f"/documents/{name}.txt", name)
-    assert [source["text"] for source in fake.post("/search", {"question": "q", "top_k": 2}).json] == ["a", "b"]
+    assert [source["text"] for source in fake.post("/search", {"question": "a b", "top_k": 2}).json] in (
+        ["a", "b"],
+        ["b", "a"],
+    )
     assert fake.pipeline.calls == []
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_question_that_the_pipeline_refuses_gets_400(fake, stream):
-    reply = fake.post("/query", {"question": "oversize", "stream": stream})
-    assert (reply.status, reply.error) == (400, "the question is longer than max_context")
+    reply = fake.post("/query", {"question": "一" * 70_000, "stream": stream})
+    assert reply.status == 400 and "the question is longer than" in reply.error
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_cancels_its_own_work_only(fake, stream):
-    fake.pipeline.generating.clear()
+    fake.parrot.speaking.clear()
     leaving = fake.send("POST", "/query", {"question": "a b", "stream": stream})
     until(lambda: fake.pipeline.calls)
     staying = fake.send("POST", "/query", {"question": "c d"})
     leaving.close()
     until(fake.pipeline.calls[0].future.cancelled)
-    fake.pipeline.generating.set()
+    fake.parrot.speaking.set()
     assert finish(staying).json["text"] == "c d"
     assert fake.metric("answers_total", outcome="cancelled") == fake.metric("http_requests_total", status="499") == 1
 
 
 def test_a_quiet_stream_sends_heartbeats(fake, monkeypatch):
     monkeypatch.setattr(answers, "HEARTBEAT_S", 0.01)
-    fake.pipeline.generating.clear()
+    fake.parrot.speaking.clear()
     response = fake.send("POST", "/query", {"question": "a b", "stream": True}).getresponse()
     assert any(line.startswith(b":") for line in response)
-    fake.pipeline.generating.set()
+    fake.parrot.speaking.set()
     assert events_in(response.read().decode().lstrip())[-1][1]["text"] == "a b"
 
 
