@@ -223,7 +223,7 @@ class Trial:
 
 
 def weigh_common_words(view):
-    index, db = view._search.keywords, view._db
+    index, db = view._keywords, view.db
     for word in SHARED:  # In so small an index, the estimate of a common word's passages is exact.
         assert getattr(index._look_up(db, word), "passages", 0) == len(index.holders(db, word, 1000)), word
     return [index.search(db, [word], 50) for word in SHARED]

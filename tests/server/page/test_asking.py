@@ -166,7 +166,7 @@ def test_a_failed_question_can_be_tried_again_and_is_no_part_of_the_history(page
     ask(page, "next question")
     button(page, "Retry").click()
     expect(page.locator(".answer")).to_have_text(["lost question", "next question"])
-    assert [history(call) for call in fake.pipeline.calls] == [[], []]
+    assert [history(call) for call in fake.pipeline.calls] == [[], [], []]
 
 
 @pytest.mark.parametrize("cause", ["length", "fault", "reload"])

@@ -20,7 +20,7 @@ def hold_upload(page, name):
 def test_300_files_have_one_count_cancel_a_summary_and_a_warning_before_leaving(page, fake):
     page.goto(fake.url)
     hold_upload(page, "12.txt")
-    pick(page, {f"{number}.txt": "\0" if number == 3 else "text" for number in range(1, 301)})
+    pick(page, {f"{number}.txt": " " if number == 3 else "text" for number in range(1, 301)})
     expect(page.locator("#progress")).to_contain_text("12 of 300")
     expect(page.locator("#notices > li")).to_have_count(0)
     with page.expect_event("dialog") as warning:
@@ -29,7 +29,7 @@ def test_300_files_have_one_count_cancel_a_summary_and_a_warning_before_leaving(
     warning.value.dismiss()
     button(page, "Cancel").click()
     expect(page.locator("#notices p")).to_have_text("300 files: 10 added, 1 not added, 289 not sent.")
-    expect(page.locator("#notices")).to_contain_text("3.txt It holds binary data.")
+    expect(page.locator("#notices")).to_contain_text("3.txt It holds no text.")
     assert len(uploads(fake)) == 10
     hold_upload(page, "14.txt")
     button(page, "Send the rest").click()

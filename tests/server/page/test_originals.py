@@ -21,7 +21,7 @@ def wait_for_viewer(tab):
 @pytest.mark.parametrize("key", [None, "k"])
 def test_a_source_opens_its_pdf_at_its_page(page, serve, tmp_path, key):
     pdf(tmp_path / "a.pdf", [pdf_text("Nothing of note here."), pdf_text("The walrus eats clams.")])
-    client = serve({"a.pdf": (tmp_path / "a.pdf").read_bytes()}, api_key=key)
+    client = serve({"a.pdf": (tmp_path / "a.pdf").read_bytes()}, api_key=key, top_k=1)
     page.goto(client.url)
     if key:
         give_key(page, key)
