@@ -129,25 +129,6 @@ class Catalogue:
                     WHERE passage IN (SELECT value FROM json_each(?)) AND +position = 0 AND {inside}"""
         return [row[0] for row in self.db.execute(query, (as_json(passages), *parameters))]
 
-    def name_scores(self, rarities: Mapping[str, float]) -> dict[int, float]:
-        """By row number, the rarity of the terms that a document's name holds, as far as they single it out."""
-        scores: dict[int, float] = {}
-        for term, rows in self.named(list(rarities)).items():
-            if len(rows) < self.documents:
-                weight = rarities[term] * math.log(self.documents / len(rows), self.documents)
-                scores |= {row: scores.get(row, 0.0) + weight for row in rows}
-        return scores
-
-    def holders(self, passages: Collection[int], among: Collection[int]) -> list[tuple[int, int]]:
-        """Each of `passages` with each document `among` these that holds it."""
-        query = """SELECT passage, document FROM occurrences WHERE passage IN (SELECT value FROM json_each(?))
-                   AND +document IN (SELECT value FROM json_each(?))"""
-        return self.db.execute(query, (as_json(passages), as_json(among))).fetchall()
-
-    def opening_passages(self, documents: Iterable[int], count: int) -> set[int]:
-        query = "SELECT passage FROM occurrences WHERE document IN (SELECT value FROM json_each(?)) AND position < ?"
-        return {row[0] for row in self.db.execute(query, (as_json(documents), count))}
-
     def outline(self, document: str, limit: int, page: int | None = None, within: range = _ANYWHERE) -> list[Outlined]:
         """The passages at these positions, on one page if that is given. Of more than `limit`, every so many."""
         inside, parameters = self._fence.documents()

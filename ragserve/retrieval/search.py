@@ -4,7 +4,8 @@ Each signal gives `Scores`, and `Searcher._rank` weighs them together.
 """
 
 import heapq
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -12,7 +13,7 @@ from sqlite3 import Connection
 
 import numpy as np
 
-from ragserve.index.database import Ids, Vectors
+from ragserve.index.database import Ids, Vectors, as_json
 from ragserve.index.terms import content_terms, is_identifier, search_terms
 from ragserve.records import Query, Source
 from ragserve.retrieval.catalogue import Catalogue
@@ -72,7 +73,7 @@ class Searcher:
         terms, depth = search_terms(query.text), query.top_k + _DEPTH
         named, rarity = self._named_documents(catalogue, terms)
         likeliest = heapq.nlargest(_NAMED_DOCUMENTS, named, key=named.__getitem__)
-        also = catalogue.opening_passages(likeliest, _NAMED_PASSAGES) if named else set()
+        also = _opening_passages(db, likeliest, _NAMED_PASSAGES) if named else set()
         also = also if allowed is None else also.intersection(allowed.tolist())
 
         matches = self.keywords.search(db, terms, depth, allowed, suggested={*dense, *also})
@@ -86,7 +87,7 @@ class Searcher:
             parts = (_DENSE_WEIGHT, _scaled(dense)), (1 - _DENSE_WEIGHT, keyword), (1.0, dict.fromkeys(identified, 1.0))
             scores = _weighted_sum(*parts)
         by_name: Scores = {}
-        for passage, document in catalogue.holders({*scores, *also}, named) if named else ():
+        for passage, document in _holders(db, {*scores, *also}, named) if named else ():
             by_name[passage] = max(by_name.get(passage, 0.0), named[document])
         scores = _weighted_sum((1.0, scores), (1.0 if query.mode == "keyword" else 1 / rarity, by_name))
         return Ranking(_as_sources(catalogue, query, scores, named), similarity, bool(identified or by_name))
@@ -96,7 +97,7 @@ class Searcher:
         if catalogue.documents < 2 or not catalogue.named(terms):
             return {}, 1.0
         rarities = {term: self.keywords.rarity(catalogue.db, term) for term in terms}
-        return catalogue.name_scores(rarities), sum(rarities.values())
+        return _name_scores(catalogue, rarities), sum(rarities.values())
 
     def _identified(self, db: Connection, question: str, allowed: Ids | None) -> Iterator[int]:
         """The passages that hold a reference number of the question. Embeddings barely tell such numbers apart."""
@@ -104,6 +105,28 @@ class Searcher:
             holders = self.keywords.holders(db, term, _IDENTIFIER_HOLDERS + 1)
             if len(holders) <= _IDENTIFIER_HOLDERS:
                 yield from (passage for passage in holders if allowed is None or passage in allowed)
+
+
+def _name_scores(catalogue: Catalogue, rarities: Mapping[str, float]) -> dict[int, float]:
+    """By row number, the rarity of the terms that a document's name holds, as far as they single it out."""
+    scores: dict[int, float] = {}
+    for term, rows in catalogue.named(list(rarities)).items():
+        if len(rows) < catalogue.documents:
+            weight = rarities[term] * math.log(catalogue.documents / len(rows), catalogue.documents)
+            scores |= {row: scores.get(row, 0.0) + weight for row in rows}
+    return scores
+
+
+def _holders(db: Connection, passages: Collection[int], among: Collection[int]) -> list[tuple[int, int]]:
+    """Each of `passages` with each document `among` these that holds it."""
+    query = """SELECT passage, document FROM occurrences WHERE passage IN (SELECT value FROM json_each(?))
+               AND +document IN (SELECT value FROM json_each(?))"""
+    return db.execute(query, (as_json(passages), as_json(among))).fetchall()
+
+
+def _opening_passages(db: Connection, documents: Iterable[int], count: int) -> set[int]:
+    query = "SELECT passage FROM occurrences WHERE document IN (SELECT value FROM json_each(?)) AND position < ?"
+    return {row[0] for row in db.execute(query, (as_json(documents), count))}
 
 
 def _as_sources(catalogue: Catalogue, query: Query, scores: Scores, named: Scores) -> list[Source]:

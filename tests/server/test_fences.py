@@ -114,6 +114,8 @@ class Trial:
     def check(self, draw, rounds):
         routes = [(route.method, route.resource.canonical) for route in self.whole.routes if route.method != "HEAD"]
         reads = [read for name, read in inspect.getmembers(IndexView, inspect.isfunction) if name[0] != "_"]
+        # These take or give row numbers, which differ between indexes. `find`, `about` and `mentioning` call them.
+        reads = [read for read in reads if read.__name__ not in ("named", "opened_by", "source_of")]
         self.round = -1
         self.check_rare_cases(draw)
         for self.round in range(rounds):
