@@ -20,6 +20,8 @@ FUNCTION_WORDS = frozenset(
     tell than that the their them then there these they this those to ve was we were what when where which who whom
     whose why will with would you your""".split()  # noqa: SIM905
 )
+ONLY_ENGLISH = frozenset(word for word in FUNCTION_WORDS if word.startswith(("th", "wh"))) | {"how", "does", "and"}
+"""Function words that other languages do not have by chance, as German has "was"."""
 
 # Marks that people leave out when they type: accents, and the vowel points of Hebrew and Arabic. Those of Indic
 # scripts, Thai and kana are part of the spelling.
@@ -38,7 +40,8 @@ _SPACED_CODE = re.compile(
 _SEPARATOR = re.compile(r"[-_./ ]")
 _CACHED_TEXTS = 64  # One question compares the same few passages again and again.
 _NAME_WORD = re.compile(r"[^\W_]+(?:[-./&'’][^\W_]+)*[+#]*")
-_YEAR = re.compile(r"(?<!\d)(?:19|20)\d\d(?!\d)")
+_YEAR = re.compile(r"(?:(?<!\d)|(?<=Q\d))(?:19|20)\d\d(?!\d)")
+_PERIOD = re.compile(r"(?:[A-Za-z]{1,2}\d?\W?)?(?:19|20)\d\d")  # As in FY2022.
 _POSSESSIVE = re.compile(r"['’]s$")
 _SENTENCE_START = re.compile(r"(?:^|[.!?:]\s|\n)\W*\Z")
 
@@ -120,7 +123,9 @@ def names(text: str, is_name: Callable[[str], bool] = lambda word: False) -> lis
     runs: list[tuple[int, int]] = []
     for match in _NAME_WORD.finditer(text):
         word = _POSSESSIVE.sub("", match[0])
-        joins = bool(runs) and text[runs[-1][1] : match.start()] == " " and not _YEAR.search(word)
+        if _PERIOD.fullmatch(word):
+            continue
+        joins = bool(runs) and text[runs[-1][1] : match.start()] == " "
         is_code = any(map(str.isdigit, word)) and (joins or any(map(str.isalpha, word)))
         opens = word.istitle() and _SENTENCE_START.search(text, max(match.start() - 8, 0), match.start())
         is_plain = FUNCTION_WORDS.issuperset(words(word)) and not (
@@ -128,10 +133,7 @@ def names(text: str, is_name: Callable[[str], bool] = lambda word: False) -> lis
         )
         if is_code or (not is_plain and ((word[0].isupper() and not opens) or is_name(word))):
             runs.append((runs.pop()[0] if joins else match.start(), match.start() + len(word)))
-    found = (text[start:end] for start, end in runs)
-    return list(
-        dict.fromkeys([*(name for name in found if not re.fullmatch(r"\D{0,3}\d{4}", name)), *_YEAR.findall(text)])
-    )
+    return list(dict.fromkeys([*(text[start:end] for start, end in runs), *_YEAR.findall(text)]))
 
 
 def absent_names(wanted: Iterable[str], texts: Sequence[tuple[str, str]]) -> list[str]:

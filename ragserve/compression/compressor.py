@@ -28,7 +28,7 @@ PROBES = (
 )
 _GERMAN_PROBE = "Welcher Himmelskörper hat die meisten Monde?"
 _PASSAGE_WEIGHT, _POSITION_WEIGHT = 0.4, 0.05
-_SURE = 0.8
+_SURE = 0.75
 _NEEDLESS = 0.2  # A sentence is surely not needed if it is this far below the best.
 
 
@@ -85,14 +85,14 @@ class Compressor:
     def cut(self, question: str, source: Source) -> Source:
         """Without what is surely not needed, if one sentence plainly answers. Otherwise whole.
 
-        The sentence after a needed one stays, as it may be the exception. So does the first, for its subject.
+        The sentence after a needed one stays, as it may be the exception.
         """
         judged = self.judge(question, [source])
         if not judged or judged[0].worth < _SURE:
             return whole(source)
         needed = {each.sentence for each in judged if each.worth > judged[0].worth - _NEEDLESS}
         order = sorted((each.sentence for each in judged), key=lambda sentence: sentence.span)
-        return with_kept(source, (s.span for n, s in enumerate(order) if not n or needed & {s, order[n - 1]}))
+        return with_kept(source, (s.span for n, s in enumerate(order) if needed & {s, order[max(n - 1, 0)]}))
 
     def keep_share(self, question: str, sources: Sequence[Source], keep: float) -> list[Source]:
         """The best sentences, which with their labels and table headers come to at most `keep` of all the tokens.

@@ -23,9 +23,10 @@ NOTHING_FOUND = "Nothing in the documents bears on this question."
 
 _CANDIDATES = 12
 _ALONE = 0.5  # A message whose best passage has this relevance is understood without the turns before it.
+_WEAK = 0.35
 # Evidence is nearness and half of relevance. The more passages there are, the better the best matches by chance.
-_WEAK, _UNRELATED_AMONG_FEW, _UNRELATED_AMONG_MANY, _RISE_PER_TENFOLD = 0.8, 0.4, 0.62, 0.15
-_MOST_REWORKS, _REWORKED_CHARS = 4, 4000
+_UNRELATED_AMONG_FEW, _UNRELATED_AMONG_MANY, _RISE_PER_TENFOLD = 0.4, 0.58, 0.15
+_MOST_REWORKS, _REWORK_WORDS, _REWORKED_CHARS = 4, 10, 4000
 _PLEASANTRY_NEARNESS, _REWORK_NEARNESS = 0.62, 0.4
 _REPLIES = {"greeting": "Hello. Ask me about your documents.", "thanks": "You are welcome."}
 # A message that finds no evidence is of the kind whose example is nearest to it in meaning, in any language.
@@ -109,7 +110,7 @@ class ContextBuilder:
             return context
         if earlier:
             ranked = rank(self._compressor, f"{earlier} {asked}", found.candidates, is_scored)
-        evidence = found.nearness + (ranked.relevance if ranked.is_scored else found.nearness) / 2
+        evidence = found.nearness + (ranked.relevance if ranked.is_scored else found.nearness / 2) / 2
 
         into = Selection(self._compressor, request.room_tokens)
         if request.is_fixed or not reading.read_place(view, place, ranked, settings.where, bool(earlier), into):
@@ -119,15 +120,24 @@ class ContextBuilder:
                 return _nothing()
             self._choose(view, request, asked, ranked, into)
             said, shown = content_stems(question), held_stems(" ".join(map(kept_text, into.kept.values())))
-            is_adrift = ranked.is_scored and alone.relevance < _ALONE and len(said) > 2 and not said & shown
-            if is_adrift or (evidence < _WEAK and into.kind != "aggregate"):
+            is_new_subject = len(said) > 2 and not said & shown  # Then the turns before it only seem to explain it.
+            if (
+                ranked.is_scored
+                and into.kind != "aggregate"
+                and (alone if is_new_subject else ranked).relevance < _WEAK
+            ):
                 into.warnings.append("The evidence is weak, so the documents may not hold the answer")
         if not (sources := into.in_reading_order()):
             return _nothing(*into.warnings)
 
         absent = absent_names(view.key_names(question), [(source.label, kept_text(source)) for source in sources])
-        # Beside a plain answer, a missing word in small letters has only been put in another way.
-        absent = [name for name in absent if not (name.islower() and alone.relevance >= PLAIN)]
+        # Beside a plain answer, small letters are another wording. In a named document, capitals are a term, as USD is.
+        is_plain, is_named = alone.relevance >= PLAIN, subject.is_stated or any(map(str.isalpha, subject.names))
+        absent = [
+            name
+            for name in absent
+            if not ((name.islower() and is_plain) or (name.isupper() and name.isalpha() and is_named))
+        ]
         warnings = [f'"{typed}" is not in the documents, and was read as "{read}"' for typed, read in respelt.items()]
         warnings += [*into.warnings, *(f"No passage that the model saw mentions {name}" for name in absent)]
         where = place.shown(subject.documents if subject.is_stated else ())
@@ -150,7 +160,9 @@ class ContextBuilder:
         kind, nearness = view.nearest_example(message, {kind: own.split(" | ") for kind, own in _EXAMPLES.items()})
         if kind in _REPLIES and nearness >= _PLEASANTRY_NEARNESS and not message.endswith(("?", "？")):
             return Context(Explanation("greeting"), reply=_REPLIES[kind])
-        is_rework = (kind == "rework" and nearness >= _REWORK_NEARNESS) or (place.wants_summary and not place.topic)
+        is_rework = (kind == "rework" and nearness >= _REWORK_NEARNESS and len(words(message)) <= _REWORK_WORDS) or (
+            place.wants_summary and not place.topic
+        )
         last = max((index for index, turn in enumerate(history) if turn.role == "user"), default=None)
         if last is None or not (is_rework and reworks):
             return None
@@ -165,10 +177,10 @@ class ContextBuilder:
             kept = map(whole, passages) if keep == 1 else self._compressor.keep_share(asked, passages, float(keep))
             into.keep(list(kept), f"within keep={keep:g}")
         elif passages:
-            is_plain = ranked.relevance >= PLAIN and passages[0].score > 0.5
-            is_plain &= not earlier_questions(request.history)  # What plainly answers may answer the question before.
+            # In a conversation, what plainly answers may answer the question before.
+            sureness = 0.0 if earlier_questions(request.history) else ranked.relevance
             ranked = ranked if request.is_fixed else spread(view, asked, request.settings.where, ranked)
-            choose(view, asked, ranked, into, may_grow=not request.is_fixed, is_plain=is_plain)
+            choose(view, asked, ranked, into, may_grow=not request.is_fixed, sureness=sureness)
 
 
 def _nothing(*warnings: str) -> Context:

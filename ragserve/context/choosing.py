@@ -1,13 +1,15 @@
 """Spends words where the chances are: a passage is taken if it is worth one price, and the best grows to its extent."""
 
+import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, takewhile
 
 from ragserve.compression import Compressor, kept_text, whole, with_kept
 from ragserve.compression.compressor import standalone
-from ragserve.compression.sentences import Sentence, split_sentences
+from ragserve.compression.sentences import Span, split_sentences
 from ragserve.context.finding import Key, key_of, labelled
 from ragserve.context.ranking import PLAIN, Ranked, versions
 from ragserve.documents.extents import LIST_ITEM
@@ -15,12 +17,10 @@ from ragserve.records import ExtentKind, QuestionKind, Source
 from ragserve.retrieval import IndexView
 from ragserve.words import UNSPACED, content_stems, held_stems
 
-_PRICE, _PLAIN_PRICE = (
-    0.045,
-    0.12,
-)  # The least chance for which a passage is taken: in doubt, and beside a plain answer.
-_MOST_WORDS = 800
-_UNCUT_WORDS = 60
+# The least chance for which a passage is taken. It rises with the best passage's relevance, once that is likely.
+_PRICE, _LIKELY, _RISE = 0.045, 0.7, 3.2
+_MOST_WORDS = 825
+_UNCUT_WORDS, _ENTRY_WORDS = 50, 40
 _LIST_PASSAGES, _TABLE_PASSAGES = 6, 256  # To each side of the best passage.
 _SOURCE_TOKENS = 6  # A source's number and line ends in the prompt.
 _WORD = re.compile(rf"[{UNSPACED}]{{1,2}}|[^\s|{UNSPACED}]+")
@@ -55,29 +55,27 @@ class Selection:
         return tuple(source for own in sections.values() for source in sorted(own, key=key_of))
 
 
-def choose(view: IndexView, question: str, ranked: Ranked, into: Selection, *, may_grow: bool, is_plain: bool) -> None:
+def choose(view: IndexView, question: str, ranked: Ranked, into: Selection, *, may_grow: bool, sureness: float) -> None:
+    """`sureness` is the relevance of the best passage to the question itself, or 0 where that is in doubt."""
     best, *others = ranked.passages
     extents = view.extents(*key_of(best))
     settled = _keep_best(view, question, best, extents if may_grow else {}, into)
-    left_words = _MOST_WORDS - sum(_words(kept_text(source)) for source in into.kept.values())
-    for source in others:
-        is_worth_it = (
-            source.score > (_PLAIN_PRICE if is_plain else _PRICE)
-            and _words(source.text) <= left_words
-            and key_of(source) not in settled
-        )
-        if is_worth_it and into.price(whole(source)) <= into.free_tokens:
-            into.keep([whole(source)], ranked.reasons[key_of(source)])
-            left_words -= _words(source.text)
-    for kind in extents.keys() & {"list", "table"} if not may_grow else ():
-        if any((best.document, position) not in into.kept for position in extents[kind]):
+    price = _PRICE * math.exp(_RISE * max(sureness - _LIKELY, 0))
+    left_words = _MOST_WORDS - _words(best.label) - sum(_words(kept_text(source)) for source in into.kept.values())
+    for source in map(whole, others):
+        words = _words(source.text) + _words(source.label) * all(s.label != source.label for s in into.kept.values())
+        is_worth_it = source.score > price and words <= left_words and key_of(source) not in settled
+        if is_worth_it and into.price(source) <= into.free_tokens:
+            into.keep([source], ranked.reasons[key_of(source)])
+            left_words -= words
+    for kind, extent in extents.items() if not may_grow else ():
+        if kind != "section" and any((best.document, position) not in into.kept for position in extent):
             into.warnings.append(f"The model saw part of a {kind} in {best.name}; leave top_k unset for all of it")
+    is_in_a_run = any((best.document, best.position + step) in into.kept for step in (-1, 1))
     if (
-        is_plain
-        and len(into.kept) == 1
+        sureness >= PLAIN
         and into.kind == "fact"
-        and not best.blocks
-        and _words(best.text) > _UNCUT_WORDS
+        and not (is_in_a_run or best.blocks or _words(best.text) < _UNCUT_WORDS)
     ):
         into.kept[key_of(best)] = into.compressor.cut(question, best)
 
@@ -86,77 +84,67 @@ def _keep_best(
     view: IndexView, question: str, best: Source, extents: dict[ExtentKind, range], into: Selection
 ) -> set[Key]:
     """Keeps it with the rest of its table or list. Returns the passages that need no more thought."""
-    kind: ExtentKind
-    kind, reach = ("table", _TABLE_PASSAGES) if "table" in extents or _rows(best) else ("list", _LIST_PASSAGES)
-    extent = extents.get(kind, range(best.position, best.position + 1))
-    near = range(max(extent.start, best.position - reach), min(extent.stop, best.position + reach + 1))
-    read = labelled(view, view.read(best.document, near))
-    passages = [whole(best if source.position == best.position else source) for source in read]
-    if kind == "table" and best.blocks:
-        _keep_rows(question, passages, near == extent, into)
-    elif len(passages) > 1 and near == extent and _is_a_list(passages) and into.price(*passages) <= into.free_tokens:
-        into.keep(passages, "in the list that is likely to hold the answer")
-        into.kind = "list"
-    else:
-        into.keep(passages := [whole(best)], "likely to hold the answer")
-        into.kind = "list" if "list" in extents or LIST_ITEM.search(best.text) else "fact"
-    return set(map(key_of, passages))
-
-
-def _is_a_list(passages: Sequence[Source]) -> bool:
-    """Entries as long as a contract's clauses stand each by itself."""
-    entries = sum(
-        max(len(LIST_ITEM.findall(source.text)), source.text.count("\n") * bool(source.blocks)) for source in passages
+    is_table, alone = "table" in extents or bool(_table_rows(best)), range(best.position, best.position + 1)
+    extent, reach = (
+        (extents.get("table", alone), _TABLE_PASSAGES) if is_table else (extents.get("list", alone), _LIST_PASSAGES)
     )
-    return sum(_words(source.text) for source in passages) <= 40 * entries
+    near = range(max(extent.start, best.position - reach), min(extent.stop, best.position + reach + 1))
+    passages = [whole(best if key_of(s) == key_of(best) else s) for s in labelled(view, view.read(best.document, near))]
+    if is_table:
+        _keep_rows(question, passages, near == extent, into)
+        return set(map(key_of, passages))
+    # Entries as long as a contract's clauses stand each by itself.
+    entries = sum(s.text.count("\n") if s.blocks else len(LIST_ITEM.findall(s.text)) for s in passages)
+    is_list = near == extent and sum(_words(source.text) for source in passages) <= _ENTRY_WORDS * entries
+    passages = passages if is_list and into.price(*passages) <= into.free_tokens else [whole(best)]
+    into.keep(
+        passages, "likely to hold the answer, with the rest of its list" if is_list else "likely to hold the answer"
+    )
+    into.kind = "list" if is_list else "fact"
+    return set(map(key_of, passages))
 
 
 def _keep_rows(question: str, passages: list[Source], is_all: bool, into: Selection) -> None:
     """Keeps the one row that answers, or else all the rows that fit: first those that hold the question's words."""
     rows = [(source, row) for source in passages for row in split_sentences(source.text, source.blocks)]
-    asked = content_stems(question)
-    matches = [held_stems(source.text[slice(*row.span)]) & asked for source, row in rows]
+    texts, asked = [source.text[slice(*row.span)] for source, row in rows], content_stems(question)
+    matches = [held_stems(text) & asked for text in texts]
     holders = Counter(stem for match in matches for stem in match)
     worths = [sum(1 / holders[stem] for stem in match) for match in matches]
     order = sorted(range(len(rows)), key=lambda index: -worths[index])
-    line = standalone(*rows[order[0]])
-    is_singled_out = len(passages) > 1 and worths[order[0]] >= 1 and worths[order[0]] > worths[order[1]]
-    is_lookup = is_singled_out and (
-        asked <= held_stems(line) or max(into.compressor.relevance(question, [line]), default=0) >= PLAIN
-    )
-    chosen, free_tokens = set[int](), into.free_tokens - 2 * into.price(with_kept(rows[0][0], rows[0][1].spans))
-    for index in order[:1] if is_lookup else order:
-        source, row = rows[index]
-        free_tokens -= into.compressor.count_tokens([source.text[slice(*row.span)]])[0] + 1
-        if free_tokens < 0 and chosen and len(passages) > 1:
-            break
-        chosen.add(index)
-    counted = {index for index, (source, row) in enumerate(rows) if _is_row(source, row)}
-    of_all = f"{len(chosen & counted):,} of " * (len(chosen) < len(rows) or not is_all)
-    count = f"{of_all}{'' if is_all else 'more than '}{len(counted):,} rows"
-    label, header, spans = passages[0].label + f" ({count})" * (len(passages) > 1), "", dict[Source, list]()  # type: ignore[type-arg]
-    for source, row in map(rows.__getitem__, sorted(chosen)):
-        own = source.text[slice(*row.header)] if row.header else header
-        spans.setdefault(source, []).extend(row.spans if own != header else [row.span])
-        header = own
+    line, is_long = standalone(*rows[order[0]]), len(passages) > 1
+    is_lookup = is_long and worths[order[0]] >= 1 and worths[order[0]] > worths[order[1]]
+    is_lookup = is_lookup and (asked <= held_stems(line) or sum(into.compressor.relevance(question, [line])) >= PLAIN)
+    free_tokens = into.free_tokens - 2 * into.price(with_kept(rows[0][0], rows[0][1].spans))
+    spent = accumulate(into.compressor.count_tokens([texts[index]])[0] + 1 for index in order)
+    fitting = len(list(takewhile(lambda tokens: tokens <= free_tokens, spent))) if is_long else len(rows)
+    chosen = sorted(order[: 1 if is_lookup else max(fitting, 1)])
+    spans, header = defaultdict[Source, list[Span]](list), None
+    for source, row in map(rows.__getitem__, chosen):  # A header that every passage repeats is shown once.
+        own = row.header and source.text[slice(*row.header)]
+        spans[source] += row.spans if own != header else [row.span]
+        header = own or header
+    total, is_part = sum(map(_table_rows, passages)), len(chosen) < len(rows) or not is_all
+    count = f"{min(len(chosen), total):,} of " * is_part + "more than " * (not is_all) + f"{total:,} rows"
+    label = f"{passages[0].label} ({count})" if is_long else passages[0].label
     kept = [replace(with_kept(source, own), label=label) for source, own in spans.items()]
     into.keep(
         kept, "the row that the question names" if is_lookup else "in the table that is likely to hold the answer"
     )
     into.kind = "fact" if is_lookup else "aggregate"
-    if of_all and not is_lookup:
+    if is_part and not is_lookup:
         into.warnings.append(
             f"The model saw {count} of {passages[0].name}, so a count, total or extreme may be wrong; "
             "narrow the question, or raise max_context"
         )
 
 
-def _rows(source: Source) -> bool:
-    return any(kind in ("table", "rows") for _, _, kind in source.blocks)
-
-
-def _is_row(source: Source, row: Sentence) -> bool:
-    return _rows(source) and (" | " in source.text[slice(*row.span)] or " | " not in source.text)
+def _table_rows(source: Source) -> int:
+    """A line with only its first cell filled, where there are more, is a section's name or a note."""
+    lines = (
+        source.text[a:b].split("\n")[kind == "table" :] for a, b, kind in source.blocks if kind in ("table", "rows")
+    )
+    return sum(" |" not in line or bool(line.partition(" |")[2].strip(" |")) for own in lines for line in own)
 
 
 def _words(text: str) -> int:

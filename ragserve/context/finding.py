@@ -2,22 +2,24 @@
 
 import math
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from ragserve.records import Message, Query, Source
 from ragserve.retrieval import Entry, IndexView
-from ragserve.words import FUNCTION_WORDS, content_stems, stems, words
+from ragserve.words import FUNCTION_WORDS, Stems, content_stems, stems, words
 
 Key = tuple[str, int]
 
 _DEPTH = 16
-_RANK_OFFSET = 3  # A passage weighs 1 / (this + its rank) in each search that finds it.
+# In each search, a passage weighs less the lower it ranks and the further its score is behind the best.
+_RANK_OFFSET, _LEAD = 3, 1.5
 _TURN_CHARS, _MOST_TURNS, _TELLING_WORDS = 300, 4, 4
-_EARLIER_WEIGHT, _OUTSIDE_WEIGHT = 0.6, 0.05
+_EARLIER_WEIGHT, _OUTSIDE_WEIGHT, _UNNAMED_WEIGHT = 0.6, 0.05, 0.3
 _OPENING_WEIGHT = 0.8  # Beside a word of a document's name.
+_MOST_WORDS = 32
 _NEARLY_BEST = 0.75
 _ADDRESS_SHARE = 0.6
 _CLAUSE_END = re.compile(r"[:;,]\s|[：；，]")
@@ -26,11 +28,15 @@ _RECORD_FILES = (".json", ".jsonl", ".ndjson")
 
 @dataclass(frozen=True)
 class Subject:
-    """The documents that a question is about, and what it asks there. They may be stated in a clause of their own."""
+    """The documents that a question is about, and what it asks there.
+
+    They are stated in a clause of their own, or else the question's `names` are found in theirs.
+    """
 
     documents: tuple[Entry, ...]
     asked: str
     is_stated: bool = False
+    names: Stems = frozenset()
 
 
 @dataclass(frozen=True)
@@ -57,21 +63,22 @@ def subject_of(view: IndexView, question: str, where: str | None) -> Subject:
             known = first.name if end[0][0] in ",，" else f"{first.name} {first.title} {first.text}"
             if len(said & stems(known)) >= _ADDRESS_SHARE * len(said):
                 return Subject(documents, rest, is_stated=True)
-    documents = likeliest(view, " ".join(view.names(question)), where)
-    named = stems(" ".join(view.names(question))) & stems(" ".join(entry.name for entry in documents[:3]))
+    documents = likeliest(view, proper := " ".join(view.names(question)), where)
+    named = stems(proper) & stems(" ".join(entry.name for entry in documents[:3]))
     rest = re.sub(r"\w+(?:['’]s)?", lambda word: "" if stems(word[0]) & named else word[0], question)
-    return Subject(documents, " ".join(rest.split()) if content_stems(rest) else question)
+    return Subject(documents, " ".join(rest.split()) if content_stems(rest) else question, names=named)
 
 
 def likeliest(view: IndexView, text: str, where: str | None) -> tuple[Entry, ...]:
     """The documents whose names hold the rarest of these words. For proper names, their openings count too."""
-    scores, proper = Counter[Entry](), set(words(" ".join(view.names(text))))
-    for word in sorted({*words(text), *proper} - FUNCTION_WORDS)[: 32 * (view.documents > 1)]:
-        named = view.about(word, where, openings=False)
-        holders = {*named, *(view.about(word, where, openings=True) if word in proper else ())}
+    scores, proper = defaultdict[Entry, float](float), words(" ".join(view.names(text)))
+    for word in [word for word in dict.fromkeys([*proper, *words(text)]) if word not in FUNCTION_WORDS][:_MOST_WORDS]:
+        named = set(view.about(word, where, openings=False))
+        holders = named.union(view.about(word, where, openings=True) if word in proper else ())
         rarity = view.rarity(word) if holders else 0.0
-        for entry, weight in {**dict.fromkeys(holders, _OPENING_WEIGHT), **dict.fromkeys(named, 1.0)}.items():
-            scores[entry] += rarity * weight * math.log(view.documents / len(named if weight == 1 else holders))  # type: ignore[assignment]
+        for entry in holders:
+            weight, among = (1.0, named) if entry in named else (_OPENING_WEIGHT, holders)
+            scores[entry] += rarity * weight * math.log(view.documents / len(among))
     least = _NEARLY_BEST * max(scores.values(), default=0)
     return tuple(sorted((e for e in scores if scores[e] > least), key=lambda entry: (-scores[entry], entry.name)))
 
@@ -85,23 +92,26 @@ def earlier_questions(history: Sequence[Message]) -> str:
     return text
 
 
-def find(view: IndexView, query: Query, subject: Subject, history: Sequence[Message], count: int = _DEPTH) -> Found:
+def find(view: IndexView, query: Query, subject: Subject, history: Sequence[Message], count: int) -> Found:
     """Fuses several searches. The one with the last answer finds that answer's sources, as they are today."""
     query = replace(query, top_k=max(count, _DEPTH))
-    weights = Counter({query: _OUTSIDE_WEIGHT if subject.is_stated else 1.0})
+    weights = defaultdict(float, {query: _OUTSIDE_WEIGHT if subject.is_stated else 1.0})
     if subject.documents:
         inside = query.documents or tuple(entry.document for entry in subject.documents)
-        weights[replace(query, text=subject.asked, documents=inside)] += 1.0  # type: ignore[assignment]
-    total = sum(weights.values())
+        weights[replace(query, text=subject.asked, documents=inside)] += 1.0
+    # The less a message says by itself, the more the turns before it count.
+    total = sum(weights.values()) * max(_TELLING_WORDS / (len(content_stems(query.text)) + 0.5), 1)
     answer = next((turn.content[:_TURN_CHARS] for turn in reversed(history) if turn.role == "assistant"), "")
     for turn in filter(None, [earlier_questions(history), answer]):
-        weights[replace(query, text=f"{turn} {query.text}")] += _EARLIER_WEIGHT * total  # type: ignore[assignment]
+        weights[replace(query, text=f"{turn} {query.text}")] += _EARLIER_WEIGHT * total
     found = view.find(list(weights))
     fused: dict[Key, Source] = {}
     for each in found:
         for rank, source in enumerate(each.sources):
+            weight = weights[each.query] * math.exp(_LEAD * (source.score - each.sources[0].score))
+            weight *= _UNNAMED_WEIGHT ** len(subject.names and subject.names - stems(f"{source.name} {source.text}"))
             first = fused.get(key_of(source)) or replace(source, score=0.0)
-            fused[key_of(source)] = replace(first, score=first.score + weights[each.query] / (_RANK_OFFSET + rank))
+            fused[key_of(source)] = replace(first, score=first.score + weight / (_RANK_OFFSET + rank))
     candidates = labelled(view, sorted(fused.values(), key=lambda source: -source.score)[:count])
     return Found(candidates, max(each.nearness for each in found), tuple(each.query.text for each in found))
 

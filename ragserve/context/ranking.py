@@ -9,14 +9,14 @@ from ragserve.context.finding import Key, key_of, labelled, path_of
 from ragserve.context.places import referred_to
 from ragserve.records import Source
 from ragserve.retrieval import IndexView
-from ragserve.words import content_stems, held_stems, names, phrase
+from ragserve.words import content_stems, held_stems, names, phrase, stems
 
 PLAIN = 0.85
 """A passage of this relevance plainly answers."""
 
 _FIRST_SCORED, _MOST_SCORED = 3, 10
 _SHARPNESS = 5.0  # The logarithm of the odds that a plain answer has against an unrelated text.
-_NEIGHBOUR_SHARE, _LINK_SHARE, _MISSING_SHARE = 0.2, 0.4, 1.2
+_NEIGHBOUR_SHARE, _LINK_SHARE, _MISSING_SHARE = 0.25, 0.4, 0.7
 _MOST_LINKS, _MOST_HOLDERS = 16, 8
 
 
@@ -95,7 +95,8 @@ def _leads(view: IndexView, question: str, where: str | None, ranked: Ranked) ->
             if key_of(source) != key_of(best) and _is_about(source, name):
                 chance = _LINK_SHARE * best.score * (1 + 2 * share(source, missing)) / 4
                 yield source, chance, f"about {name}, which the best passage names"
-    while share(other := max(ranked.passages, key=lambda source: share(source, asked)), asked):
+    alike = sorted(ranked.passages, key=lambda source: -len(stems(source.label) & stems(best.label)))
+    while share(other := max(alike, key=lambda source: share(source, asked)), asked):
         yield other, _MISSING_SHARE * share(other, asked) ** 2, ""
         missing -= held_stems(f"{other.label} {other.text}")
 

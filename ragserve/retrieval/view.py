@@ -14,7 +14,7 @@ from ragserve.records import Query, Source
 from ragserve.retrieval.catalogue import Catalogue, Entry
 from ragserve.retrieval.dense import similarities
 from ragserve.retrieval.search import Ranking, Searcher
-from ragserve.words import FUNCTION_WORDS, fold, names, words
+from ragserve.words import FUNCTION_WORDS, ONLY_ENGLISH, fold, names, words
 
 _RELATED_NEARNESS = 0.2
 _SPELT_WORD = re.compile(r"(?<![\w./@-])[^\W\d_]{5,24}(?![\w/@-]|\.\w)")
@@ -78,6 +78,8 @@ class IndexView(Catalogue):
     def is_foreign(self, text: str) -> bool:
         """Whether it seems to be in another language than the documents, which lack most of its words."""
         said = list(dict.fromkeys(words(text)))[:_MOST_NAMES]
+        if not ONLY_ENGLISH.isdisjoint(said) and any(map(self.is_mentioned, ("the", "and"))):
+            return False
         return 2 * sum(word in FUNCTION_WORDS or self.is_mentioned(word) for word in said) < len(said) > 2
 
     def key_names(self, question: str) -> list[str]:

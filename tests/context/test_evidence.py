@@ -72,7 +72,7 @@ def test_a_passage_that_plainly_answers_is_cut_to_its_sentences_and_their_except
         {"handbook.txt": f"These are our rules. {filler} {answer} {filler}", "other.txt": "Dogs stay out."}
     )
     [source] = handbook.context("How long does parental leave last?").sources
-    assert kept_text(source) == f"These are our rules.\n{answer}"
+    assert kept_text(source) == answer
     assert handbook.context("What does the committee do?").sources[0].kept == ((0, len(source.text)),)
 
 
@@ -149,7 +149,7 @@ def test_an_unrelated_question_in_a_conversation_is_warned_of(drive):
 
 
 def test_weak_evidence_is_given_with_a_warning(drive):
-    context = drive.context("How deep is the pool?")
+    context = drive.context("Is there a sauna or a lifeguard by the pool on bank holidays?")
     assert context.sources and "weak" in context.warnings[0]
     assert drive.context("When does the pool open?").warnings == ()
 
