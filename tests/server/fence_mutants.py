@@ -32,6 +32,7 @@ MUTATIONS = {
     r"(?<=scope=)scope|(?:caller_of\(request\)|(?:question\.|self\.)?caller)\.scope": "EVERYTHING",
 }
 HARMLESS = {
+    r"Catalogue\.opened_by": "its rows go only to `entries`, which is fenced",
     r"Lookups\.with_matches|QueryRoutes.*in_turn": "it marks the sentences of sources that a fenced read has found",
     r"_score_rare.*holders": "it only adds to the scores of passages that a fenced read has found",
 }

@@ -95,6 +95,10 @@ def make_drive(root, draw):
     namesake = f"archive/drive/{keys[0]['folders'][0].removeprefix(f'{root}/').removeprefix('drive/')}/upload.txt"
     files[namesake] = {kind: made_up() for kind in ("title", "word", "secret")}
     write_files(root, {namesake: sentence(*files[namesake].values())})
+    # Another, with a section of several passages, and with words that are one slip from those of every other file.
+    slips = " ".join(f"{own['word']}x." for own in files.values())
+    files["archive/long.md"] = {kind: made_up() for kind in ("title", "word", "secret")}
+    write_files(root, {"archive/long.md": f"# Long\n\n{slips}" + "\n\nIt goes on and on." * 100})
     return Drive(root, files, keys)
 
 
@@ -128,13 +132,20 @@ class Trial:
                     self.compare_read(draw, read)
 
     def check_rare_cases(self, draw):
-        """What random requests seldom meet: a `where` or a name that matches only outside, and only common words."""
+        """What random requests seldom meet: a `where` or a name that matches only outside, common words, slips."""
         outside = draw.choice([name for name in self.drive.files if not self.drive.opens(self.key, name)])
         self.compare("POST", "/search", {"question": "leave", "where": str(self.drive.root / outside)})
         self.compare("PUT", quote(f"/documents/{self.own_upload(draw)}"), "Uploaded words.")
         with patch.object(keywords, "CANDIDATE_BUDGET", 2):
             first, second = self.on_both(weigh_common_words)
         assert first == second, "common words"
+        for read in (
+            lambda view: [view.respelt(f"{word}x") for word in sorted(self.inside)],
+            lambda view: [(view.extents(each, 0), view.with_line(each, "", 9)) for each in self.ids],
+            lambda view: view.find([Query(f"{word} policy") for word in sorted(self.outside)]),
+        ):
+            first, second = (without_rounding(repr(found)) for found in self.on_both(read))
+            assert first == second, "a read of everything"
 
     def own_upload(self, draw):
         return f"{draw.choice(self.key['folders']).replace(str(self.drive.root), 'drive')}/upload.txt"
