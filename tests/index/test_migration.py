@@ -110,21 +110,22 @@ def test_a_reader_of_an_older_format_follows_a_writer_that_upgrades_it(library, 
 KILLED_UPGRADES = """
 import itertools, os, shutil, signal, sys
 from pathlib import Path
+import sqlite3
 from ragserve.records import no_progress
 from ragserve.index import database
 
-plain_open = database._open
+plain_open = sqlite3.connect
 for point in itertools.count():
     copy = shutil.copytree(sys.argv[1], f"{sys.argv[1]}-{point}")
     if not os.fork():
         statements = itertools.count()
 
-        def fatal_open(*arguments):
-            db = plain_open(*arguments)
+        def fatal_open(*arguments, **options):
+            db = plain_open(*arguments, **options)
             db.set_trace_callback(lambda _: next(statements) == 3 * point and os.kill(os.getpid(), signal.SIGKILL))
             return db
 
-        database._open = fatal_open
+        sqlite3.connect = fatal_open
         database.upgrade(Path(copy), no_progress)
         os._exit(0)
     if os.wait()[1] == 0 or point == 200:

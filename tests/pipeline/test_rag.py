@@ -157,14 +157,14 @@ def test_a_small_budget_is_refused_with_the_smallest_that_would_do(rag):
         small.load()
 
 
-def test_a_dead_generator_fails_what_is_pending_and_says_so_and_closing_ends_everything(rag):
+def test_a_dead_generator_fails_what_is_pending_and_says_so_and_closing_ends_everything(rag, monkeypatch):
     with RagPipeline(index=rag.settings.index, model=MODEL) as other:
         other.load()
 
-        def lose_the_weights(chunks):
+        def lose_the_weights(runner, chunks):
             raise ModelError("the file has gone")
 
-        other.parts.running.generator.engine._runner.run = lose_the_weights
+        monkeypatch.setattr("ragserve.generation.running.runner.DeviceRunner.run", lose_the_weights)
         for _ in range(2):
             with pytest.raises(GeneratorError, match="the file has gone"):
                 other.ask(LEAVE)

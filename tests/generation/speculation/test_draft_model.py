@@ -4,6 +4,7 @@ import pytest
 
 from ragserve.device.cpu import CpuDevice
 from ragserve.errors import ModelError
+from ragserve.generation.speculation.draft_model import DraftModel
 from ragserve.generation.speculation.prompt_lookup import Guess
 from ragserve.models.source import ModelSource, chat_format, open_draft
 from ragserve.placement.costs import PassCosts
@@ -45,7 +46,7 @@ def test_a_useless_draft_model_changes_no_output_and_its_bytes_are_planned(tiny_
 def test_the_draft_model_is_not_asked_where_it_costs_as_much_as_it_saves(tiny_llama, monkeypatch):
     monkeypatch.setattr(tiny, "MACHINE", replace(tiny.MACHINE, disk_bytes_per_s=1e15))
     with tiny.rig(tiny_llama[0], CpuDevice(), "r", draft=tiny_llama[0]) as rig:
-        rig.engine.scheduler._draft_model.guess = lambda chunks: pytest.fail("it was asked")
+        monkeypatch.setattr(DraftModel, "guess", lambda *arguments: pytest.fail("it was asked"))
         assert len(rig.generate(PROMPTS, 8)[0]) == 8
 
 
