@@ -60,7 +60,8 @@ class ContextRequest:
 class Context:
     """With `reply` set, that is the answer, and the model is not run. The sources lack the names that are `absent`.
 
-    The sources are those of the question `turns_back` before this message, which asks to rework the answer to it.
+    `is_whole` says that they are a whole list or text. They are those of the question `turns_back` before this message,
+    which asks to rework the answer to it.
     """
 
     explanation: Explanation
@@ -69,6 +70,7 @@ class Context:
     reply: str | None = None
     retrieved_tokens: int = 0
     absent: tuple[str, ...] = ()
+    is_whole: bool = False
     turns_back: int = 0
     is_name: Callable[[str], bool] = field(default=lambda word: False, compare=False)
     search_s: float = field(default=0.0, compare=False)
@@ -146,7 +148,9 @@ class ContextBuilder:
         explanation = Explanation(into.kind, carried, where, found.searches, reasons)
         retrieved = list({source.text for source in (*found.candidates[: settings.top_k], *sources)})
         tokens = sum(self._compressor.count_tokens(retrieved))
-        return Context(explanation, sources, tuple(warnings), None, tokens, tuple(absent))
+        return Context(
+            explanation, sources, tuple(warnings), None, tokens, tuple(absent), into.kind in ("list", "summary")
+        )
 
     def _converse(
         self, view: IndexView, request: ContextRequest, place: Place, relevance: float, reworks: int

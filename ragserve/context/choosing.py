@@ -18,7 +18,7 @@ from ragserve.retrieval import IndexView
 from ragserve.words import UNSPACED, content_stems, held_stems
 
 # The least chance for which a passage is taken. It rises with the best passage's relevance, once that is likely.
-_PRICE, _LIKELY, _RISE = 0.045, 0.7, 3.2
+_PRICE, _LIKELY, _RISE = 0.045, 0.7, 3.5
 _MOST_WORDS = 825
 _UNCUT_WORDS, _ENTRY_WORDS = 50, 40
 _LIST_PASSAGES, _TABLE_PASSAGES = 6, 256  # To each side of the best passage.

@@ -16,7 +16,7 @@ PLAIN = 0.85
 
 _FIRST_SCORED, _MOST_SCORED = 3, 10
 _SHARPNESS = 5.0  # The logarithm of the odds that a plain answer has against an unrelated text.
-_NEIGHBOUR_SHARE, _LINK_SHARE, _MISSING_SHARE = 0.25, 0.4, 0.7
+_NEIGHBOUR_SHARE, _LINK_SHARE, _MISSING_SHARE = 0.25, 0.4, 0.6
 _MOST_LINKS, _MOST_HOLDERS = 16, 8
 
 

@@ -11,13 +11,13 @@ from ragserve.errors import UsageError
 from ragserve.generation.protocol import Generator
 from ragserve.pipeline.counting import counts_within
 from ragserve.records import Message, Source
-from ragserve.words import absent_names, content_stems, names
+from ragserve.words import ONLY_ENGLISH, absent_names, content_stems, names, words
 
-INSTRUCTIONS = (
-    "Answer the question in one or two sentences, using only the passages. If they do not say, say so. "
-    "Give steps, lists and summaries in full. Write in the language of the question."
-)
-_FRAME_TOKENS = 128  # The instructions, the chat template and a note of absent names.
+INSTRUCTIONS = "Answer the question in one or two sentences, using only the passages. If they do not say, say so."
+_IN_FULL = "If the question asks for steps, a list or a summary, give them in full."
+_IN_ITS_LANGUAGE = "Answer in the language of the question."
+_BRIEF_CHARS = 1200  # Less evidence than this holds no more than a fact, unless it is a list.
+_FRAME_TOKENS = 128  # The instructions, the notes and the chat template.
 _COMPARED_CHARS = 2000
 
 
@@ -70,12 +70,24 @@ def write_messages(
         at = asking[-1 - context.turns_back] if context.turns_back < len(asking) else asking[0]
         excerpts = excerpts_of(context.sources)
         parts = [f"[{each.number}] {each.label}\n{each.text}" for each in excerpts]
-        if context.absent:
-            absent = " or ".join(context.absent)
-            parts.append(f"The passages do not mention {absent}. Say so, and do not answer with facts about another.")
+        notes = _notes(context, turns[at].content, excerpts, is_built_in=instructions == INSTRUCTIONS)
+        parts += [" ".join(notes)] if notes else []
         asked = Message("user", "\n\n".join([*parts, f"Question: {turns[at].content}"]))
         turns = [*_still_true(turns[:at], turns[at].content, excerpts), asked, *turns[at + 1 :]]
     return [Message("system", system), *turns] if system else turns
+
+
+def _notes(context: Context, question: str, excerpts: Sequence[Excerpt], *, is_built_in: bool) -> list[str]:
+    """Instructions for this question alone. In the system's message they would spoil the cache of earlier turns."""
+    absent = " or ".join(context.absent)
+    notes = (
+        [f"The passages do not mention {absent}. Say so, and do not answer with facts about another."] if absent else []
+    )
+    if is_built_in and (context.is_whole or sum(len(each.text) for each in excerpts) > _BRIEF_CHARS):
+        notes.append(_IN_FULL)
+    if is_built_in and ONLY_ENGLISH.isdisjoint(words(question[:_COMPARED_CHARS])):
+        notes.append(_IN_ITS_LANGUAGE)
+    return notes
 
 
 def _still_true(turns: Sequence[Message], question: str, excerpts: Sequence[Excerpt]) -> list[Message]:

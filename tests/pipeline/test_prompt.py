@@ -5,7 +5,7 @@ import pytest
 
 from ragserve.context import Context
 from ragserve.errors import UsageError
-from ragserve.pipeline.prompt import fit_prompt, write_messages
+from ragserve.pipeline.prompt import INSTRUCTIONS, fit_prompt, write_messages
 from ragserve.records import Explanation, Source
 
 WORDS = SimpleNamespace(
@@ -29,6 +29,25 @@ def test_whole_low_ranked_passages_are_dropped_reported_and_not_cited():
     assert [source.source for source in prompt.sources] == ["a", "b"]
     assert prompt.messages[1].content.split().count("b") == 30 and " c " not in prompt.messages[1].content
     assert "3 of the lowest-ranked passages" in prompt.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("question", "words", "is_whole", "notes"),
+    [
+        ("Why is that?", 5, False, []),
+        ("Why is that?", 5, True, ["in full"]),
+        ("Why is that?", 700, False, ["in full"]),
+        ("Was kostet es?", 5, False, ["language of the question"]),
+    ],
+)
+def test_what_one_question_needs_said_stands_with_it_unless_the_instructions_are_replaced(
+    question, words, is_whole, notes
+):
+    given = replace(context(passage("a", words)), is_whole=is_whole)
+    system, asked = write_messages(INSTRUCTIONS, (), given, question)
+    assert system.content == INSTRUCTIONS
+    assert [note for note in ("in full", "language of the question") if note in asked.content] == notes
+    assert write_messages("Be a pirate.", (), given, question)[1].content.count("\n\n") == 1
 
 
 def test_passages_of_one_list_are_read_as_one_and_the_others_keep_their_numbers():
