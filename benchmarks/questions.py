@@ -63,7 +63,7 @@ def holds_the_facts(question: Question, context: Context) -> bool:
 
 
 def main() -> None:
-    parts = [*OUTSIDE, "firm", "nq-open", "hotpotqa-100", *LANGUAGES, "unrelated", "scifact"]
+    parts = [*OUTSIDE, "firm", "nq-open", "hotpotqa-100", *LANGUAGES, "unrelated", "unanswerable", "scifact"]
     parser = argument_parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--embedder")
@@ -79,7 +79,16 @@ def main() -> None:
         with open_set(documents) as rag:
             return [sum(not rag.context(question.text) for question, _ in questions), len(questions)]
 
+    def warned(name: str) -> list[int]:
+        with open_set(name) as rag:
+            contexts = [
+                rag.explain(q.text, history=q.history) for q, _ in asked(name, data, reported, answerable=False)
+            ]
+        return [sum("is weak" in " ".join(context.warnings) for context in contexts), len(contexts)]
+
     def measure(part: str) -> Result:
+        if part == "unanswerable":
+            return {f"called weak in {name}": warned(name) for name in ("contracts", "conversations")}
         if part == "unrelated":
             return {
                 f"{other} asked of {documents}": refused(documents, other) for documents, other in UNRELATED.items()

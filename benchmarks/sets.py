@@ -31,10 +31,12 @@ def opened(name: str, data: Path, indexes: Path, **settings: Any) -> RagPipeline
     return rag
 
 
-def asked(name: str, data: Path, reported: bool = True) -> Asked:
+def asked(name: str, data: Path, reported: bool = True, answerable: bool = True) -> Asked:
     folder = FIRM if name == "firm" else data / name
     path = folder / ("questions.jsonl" if name in ("firm", *OUTSIDE) else "queries.jsonl")
     pairs = list(zip(read_questions(path), map(json.loads, path.read_text().splitlines()), strict=True))
+    if not answerable:
+        return [(question, line) for question, line in pairs if line.get("unanswerable")][reported::2]
     if name == "nq-open":
         return pairs[:300] if reported else pairs[500:700]
     if name.startswith("xquad"):  # It is in order of article, so it is sampled throughout.

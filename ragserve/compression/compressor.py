@@ -29,7 +29,7 @@ PROBES = (
 _GERMAN_PROBE = "Welcher Himmelskörper hat die meisten Monde?"
 _PASSAGE_WEIGHT, _POSITION_WEIGHT = 0.4, 0.05
 _SURE = 0.75
-_NEEDLESS = 0.2  # A sentence is surely not needed if it is this far below the best.
+_NEEDLESS = 0.12  # A sentence is surely not needed if it is this far below the best.
 
 
 @dataclass(frozen=True)

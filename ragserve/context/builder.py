@@ -27,13 +27,14 @@ _WEAK = 0.35
 # Evidence is nearness and half of relevance. The more passages there are, the better the best matches by chance.
 _UNRELATED_AMONG_FEW, _UNRELATED_AMONG_MANY, _RISE_PER_TENFOLD = 0.4, 0.58, 0.15
 _MOST_REWORKS, _REWORK_WORDS, _REWORKED_CHARS = 4, 10, 4000
-_PLEASANTRY_NEARNESS, _REWORK_NEARNESS = 0.62, 0.4
+_PLEASANTRY_NEARNESS, _ORDER_NEARNESS, _QUESTION_NEARNESS = 0.62, 0.4, 0.6
 _REPLIES = {"greeting": "Hello. Ask me about your documents.", "thanks": "You are welcome."}
 # A message that finds no evidence is of the kind whose example is nearest to it in meaning, in any language.
 _EXAMPLES = {
     "greeting": "Hello | Hi there! | Good morning",
     "thanks": "Thanks | Thank you very much! | OK, great",
-    "question": "And for Smith? | What about Spain? | How does it work? | Who do I ask? | What else? | Is it free?",
+    "question": "And for Smith? | What about Spain? | How does it work? | Who do I ask? | What else? | Is it free? | "
+    "What is his number? | When did it begin? | How much is it? | Where are they?",
     "rework": "Make it shorter | Explain that more simply | Put that in a table | Write that as a letter | As JSON | "
     "As a list, please | Use bullet points | In one sentence | In Spanish, please | Translate that into English | "
     "Reply in Polish | Are you sure?",
@@ -164,9 +165,11 @@ class ContextBuilder:
         kind, nearness = view.nearest_example(message, {kind: own.split(" | ") for kind, own in _EXAMPLES.items()})
         if kind in _REPLIES and nearness >= _PLEASANTRY_NEARNESS and not message.endswith(("?", "？")):
             return Context(Explanation("greeting"), reply=_REPLIES[kind])
-        is_rework = (kind == "rework" and nearness >= _REWORK_NEARNESS and len(words(message)) <= _REWORK_WORDS) or (
-            place.wants_summary and not place.topic
-        )
+        is_rework = (
+            kind == "rework"
+            and nearness >= (_ORDER_NEARNESS if is_an_order else _QUESTION_NEARNESS)
+            and len(words(message)) <= _REWORK_WORDS
+        ) or (place.wants_summary and not place.topic)
         last = max((index for index, turn in enumerate(history) if turn.role == "user"), default=None)
         if last is None or not (is_rework and reworks):
             return None

@@ -18,8 +18,8 @@ from ragserve.retrieval import IndexView
 from ragserve.words import UNSPACED, content_stems, held_stems
 
 # The least chance for which a passage is taken. It rises with the best passage's relevance, once that is likely.
-_PRICE, _LIKELY, _RISE = 0.045, 0.7, 3.5
-_MOST_WORDS = 825
+_PRICE, _LIKELY, _RISE, _FACT_WORDS = 0.045, 0.7, 4.2, 4
+_MOST_WORDS = 820
 _UNCUT_WORDS, _ENTRY_WORDS = 50, 40
 _LIST_PASSAGES, _TABLE_PASSAGES = 6, 256  # To each side of the best passage.
 _SOURCE_TOKENS = 6  # A source's number and line ends in the prompt.
@@ -60,8 +60,15 @@ def choose(view: IndexView, question: str, ranked: Ranked, into: Selection, *, m
     best, *others = ranked.passages
     extents = view.extents(*key_of(best))
     settled = _keep_best(view, question, best, extents if may_grow else {}, into)
-    price = _PRICE * math.exp(_RISE * max(sureness - _LIKELY, 0))
-    left_words = _MOST_WORDS - _words(best.label) - sum(_words(kept_text(source)) for source in into.kept.values())
+    for table in [source for source in others if _table_rows(source) and may_grow and not _table_rows(best)][:1]:
+        rows = view.extents(*key_of(table)).get("table", ())
+        if sum(s.score for s in others if s.document == table.document and s.position in rows) > best.score:
+            settled |= _keep_best(view, question, table, view.extents(*key_of(table)), into)
+    # One passage is the less likely to be enough, the more the question says.
+    price = _PRICE * math.exp(
+        _RISE * max(sureness - _LIKELY, 0) * min(_FACT_WORDS / (len(content_stems(question)) or 1), 1)
+    )
+    left_words = max(_MOST_WORDS - sum(_words(kept_text(source)) for source in into.kept.values()), _MOST_WORDS // 4)
     for source in map(whole, others):
         words = _words(source.text) + _words(source.label) * all(s.label != source.label for s in into.kept.values())
         is_worth_it = source.score > price and words <= left_words and key_of(source) not in settled
@@ -71,13 +78,11 @@ def choose(view: IndexView, question: str, ranked: Ranked, into: Selection, *, m
     for kind, extent in extents.items() if not may_grow else ():
         if kind != "section" and any((best.document, position) not in into.kept for position in extent):
             into.warnings.append(f"The model saw part of a {kind} in {best.name}; leave top_k unset for all of it")
-    is_in_a_run = any((best.document, best.position + step) in into.kept for step in (-1, 1))
-    if (
-        sureness >= PLAIN
-        and into.kind == "fact"
-        and not (is_in_a_run or best.blocks or _words(best.text) < _UNCUT_WORDS)
-    ):
-        into.kept[key_of(best)] = into.compressor.cut(question, best)
+    # Lines are steps, notes or rows, and a run is one account: neither is cut.
+    for key, source in list(into.kept.items()) if sureness >= PLAIN and into.kind == "fact" else ():
+        is_in_a_run = any((source.document, source.position + step) in into.kept for step in (-1, 1))
+        if not (is_in_a_run or "\n" in source.text.replace("\n\n", "") or _words(source.text) < _UNCUT_WORDS):
+            into.kept[key] = into.compressor.cut(question, source)
 
 
 def _keep_best(

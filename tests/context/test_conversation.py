@@ -68,6 +68,7 @@ def test_a_subject_first_named_in_an_answer_is_followed(drive):
         (("When does the ferry leave in the morning?", "At 8:15.", "And in the afternoon?"), "15:40"),
         (("How long does a work visa take?", "Six weeks.", "What documents do I need?"), "two photographs"),
         (("When does the library close?", "At nine.", "Is that in the evening?"), "closes at nine"),
+        (("Who signs for the laptop scheme?", "Una Bell.", "What is her extension or email?"), "una@example.org"),
         (("Hi, when does the library close? Thanks!",), "closes at nine"),
     ],
 )
