@@ -163,7 +163,7 @@ class Settings(QuestionSettings):
         None, description="The encoding of text files that are not Unicode, such as cp1250, or auto; also remembered"
     )
     scorer: str = Field(
-        "cross-encoder/ms-marco-MiniLM-L6-v2", min_length=1, description="The model that scores sentences"
+        "cross-encoder/ms-marco-MiniLM-L6-v2", min_length=1, description="The model that scores passages and sentences"
     )
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="auto, cpu, cuda or cuda:N")
     kernels: Literal["auto", "avx512", "avx2", "portable", "reference"] = Field(

@@ -11,7 +11,7 @@ from ragserve.compression import Compressor, kept_text, whole
 from ragserve.config import QuestionSettings
 from ragserve.context import reading
 from ragserve.context.choosing import Selection, choose
-from ragserve.context.finding import earlier_questions, find, key_of, subject_of
+from ragserve.context.finding import earlier_questions, find, key_of, searched, subject_of
 from ragserve.context.places import Place, listing, place_of
 from ragserve.context.ranking import PLAIN, Ranked, rank, spread
 from ragserve.records import Explanation, Message, Query, Scope, Source
@@ -26,7 +26,7 @@ _ALONE = 0.5  # A message whose best passage has this relevance is understood wi
 _WEAK = 0.35
 # Evidence is nearness and half of relevance. The more passages there are, the better the best matches by chance.
 _UNRELATED_AMONG_FEW, _UNRELATED_AMONG_MANY, _RISE_PER_TENFOLD = 0.4, 0.58, 0.15
-_MOST_REWORKS, _REWORK_WORDS, _REWORKED_CHARS = 4, 10, 4000
+_MOST_REWORKS, _REWORK_WORDS = 4, 10
 _PLEASANTRY_NEARNESS, _ORDER_NEARNESS, _QUESTION_NEARNESS = 0.62, 0.4, 0.6
 _REPLIES = {"greeting": "Hello. Ask me about your documents.", "thanks": "You are welcome."}
 # A message that finds no evidence is of the kind whose example is nearest to it in meaning, in any language.
@@ -122,6 +122,8 @@ class ContextBuilder:
             if evidence < min(bar, _UNRELATED_AMONG_MANY) and not (place.pinned or earlier or subject.is_stated):
                 return _nothing()
             self._choose(view, request, asked, ranked, into)
+            if request.is_fixed and (place.pages or place.wants_summary):
+                into.warnings.append("The model saw only a search's best passages; leave top_k and keep unset for more")
             said, shown = content_stems(question), held_stems(" ".join(map(kept_text, into.kept.values())))
             is_new_subject = len(said) > 2 and not said & shown  # Then the turns before it only seem to explain it.
             if (
@@ -173,7 +175,7 @@ class ContextBuilder:
         last = max((index for index, turn in enumerate(history) if turn.role == "user"), default=None)
         if last is None or not (is_rework and reworks):
             return None
-        question = history[last].content[:_REWORKED_CHARS]
+        question = searched(history[last].content)
         context = self._build(view, replace(request, question=question, history=history[:last]), reworks - 1)
         explanation = replace(context.explanation, kind="rework", subject=context.explanation.subject or question)
         return replace(context, explanation=explanation, turns_back=context.turns_back + 1) if context.sources else None

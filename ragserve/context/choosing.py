@@ -115,7 +115,7 @@ def _keep_rows(question: str, passages: list[Source], is_all: bool, into: Select
     texts, asked = [source.text[slice(*row.span)] for source, row in rows], content_stems(question)
     matches = [held_stems(text) & asked for text in texts]
     holders = Counter(stem for match in matches for stem in match)
-    worths = [sum(1 / holders[stem] for stem in match) for match in matches]
+    worths = [math.fsum(1 / holders[stem] for stem in match) for match in matches]
     order = sorted(range(len(rows)), key=lambda index: -worths[index])
     line, is_long = standalone(*rows[order[0]]), len(passages) > 1
     is_lookup = is_long and worths[order[0]] >= 1 and worths[order[0]] > worths[order[1]]

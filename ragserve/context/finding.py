@@ -13,6 +13,7 @@ from ragserve.words import FUNCTION_WORDS, Stems, content_stems, stems, words
 
 Key = tuple[str, int]
 
+_OPENING_CHARS, _CLOSING_CHARS = 3000, 1000
 _DEPTH = 16
 # In each search, a passage weighs less the lower it ranks and the further its score is behind the best.
 _RANK_OFFSET, _LEAD = 3, 1.5
@@ -46,10 +47,17 @@ class Found:
     candidates: list[Source]
     nearness: float
     searches: tuple[str, ...]
+    is_related: bool
 
 
 def key_of(source: Source) -> Key:
     return source.document, source.position
+
+
+def searched(question: str) -> str:
+    """What retrieval reads of a question: of a very long one, its start and its end. The model reads it all."""
+    is_long = len(question) > _OPENING_CHARS + _CLOSING_CHARS
+    return f"{question[:_OPENING_CHARS]} {question[-_CLOSING_CHARS:]}" if is_long else question
 
 
 def subject_of(view: IndexView, question: str, where: str | None) -> Subject:
@@ -113,7 +121,8 @@ def find(view: IndexView, query: Query, subject: Subject, history: Sequence[Mess
             first = fused.get(key_of(source)) or replace(source, score=0.0)
             fused[key_of(source)] = replace(first, score=first.score + weight / (_RANK_OFFSET + rank))
     candidates = labelled(view, sorted(fused.values(), key=lambda source: -source.score)[:count])
-    return Found(candidates, max(each.nearness for each in found), tuple(each.query.text for each in found))
+    nearness, searches = max(each.nearness for each in found), tuple(each.query.text for each in found)
+    return Found(candidates, nearness, searches, any(each.is_related for each in found))
 
 
 def labelled(view: IndexView, sources: Iterable[Source]) -> list[Source]:

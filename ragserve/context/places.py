@@ -11,11 +11,11 @@ from pathlib import PurePosixPath
 from ragserve.context.finding import labelled, likeliest
 from ragserve.records import Source
 from ragserve.retrieval import Entry, IndexView
-from ragserve.words import content_stems, fold, stems, words
+from ragserve.words import content_stems, fold, stems
 
-LAST_PAGE, MOST_DOCUMENTS = -1, 12
+MOST_DOCUMENTS = 12
 
-_MOST_PAGES, _MOST_REFERENCES, _LISTED = 50, 2, 100
+_MOST_PAGES, _MOST_REFERENCES, _LISTED = 1000, 2, 100
 _UNIT = "(?:page|slide|sheet|seite|folie|página|diapositive)"
 _PAGES = re.compile(
     rf"""(?ix) \b (?:{_UNIT}[sn]?|pp?\.) \s* (?P<first>\d{{1,6}})
@@ -37,7 +37,7 @@ _ABOUT_DOCUMENTS = stems("list show give many all document docs file folder pdfs
 
 @dataclass(frozen=True)
 class Place:
-    """`files` are those that the question spells out, and `missing` is such a name that no file has.
+    """`files` are those that the question spells out, and `missing` is one that there is not. Page 0 is the last.
 
     `pinned` are those files, or else the few that `where` has chosen. `topic` is the question without its pages, and
     without asking for a summary or a listing; if either is wanted, `named` holds the documents that the topic names.
@@ -53,7 +53,7 @@ class Place:
     wants_listing: bool
 
     def shown(self, stated: Sequence[Entry]) -> str | None:
-        pages = (f"page {'last' if page == LAST_PAGE else page}" for page in self.pages)
+        pages = (f"page {page or 'last'}" for page in self.pages[:3])
         return ", ".join([*(entry.name for entry in (self.files or stated)[:3]), *pages]) or None
 
 
@@ -102,7 +102,7 @@ def _pages(question: str) -> tuple[int, ...]:
     pages: list[int] = []
     for found in _PAGES.finditer(question):
         if found["end"]:
-            pages.append(LAST_PAGE if words(found["end"]) == ["last"] else 1)
+            pages.append(int(found["end"].lower() == "first"))
         else:
             first, last = int(found["first"]), int(found["last"] or found["first"])
             pages += [first, last] if found["joint"] == "and" else range(first, last + 1)[:_MOST_PAGES]

@@ -17,7 +17,7 @@ PLAIN = 0.85
 _FIRST_SCORED, _MOST_SCORED = 3, 10
 _SHARPNESS = 5.0  # The logarithm of the odds that a plain answer has against an unrelated text.
 _NEIGHBOUR_SHARE, _LINK_SHARE, _MISSING_SHARE = 0.25, 0.4, 0.6
-_MOST_LINKS, _MOST_HOLDERS = 16, 8
+_MOST_LINKS, _MOST_HOLDERS, _MOST_WORDS = 16, 8, 64
 
 
 @dataclass(frozen=True)
@@ -83,12 +83,12 @@ def _leads(view: IndexView, question: str, where: str | None, ranked: Ranked) ->
         for reference, source in referred_to(view, best.document, text):
             yield source, chance, f"referred to as {reference}"
     # What the best passage lacks of the question may be in another candidate, or in one about something that it names.
-    asked = {word: view.rarity(word) for word in content_stems(question)}
+    asked = {word: view.rarity(word) for word in sorted(content_stems(question))[:_MOST_WORDS]}
     missing = asked.keys() - held_stems(f"{best.label} {best.text}")
 
     def share(source: Source, of: Iterable[str]) -> float:
         held = missing & held_stems(f"{source.label} {source.text}")
-        return sum(map(asked.__getitem__, held)) / (sum(map(asked.__getitem__, of)) or 1)
+        return math.fsum(map(asked.__getitem__, held)) / (math.fsum(map(asked.__getitem__, of)) or 1)
 
     for name in names(best.text)[: _MOST_LINKS * bool(missing)]:
         for source in labelled(view, view.mentioning(name, where, _MOST_HOLDERS)):

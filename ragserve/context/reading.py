@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import accumulate, groupby
 
 from ragserve.compression import kept_text, whole, with_kept
 from ragserve.compression.sentences import split_sentences
 from ragserve.context.choosing import Selection
 from ragserve.context.finding import labelled
-from ragserve.context.places import LAST_PAGE, MOST_DOCUMENTS, Place
+from ragserve.context.places import MOST_DOCUMENTS, Place
 from ragserve.context.ranking import Ranked
 from ragserve.records import Source
 from ragserve.retrieval import Entry, IndexView, Outlined
-from ragserve.words import content_stems, stems
+from ragserve.words import Stems, content_stems, stems
 
 _OUTLINE_PASSAGES = 4000
 _ANSWERED = 0.5  # Relevance.
@@ -24,55 +24,57 @@ def read_place(
     view: IndexView, place: Place, ranked: Ranked, where: str | None, is_follow_up: bool, into: Selection
 ) -> bool:
     """Reads what the question wants whole, if anything: pages, a summary's subject, or files with no best part."""
-    about, entries = content_stems(place.topic), place.named or place.pinned
-    if not (place.pages or place.wants_summary):
-        outlines = (each for entry in place.pinned for each in view.outline(entry.document, _OUTLINE_PASSAGES))
-        if (
-            ranked.relevance >= _ANSWERED
-            or not 0 < sum(e.chars + len(e.title) for e in outlines) <= 3 * into.free_tokens
-        ):
+    entries, wants_all = place.named or place.pinned, bool(place.pages or place.wants_summary)
+    if not wants_all:
+        chars = (len(e.title) + e.chars for entry in entries for e in view.outline(entry.document, _OUTLINE_PASSAGES))
+        if not place.pinned or ranked.relevance >= _ANSWERED or sum(chars) > 3 * into.free_tokens:
             return False
-    elif about and not (place.pages or place.named):  # The subject may be a heading.
-        for source in ranked.passages:
-            titles = source.title.split(" > ")
-            if depth := next(
-                (n for n in range(1, len(titles) + 1) if about <= stems(" ".join([source.name, *titles[:n]]))), 0
-            ):
-                entries, title = [Entry(source.document, source.name)], " > ".join(titles[:depth])
-                into.kind = "summary"
-                _read(view, entries, into, title=title)
-                return True
+    elif place.topic and not (place.pages or place.named):
+        if _read_section(view, content_stems(place.topic), ranked, into):
+            return True
         if not place.files:
             return False
-    if not entries and (about or is_follow_up):
+    if not entries and (place.topic or is_follow_up):
         entries = [Entry(source.document, source.name) for source in ranked.passages[:1]]
     elif not entries:
         entries = view.entries(where, 1)
         if (count := view.count(where)) > 1:
             into.warnings.append(f"Of {count:,} documents, {entries[0].name} was taken as the latest; name another")
+    if len(entries) > MOST_DOCUMENTS:
+        into.warnings.append(f"The model saw {MOST_DOCUMENTS} of the {len(entries):,} documents named")
     into.kind = "summary" if place.wants_summary else "fact"
-    _read(view, entries, into, place.pages)
+    for done, entry in enumerate(entries := entries[:MOST_DOCUMENTS]):
+        outline = (
+            _pages(view, entry, place.pages, into) if place.pages else view.outline(entry.document, _OUTLINE_PASSAGES)
+        )
+        if outline:
+            _read_fairly(view, entry, outline, into.free_tokens // (len(entries) - done), bool(place.pages), into)
+    if place.pages and not into.kept and not content_stems(place.topic) <= stems(" ".join(e.name for e in entries)):
+        into.warnings.clear()  # It was no page, as in "error page 404", so the question is one like any other.
+        return False
     return True
 
 
-def _read(
-    view: IndexView, entries: Sequence[Entry], into: Selection, pages: Sequence[int] = (), title: str = ""
-) -> None:
-    """These pages of each document, or else what stands under the heading whose path is `title`, or else all."""
-    if len(entries) > MOST_DOCUMENTS:
-        into.warnings.append(f"The model saw {MOST_DOCUMENTS} of the {len(entries):,} documents named")
-    for done, entry in enumerate(entries := entries[:MOST_DOCUMENTS]):
-        outline = view.outline(entry.document, _OUTLINE_PASSAGES)
-        if pages:
-            last = outline[-1].page if outline else None
-            wanted = [last or 0 if page == LAST_PAGE else page for page in pages]
-            if not (
-                outline := [each for page in wanted for each in view.outline(entry.document, _OUTLINE_PASSAGES, page)]
-            ):
-                has = f"its last page with text is {last}" if last else "it has no pages"
-                into.warnings.append(f"{entry.name} has no text on page {wanted[0]}; {has}")
-        if outline := [each for each in outline if f"{each.title} > ".startswith(f"{title} > " if title else "")]:
-            _read_fairly(view, entry, outline, into.free_tokens // (len(entries) - done), bool(pages), into)
+def _read_section(view: IndexView, about: Stems, ranked: Ranked, into: Selection) -> bool:
+    """Reads what stands under the outermost heading whose path has all these words, if a candidate is under one."""
+    for source in ranked.passages:
+        for title in accumulate(f"{heading} > " for heading in source.title.split(" > ")):
+            if about <= stems(f"{source.name} {title}"):
+                near = range(source.position - _OUTLINE_PASSAGES // 2, source.position + _OUTLINE_PASSAGES // 2)
+                around = view.outline(source.document, _OUTLINE_PASSAGES, within=near)
+                outline, into.kind = [each for each in around if f"{each.title} > ".startswith(title)], "summary"
+                _read_fairly(view, Entry(source.document, source.name), outline, into.free_tokens, False, into)
+                return True
+    return False
+
+
+def _pages(view: IndexView, entry: Entry, pages: Sequence[int], into: Selection) -> list[Outlined]:
+    last = view.last_page(entry.document)
+    outlines = {page: view.outline(entry.document, _OUTLINE_PASSAGES, page) for page in (n or last for n in pages)}
+    for page in [page for page, outline in outlines.items() if not outline][:1]:
+        has = f"its last page with text is {last}" if last else "it has no pages"
+        into.warnings.append(f"{entry.name} has no text on page {page}; {has}")
+    return [each for outline in outlines.values() for each in outline]
 
 
 def _read_fairly(
@@ -97,7 +99,7 @@ def _read_fairly(
         ]
         share_tokens = budget_tokens // (len(sources) - done)
         start = next((each for each in starts if into.price(each) <= share_tokens), starts[-1])
-        if into.price(start) <= budget_tokens:
+        if into.price(start) <= budget_tokens or not kept:
             budget_tokens -= into.price(start)
             kept.append(start)
     into.keep(kept, f"{reason}, in part")

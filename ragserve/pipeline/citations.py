@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from ragserve.compression.compressor import standalone
 from ragserve.compression.sentences import split_sentences
 from ragserve.documents.extents import LIST_ITEM
-from ragserve.pipeline.prompt import excerpts_of
+from ragserve.pipeline.prompt import MARKER, excerpts_of
 from ragserve.records import Citation, Source
 from ragserve.words import Stems, content_stems, names, stems, words
 
 _SUPPORTED = 0.6  # The share of a sentence's content words that its sources must hold.
 _NEARLY = 0.7
-_MARKER = re.compile(r"\[\d{1,3}(?:, ?\d{1,3})*\]")
 _CLAUSE_END = re.compile(r"[,;:]\s|[，；]|\s(?:and|but|while|whereas)\s")
 _NUMBER = re.compile(r"\d+(?:[.,:]\d+)*")
 _NEGATION = re.compile(
@@ -65,12 +64,12 @@ def cite(answer: str, sources: Sequence[Source], is_name: Callable[[str], bool])
     """Each clause's names, numbers and negation must agree with a source's sentence. The model's own [1] wins."""
     evidence = [each for index, source in enumerate(sources) for each in _evidence(index, source, is_name)]
     firsts = [excerpt.number for excerpt in excerpts_of(sources)]
-    plain = _MARKER.sub(lambda marker: " " * len(marker[0]), answer)
+    plain = MARKER.sub(lambda marker: " " * len(marker[0]), answer)
     spans, citations = [sentence.span for sentence in split_sentences(plain)] * bool(evidence), []
     for (start, end), (following, _) in zip(spans, [*spans[1:], (len(answer), 0)], strict=False):
         marked = {
             int(n)
-            for marker in _MARKER.findall(answer, start, following)
+            for marker in MARKER.findall(answer, start, following)
             for n in _NUMBER.findall(marker.replace(",", " "))
         }
         preferred = {i for i in range(len(sources)) if {i + 1, max(n for n in firsts if n <= i + 1)} & marked}

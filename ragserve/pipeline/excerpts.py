@@ -36,7 +36,8 @@ def written(sources: Sequence[Source], notes: Sequence[str] = ()) -> str:
             blocks[-1] += f"\n{kept_text(source)}"
         else:
             page = f"page {source.page}, " if source.page else ""
-            blocks.append(f"[{path_of(source)} ({page}part {source.position})]\n{kept_text(source)}")
+            path = source.label if source.label.startswith(source.name) else path_of(source)
+            blocks.append(f"[{path} ({page}part {source.position})]\n{kept_text(source)}")
     return "\n\n".join([*blocks, *(f"Note: {note}" for note in notes)])
 
 

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 from ragserve.compression import kept_text
 from ragserve.context import Context
+from ragserve.documents.extents import LIST_ITEM
 from ragserve.errors import UsageError
 from ragserve.generation.protocol import Generator
 from ragserve.pipeline.counting import counts_within
@@ -14,6 +15,8 @@ from ragserve.records import Message, Source
 from ragserve.words import ONLY_ENGLISH, absent_names, content_stems, names, words
 
 INSTRUCTIONS = "Answer the question in one or two sentences, using only the passages. If they do not say, say so."
+MARKER = re.compile(r"\[\d{1,3}(?:, ?\d{1,3})*\]")
+"""How a model cites the passages, which are numbered so."""
 _IN_FULL = "If the question asks for steps, a list or a summary, give them in full."
 _IN_ITS_LANGUAGE = "Answer in the language of the question."
 _BRIEF_CHARS = 1200  # Less evidence than this holds no more than a fact, unless it is a list.
@@ -99,7 +102,7 @@ def _still_true(turns: Sequence[Message], question: str, excerpts: Sequence[Exce
     for index, (earlier, answer) in enumerate(pairwise(turns)):
         said = content_stems(earlier.content[:_COMPARED_CHARS])
         if (earlier.role, answer.role) == ("user", "assistant") and 2 * len(asked & said) > len(asked | said):
-            text = answer.content[:_COMPARED_CHARS]
+            text = MARKER.sub("", LIST_ITEM.sub("", answer.content[:_COMPARED_CHARS]))
             outdated |= {index, index + 1} if absent_names([*names(text), *re.findall(r"\d+", text)], shown) else set()
     return [turn for index, turn in enumerate(turns) if index not in outdated]
 
@@ -117,7 +120,9 @@ def fit_prompt(
     system = [message for message in history if message.role == "system"]
     turns = [message for message in history if message.role != "system"]
     turn_tokens = counts_within(generator.count_tokens, (turn.content for turn in reversed(turns)), limit)[::-1]
-    source_tokens = counts_within(generator.count_tokens, map(_shown, sources), limit) or [limit] * bool(sources)
+    source_tokens = counts_within(generator.count_tokens, map(_shown, [None, *sources], sources), limit) or [
+        limit
+    ] * bool(sources)
     while True:
         kept_turns, kept_sources = turns[len(turns) - len(turn_tokens) :], sources[: len(source_tokens)]
         messages = write_messages(instructions, system + kept_turns, replace(context, sources=kept_sources), question)
@@ -153,5 +158,6 @@ def _continues(before: Source, source: Source) -> bool:
     )
 
 
-def _shown(source: Source) -> str:
-    return "\n".join(filter(None, [source.label or source.title, kept_text(source)]))
+def _shown(before: Source | None, source: Source) -> str:
+    label = "" if before and _continues(before, source) else source.label or source.title
+    return "\n".join(filter(None, [label, kept_text(source)]))

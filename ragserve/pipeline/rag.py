@@ -14,7 +14,7 @@ from typing import IO, Any, Self
 
 from ragserve.config import Settings
 from ragserve.context import Context
-from ragserve.context.finding import Subject, find
+from ragserve.context.finding import Subject, earlier_questions, find
 from ragserve.errors import CancelledError, UsageError
 from ragserve.generation.protocol import GeneratorStatus
 from ragserve.index.database import DATABASE_FILE
@@ -264,8 +264,9 @@ class RagPipeline:
             raise UsageError(f"mode is {mode!r}; give hybrid, dense or keyword")
         with self.parts.knowledge().view(scope, check) as view:
             queries = [Query(each.searched, each.settings.top_k, each.settings.where, mode) for each in requests]
-            if history := next((request.history for request in requests), None):  # Only a lone search has one.
-                return [find(view, queries[0], Subject((), queries[0].text), history, queries[0].top_k).candidates]
+            if requests and earlier_questions(history := requests[0].history):  # Only a lone search has any.
+                fused = find(view, queries[0], Subject((), queries[0].text), history, queries[0].top_k)
+                return [fused.candidates if fused.is_related else []]
             return [found.sources if found.is_related else [] for found in view.find(queries)]
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from ragserve.compression import CountTokens
 from ragserve.config import QuestionSettings
 from ragserve.context import Context, ContextRequest
+from ragserve.context.finding import searched
 from ragserve.errors import UsageError
 from ragserve.generation.protocol import Completion, OnText, unheard
 from ragserve.pipeline.citations import cite
@@ -18,7 +19,6 @@ from ragserve.records import Answer, Message, Sampling, Scope, Source, Timings, 
 
 History = Iterable[Message | Mapping[str, str]]
 _TURN_TOKENS = 5
-_OPENING_CHARS, _CLOSING_CHARS = 3000, 1000
 _LIGHT_CHARS, _LIGHT_PASSAGES, _LIGHT_TURNS = 1000, 20, 12
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -55,10 +55,7 @@ class Request:
 
     @property
     def searched(self) -> str:
-        """What retrieval reads of the question: of a very long one, its start and its end. The model reads it all."""
-        if len(self.question) <= _OPENING_CHARS + _CLOSING_CHARS:
-            return self.question
-        return f"{self.question[:_OPENING_CHARS]} {self.question[-_CLOSING_CHARS:]}"
+        return searched(self.question)
 
     @property
     def is_heavy(self) -> bool:

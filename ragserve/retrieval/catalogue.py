@@ -140,6 +140,14 @@ class Catalogue:
                     WHERE {wanted} AND position % {step} = 0 ORDER BY position"""
         return [Outlined(*row) for row in self.db.execute(query, given)]
 
+    def last_page(self, document: str) -> int:
+        """The last with any text, or 0 if the document has no pages."""
+        inside, parameters = self._fence.documents()
+        query = (
+            f"SELECT ifnull(max(page), 0) FROM occurrences JOIN documents ON id = document WHERE uid = ? AND {inside}"
+        )
+        return int(self.db.execute(query, (document, *parameters)).fetchone()[0])
+
     def extents(self, document: str, position: int) -> dict[ExtentKind, range]:
         """The positions of the section, list and table that a passage is in, where those have other passages too."""
         inside, parameters = self._fence.documents()

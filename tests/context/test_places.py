@@ -159,3 +159,15 @@ def test_rows_with_a_sentence_in_their_middle_are_one_table(make_drive):
 def test_a_clause_is_found_by_its_number(make_drive, question):
     clauses = [f"{n}. The tenant keeps room {n * 13} clean, dry and in good repair at all times." for n in range(1, 60)]
     assert clauses[26] in make_drive({"terms.txt": "\n\n".join(clauses)}).shown(question)
+
+
+def test_a_number_after_page_or_sheet_that_is_no_page_is_searched_for(make_drive):
+    notes = make_drive({"notes.txt": "Equity on the balance sheet 2023 was 5 million.", "cats.txt": "Cats purr."})
+    context = notes.context("What was equity on the balance sheet 2023?")
+    assert "5 million" in context.sources[0].text and context.warnings == ()
+
+
+def test_a_page_that_is_missing_or_not_read_is_reported(drive):
+    context = drive.context("What is on pages 3 and 99 of site.jsonl?")
+    assert [source.page for source in context.sources] == [3] and "no text on page 99" in context.warnings[0]
+    assert "leave top_k" in " ".join(drive.context("What is on page 3 of site.jsonl?", top_k=2).warnings)

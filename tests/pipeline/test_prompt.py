@@ -62,3 +62,8 @@ def test_passages_of_one_list_are_read_as_one_and_the_others_keep_their_numbers(
 def test_a_passage_that_cannot_fit_alone_is_a_refusal_and_not_an_answer_from_nothing():
     with pytest.raises(UsageError, match="with its best passage"):
         fit_prompt(WORDS, None, (), context(passage("a", 90)), "Why?", max_tokens=20)
+
+
+def test_a_label_that_passages_share_is_counted_once():
+    rows = [replace(passage("a", 5), label="long " * 9, document="d", position=at) for at in range(10)]
+    assert len(fit_prompt(WORDS, None, (), context(*rows), "Why?", max_tokens=20).sources) == 10
