@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ragserve.compression import Compressor
-from ragserve.context.finding import Key, key_of, labelled, path_of
 from ragserve.context.places import referred_to
 from ragserve.records import Source
 from ragserve.retrieval import IndexView
+from ragserve.retrieval.finding import Key, key_of, labelled, path_of
 from ragserve.words import content_stems, held_stems, names, phrase, stems
 
 PLAIN = 0.85

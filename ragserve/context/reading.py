@@ -7,11 +7,11 @@ from itertools import accumulate, groupby
 from ragserve.compression import kept_text, whole, with_kept
 from ragserve.compression.sentences import split_sentences
 from ragserve.context.choosing import Selection
-from ragserve.context.finding import labelled
 from ragserve.context.places import MOST_DOCUMENTS, Place
 from ragserve.context.ranking import Ranked
 from ragserve.records import Source
 from ragserve.retrieval import Entry, IndexView, Outlined
+from ragserve.retrieval.finding import labelled
 from ragserve.words import Stems, content_stems, stems
 
 _OUTLINE_PASSAGES = 4000

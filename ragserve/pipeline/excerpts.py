@@ -7,10 +7,10 @@ from dataclasses import replace
 from ragserve.compression import Compressor, CountTokens, kept_text, whole
 from ragserve.compression.compressor import holding
 from ragserve.context import Context
-from ragserve.context.finding import path_of
 from ragserve.errors import UsageError
 from ragserve.records import Source
 from ragserve.retrieval import IndexView
+from ragserve.retrieval.finding import path_of
 
 _SHOWN_SENTENCES = 2
 _NEARLY_BEST = 0.1  # A sentence this far below its passage's best is not shown.

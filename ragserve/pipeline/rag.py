@@ -14,7 +14,6 @@ from typing import IO, Any, Self
 
 from ragserve.config import Settings
 from ragserve.context import Context
-from ragserve.context.finding import Subject, earlier_questions, find
 from ragserve.errors import CancelledError, UsageError
 from ragserve.generation.protocol import GeneratorStatus
 from ragserve.index.database import DATABASE_FILE
@@ -40,6 +39,7 @@ from ragserve.records import (
     no_progress,
 )
 from ragserve.retrieval import Original
+from ragserve.retrieval.finding import Subject, earlier_questions, find
 from ragserve.threads import Check
 
 PathLike = str | os.PathLike[str]

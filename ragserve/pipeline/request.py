@@ -9,13 +9,13 @@ from dataclasses import dataclass, field, replace
 from ragserve.compression import CountTokens
 from ragserve.config import QuestionSettings
 from ragserve.context import Context, ContextRequest
-from ragserve.context.finding import searched
 from ragserve.errors import UsageError
 from ragserve.generation.protocol import Completion, OnText, unheard
 from ragserve.pipeline.citations import cite
 from ragserve.pipeline.counting import counts_within
 from ragserve.pipeline.prompt import Prompt, room_for_passages
 from ragserve.records import Answer, Message, Sampling, Scope, Source, Timings, Usage
+from ragserve.retrieval.finding import searched
 
 History = Iterable[Message | Mapping[str, str]]
 _TURN_TOKENS = 5

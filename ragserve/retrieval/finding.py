@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from ragserve.records import Message, Query, Source
-from ragserve.retrieval import Entry, IndexView
+from ragserve.retrieval.catalogue import Entry
+from ragserve.retrieval.view import IndexView
 from ragserve.words import FUNCTION_WORDS, Stems, content_stems, stems, words
 
 Key = tuple[str, int]
