@@ -17,7 +17,7 @@ from ragserve.records import Explanation, Message, Query, Scope, Source
 from ragserve.retrieval import IndexView, KnowledgeBase
 from ragserve.retrieval.finding import earlier_questions, find, key_of, searched, subject_of
 from ragserve.threads import Check, carry_on
-from ragserve.words import FUNCTION_WORDS, absent_names, content_stems, held_stems, words
+from ragserve.words import ONLY_ENGLISH, absent_names, content_stems, held_stems, words
 
 NOTHING_FOUND = "Nothing in the documents bears on this question."
 
@@ -161,11 +161,11 @@ class ContextBuilder:
         """A pleasantry gets a reply, and a request to rework the last answer gets that answer's context again."""
         message, history = request.question.strip(), request.history
         # An order can match a passage by chance, as "write that as an email" does a chapter on email.
-        is_an_order = FUNCTION_WORDS.isdisjoint(words(message)[:1])
+        is_an_order = ONLY_ENGLISH.isdisjoint(words(message)[:1]) and message[-1:] not in "?？"
         if place.files or place.pages or relevance >= (PLAIN if is_an_order else _ALONE):
             return None
         kind, nearness = view.nearest_example(message, {kind: own.split(" | ") for kind, own in _EXAMPLES.items()})
-        if kind in _REPLIES and nearness >= _PLEASANTRY_NEARNESS and not message.endswith(("?", "？")):
+        if kind in _REPLIES and nearness >= _PLEASANTRY_NEARNESS and message[-1:] not in "?？":
             return Context(Explanation("greeting"), reply=_REPLIES[kind])
         is_rework = (
             kind == "rework"

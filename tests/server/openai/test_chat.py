@@ -159,6 +159,7 @@ def test_each_refusal_raises_the_clients_own_error(start):
 def test_a_failure_in_mid_stream_raises_in_the_client(fake):
     fake.parrot.speaking.clear()
     stream = chat(fake, user("a b"), stream=True)
+    until(lambda: fake.parrot.futures)
     fake.parrot.fail("the weights are gone")
     with pytest.raises(openai.APIError, match="the weights are gone"):
         list(stream)
