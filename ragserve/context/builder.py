@@ -187,7 +187,7 @@ class ContextBuilder:
             into.keep(list(kept), f"within keep={keep:g}")
         elif passages:
             # In a conversation, what plainly answers may answer the question before.
-            sureness = 0.0 if earlier_questions(request.history) else ranked.relevance
+            sureness = None if earlier_questions(request.history) else ranked.relevance
             ranked = ranked if request.is_fixed else spread(view, asked, request.settings.where, ranked)
             choose(view, asked, ranked, into, may_grow=not request.is_fixed, sureness=sureness)
 

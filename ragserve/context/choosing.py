@@ -19,7 +19,8 @@ from ragserve.words import UNSPACED, content_stems, held_stems
 
 # The least chance for which a passage is taken. It rises with the best passage's relevance, once that is likely.
 _PRICE, _LIKELY, _RISE, _FACT_WORDS = 0.045, 0.7, 4.2, 4
-_MOST_WORDS = 820
+_CONVERSATION_PRICE = 0.028
+_MOST_WORDS = 808
 _UNCUT_WORDS, _ENTRY_WORDS = 50, 40
 _LIST_PASSAGES, _TABLE_PASSAGES = 6, 256  # To each side of the best passage.
 _SOURCE_TOKENS = 6  # A source's number and line ends in the prompt.
@@ -55,8 +56,10 @@ class Selection:
         return tuple(source for own in sections.values() for source in sorted(own, key=key_of))
 
 
-def choose(view: IndexView, question: str, ranked: Ranked, into: Selection, *, may_grow: bool, sureness: float) -> None:
-    """`sureness` is the relevance of the best passage to the question itself, or 0 where that is in doubt."""
+def choose(
+    view: IndexView, question: str, ranked: Ranked, into: Selection, *, may_grow: bool, sureness: float | None
+) -> None:
+    """`sureness` is the relevance of the best passage to the question itself, or None in a conversation."""
     best, *others = ranked.passages
     extents = view.extents(*key_of(best))
     settled = _keep_best(view, question, best, extents if may_grow else {}, into)
@@ -64,8 +67,9 @@ def choose(view: IndexView, question: str, ranked: Ranked, into: Selection, *, m
         rows = view.extents(*key_of(table)).get("table", ())
         if sum(s.score for s in others if s.document == table.document and s.position in rows) > best.score:
             settled |= _keep_best(view, question, table, view.extents(*key_of(table)), into)
+    least_price, sureness = (_CONVERSATION_PRICE, 0.0) if sureness is None else (_PRICE, sureness)
     # One passage is the less likely to be enough, the more the question says.
-    price = _PRICE * math.exp(
+    price = least_price * math.exp(
         _RISE * max(sureness - _LIKELY, 0) * min(_FACT_WORDS / (len(content_stems(question)) or 1), 1)
     )
     left_words = max(_MOST_WORDS - sum(_words(kept_text(source)) for source in into.kept.values()), _MOST_WORDS // 4)

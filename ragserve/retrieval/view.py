@@ -78,8 +78,10 @@ class IndexView(Catalogue):
     def is_foreign(self, text: str) -> bool:
         """Whether it seems to be in another language than the documents, which lack most of its words."""
         said = list(dict.fromkeys(words(text)))[:_MOST_NAMES]
-        if not ONLY_ENGLISH.isdisjoint(said) and any(map(self.is_mentioned, ("the", "and"))):
+        if not ONLY_ENGLISH.isdisjoint(said) and self._is_english():
             return False
+        small = list(dict.fromkeys(words(" ".join(filter(str.islower, text.split())))))[:_MOST_NAMES]
+        said = small if len(small) > 2 else said  # Names are the same in most languages.
         return 2 * sum(word in FUNCTION_WORDS or self.is_mentioned(word) for word in said) < len(said) > 2
 
     def key_names(self, question: str) -> list[str]:
@@ -105,7 +107,18 @@ class IndexView(Catalogue):
         if self.is_foreign(question):  # Its language spells names in its own way, and may give every noun a capital.
             return [name for name in names(question) if name.isdigit()]
         found = (" ".join(filter(is_key, name.split())) for name in names(question, is_name)[:_MOST_NAMES])
-        return [name for name in found if len(name) > 2]
+        # In another language, a word by itself may be any noun, or a name in another form.
+        plain = [word for word in question.split()[:_MOST_NAMES] if word.islower() and not embedder.is_name(word)]
+        seems_english = self._is_english() and sum(not self.is_mentioned(word) for word in plain) < 2
+        is_english = seems_english or not ONLY_ENGLISH.isdisjoint(words(question))
+        if is_english:
+            return [name for name in found if len(name) > 2]
+        return [name for name in found if name.isdigit() or (" " in name and not any(map(holders, words(name))))]
+
+    def _is_english(self) -> bool:
+        """Whether the documents are, in good part."""
+        least = min(self.passages // 5 + 1, _MOST_NAMED)
+        return any(len(self._keywords.holders(self.db, word, least)) == least for word in ("the", "and"))
 
     def mentioning(self, text: str, where: str | None, limit: int) -> list[Source]:
         """The passages that hold these words side by side, or else whose titles do; if at most `limit` do."""

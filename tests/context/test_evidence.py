@@ -184,3 +184,9 @@ def test_another_embedder_and_a_scorer_on_another_scale_need_no_fitting(make_dri
     context = drive.context("When does the pool open?")
     assert ([source.name for source in context.sources], context.warnings) == (["pool.md"], ())
     assert drive.context("Who composed Carmen?").reply == NOTHING_FOUND
+
+
+def test_in_documents_of_another_language_a_noun_is_not_taken_for_an_absent_name(make_drive):
+    drive = make_drive({"bad.txt": "Das Schwimmbad öffnet um sechs Uhr. Es wird von Anna Berg geleitet."})
+    assert "mentions" not in " ".join(drive.context("Zu welcher Uhrzeit öffnet das Schwimmbad?").warnings)
+    assert "mentions Tom Okafor" in " ".join(drive.context("Wird es von Tom Okafor geleitet?").warnings)
