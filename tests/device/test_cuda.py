@@ -5,8 +5,9 @@ import inspect
 import logging
 import sys
 from contextlib import contextmanager, nullcontext
+from itertools import cycle
 from types import SimpleNamespace
-from unittest.mock import Mock, create_autospec
+from unittest.mock import Mock, create_autospec, patch
 
 import pynvml
 import pytest
@@ -124,8 +125,31 @@ def card(monkeypatch):
     gc.collect()
 
 
+class RingWithoutThread:
+    """Fills a slot when it is asked for, since two threads cannot use fake tensors at once."""
+
+    def __init__(self, slots, blocks, fill):
+        self._free, self._blocks, self._fill = list(slots), cycle(blocks), fill
+
+    def take(self):
+        slot, block = self._free.pop(0), next(self._blocks)
+        self._fill(block, slot)
+        slot.block = block
+        return slot
+
+    def release(self, slot, last_use):
+        slot.last_use = last_use
+        self._free.append(slot)
+
+    def stop(self):
+        pass
+
+
 def run_every_kind_of_pass(folder, device, **options):
-    with tiny.rig(folder, device, "grd", kv_ram_pages=1, **options) as rig:
+    with (
+        patch("ragserve.prefetch.streamer.Ring", RingWithoutThread),
+        tiny.rig(folder, device, "grd", kv_ram_pages=1, **options) as rig,
+    ):
         sequences = [
             rig.submit(tiny.prompt(45), 3, presence_penalty=1.0),
             rig.submit(tiny.prompt(7), 3, temperature=1.0, top_p=0.9),
