@@ -64,9 +64,10 @@ def choose(
     extents = view.extents(*key_of(best))
     settled = _keep_best(view, question, best, extents if may_grow else {}, into)
     for table in [source for source in others if _table_rows(source) and may_grow and not _table_rows(best)][:1]:
-        rows = view.extents(*key_of(table)).get("table", ())
+        bounds = view.extents(*key_of(table))
+        rows = bounds.get("table", ())
         if sum(s.score for s in others if s.document == table.document and s.position in rows) > best.score:
-            settled |= _keep_best(view, question, table, view.extents(*key_of(table)), into)
+            settled |= _keep_best(view, question, table, bounds, into)
     least_price, sureness = (_CONVERSATION_PRICE, 0.0) if sureness is None else (_PRICE, sureness)
     # One passage is the less likely to be enough, the more the question says.
     price = least_price * math.exp(
