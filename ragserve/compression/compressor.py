@@ -10,9 +10,9 @@ from statistics import fmean
 
 from ragserve.compression.scorer import Scorer
 from ragserve.compression.sentences import Sentence, Span, split_sentences
+from ragserve.index.words import content_stems, held_stems
 from ragserve.records import Source
 from ragserve.threads import Check, carry_on
-from ragserve.words import content_stems, held_stems
 
 CountTokens = Callable[[Sequence[str]], list[int]]
 

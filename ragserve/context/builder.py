@@ -13,11 +13,11 @@ from ragserve.context import reading
 from ragserve.context.choosing import Selection, choose
 from ragserve.context.places import Place, listing, place_of
 from ragserve.context.ranking import PLAIN, Ranked, rank, spread
+from ragserve.index.words import ONLY_ENGLISH, absent_names, content_stems, held_stems, words
 from ragserve.records import Explanation, Message, Query, Scope, Source
 from ragserve.retrieval import IndexView, KnowledgeBase
 from ragserve.retrieval.finding import earlier_questions, find, key_of, searched, subject_of
 from ragserve.threads import Check, carry_on
-from ragserve.words import ONLY_ENGLISH, absent_names, content_stems, held_stems, words
 
 NOTHING_FOUND = "Nothing in the documents bears on this question."
 

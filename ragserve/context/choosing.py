@@ -12,10 +12,10 @@ from ragserve.compression.compressor import standalone
 from ragserve.compression.sentences import Span, split_sentences
 from ragserve.context.ranking import PLAIN, Ranked, versions
 from ragserve.documents.extents import LIST_ITEM
+from ragserve.index.words import UNSPACED, content_stems, held_stems
 from ragserve.records import ExtentKind, QuestionKind, Source
 from ragserve.retrieval import IndexView
 from ragserve.retrieval.finding import Key, key_of, labelled
-from ragserve.words import UNSPACED, content_stems, held_stems
 
 # The least chance for which a passage is taken. It rises with the best passage's relevance, once that is likely.
 _PRICE, _LIKELY, _RISE, _FACT_WORDS = 0.045, 0.7, 4.2, 4

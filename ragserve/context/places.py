@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+from ragserve.index.words import content_stems, fold, stems
 from ragserve.records import Source
 from ragserve.retrieval import Entry, IndexView
 from ragserve.retrieval.finding import labelled, likeliest
-from ragserve.words import content_stems, fold, stems
 
 MOST_DOCUMENTS = 12
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 from ragserve.compression import Compressor
 from ragserve.context.places import referred_to
+from ragserve.index.words import content_stems, held_stems, names, phrase, stems
 from ragserve.records import Source
 from ragserve.retrieval import IndexView
 from ragserve.retrieval.finding import Key, key_of, labelled, path_of
-from ragserve.words import content_stems, held_stems, names, phrase, stems
 
 PLAIN = 0.85
 """A passage of this relevance plainly answers."""

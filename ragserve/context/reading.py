@@ -9,10 +9,10 @@ from ragserve.compression.sentences import split_sentences
 from ragserve.context.choosing import Selection
 from ragserve.context.places import MOST_DOCUMENTS, Place
 from ragserve.context.ranking import Ranked
+from ragserve.index.words import Stems, content_stems, stems
 from ragserve.records import Source
 from ragserve.retrieval import Entry, IndexView, Outlined
 from ragserve.retrieval.finding import labelled
-from ragserve.words import Stems, content_stems, stems
 
 _OUTLINE_PASSAGES = 4000
 _ANSWERED = 0.5  # Relevance.

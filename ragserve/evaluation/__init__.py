@@ -5,7 +5,7 @@ from ragserve.evaluation.client import bench
 from ragserve.evaluation.load import LoadReport, Outcome, Summary, replay
 from ragserve.evaluation.metrics import Interval, Ratio, contains_answer, paired_interval, paired_ratio
 from ragserve.evaluation.quality import (
-    Scores,
+    Quality,
     answer_in_context,
     context_words,
     evaluate,
@@ -18,9 +18,9 @@ __all__ = [
     "Interval",
     "LoadReport",
     "Outcome",
+    "Quality",
     "Question",
     "Ratio",
-    "Scores",
     "Summary",
     "answer_in_context",
     "bench",

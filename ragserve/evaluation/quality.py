@@ -32,7 +32,7 @@ _Given = tuple[Sequence[Source], str | None]
 
 
 @dataclass(frozen=True)
-class Scores:
+class Quality:
     """Means over the questions. A figure is None where the data set or the run gives no way to compute it.
 
     `recall_at_k` is the share of relevant documents among the first `k` passages. `answer_in_context` and `accuracy`
@@ -61,7 +61,7 @@ def evaluate(
     retrieval_only: bool = False,
     mode: SearchMode = "hybrid",
     progress: Progress = no_progress,
-) -> Scores:
+) -> Quality:
     """Scores the first `limit` questions of a BEIR folder, or of a file of questions against the user's index.
 
     With `retrieval_only` no generator is loaded, and the context is the one that `ask` uses.
@@ -76,7 +76,7 @@ def evaluate(
     if not beir and not answerable:
         raise UsageError(f'{dataset} has no answers to score; write lines of {{"question": "...", "answers": ["..."]}}')
     with open_dataset(dataset, open_pipeline) if beir else open_pipeline() as rag:
-        scores = Scores(len(questions), rag.settings.top_k)
+        scores = Quality(len(questions), rag.settings.top_k)
         if beir:
             rankings = _search(rag, questions, mode, max(scores.k, _RANKED_PASSAGES), progress)
             scores = _with_ranking(scores, beir, zip(questions, rankings, strict=True))
@@ -153,7 +153,7 @@ def _answer(rag: "RagPipeline", questions: Sequence[Question], progress: Progres
     return answers
 
 
-def _with_ranking(scores: Scores, beir: Beir, rankings: Iterable[tuple[Question, list[Source]]]) -> Scores:
+def _with_ranking(scores: Quality, beir: Beir, rankings: Iterable[tuple[Question, list[Source]]]) -> Quality:
     gains, recalls = [], []
     for question, sources in rankings:
         grades = beir.grades[question.id]
@@ -163,7 +163,7 @@ def _with_ranking(scores: Scores, beir: Beir, rankings: Iterable[tuple[Question,
     return replace(scores, ndcg_at_10=fmean(gains), recall_at_k=fmean(recalls))
 
 
-def _with_contexts(scores: Scores, questions: Sequence[Question], contexts: Sequence[_Given]) -> Scores:
+def _with_contexts(scores: Quality, questions: Sequence[Question], contexts: Sequence[_Given]) -> Quality:
     pairs = list(zip(questions, contexts, strict=True))
     return replace(
         scores,
@@ -174,7 +174,7 @@ def _with_contexts(scores: Scores, questions: Sequence[Question], contexts: Sequ
     )
 
 
-def _with_answers(scores: Scores, questions: Sequence[Question], answers: Sequence[Answer]) -> Scores:
+def _with_answers(scores: Quality, questions: Sequence[Question], answers: Sequence[Answer]) -> Quality:
     judged = [(question, answer) for question, answer in zip(questions, answers, strict=True) if question.answers]
     return replace(
         _with_contexts(scores, questions, [(a.sources, None if a.sources else a.text) for a in answers]),

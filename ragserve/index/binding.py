@@ -13,7 +13,7 @@ from ragserve.config import DEFAULT_EMBEDDER
 from ragserve.errors import KnowledgeBaseError
 from ragserve.index.database import Vectors, get_meta, pack, set_meta, unpack
 from ragserve.index.embedder import Embedder, SentenceEmbedder
-from ragserve.words import FUNCTION_WORDS
+from ragserve.index.words import FUNCTION_WORDS
 
 # Part of the format. A model is known by the vector that it gives this text, whatever it is called.
 _PROBE = "The quick brown fox jumps over the lazy dog."

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from ragserve.words import FUNCTION_WORDS, UNSPACED, fold, pairs, variants
+from ragserve.index.words import FUNCTION_WORDS, UNSPACED, fold, pairs, variants
 
 _UNSPACED = re.compile(f"[{UNSPACED}]+")
 _COMPOUND = re.compile(r"[^\W_]+(?:[-_./:@][^\W_]+)*")

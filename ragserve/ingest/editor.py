@@ -21,8 +21,8 @@ from ragserve.index.sources import UPLOADS_FOLDER, Sources, resolved
 from ragserve.index.writer import Location
 from ragserve.ingest import uploads
 from ragserve.ingest.backup import back_up
-from ragserve.ingest.card import Card
 from ragserve.ingest.file_reader import FileReader
+from ragserve.ingest.gpu import GpuEmbedding
 from ragserve.ingest.queue import WriterQueue
 from ragserve.ingest.roots import Roots
 from ragserve.ingest.sync import Sync, SyncOptions
@@ -40,9 +40,9 @@ _AS_REMEMBERED = SyncOptions()
 
 
 class Editor:
-    def __init__(self, index: Index, ram: RamKeeper | None = None, card: Card | None = None) -> None:
+    def __init__(self, index: Index, ram: RamKeeper | None = None, card: GpuEmbedding | None = None) -> None:
         self._index, self._ram = index, ram or RamKeeper()
-        self.queue = WriterQueue(index, self._ram.account, card or Card())
+        self.queue = WriterQueue(index, self._ram.account, card or GpuEmbedding())
         self._watchers: list[Watcher] = []
         self._syncing = threading.Lock()  # One ingest never passes another, whose survey it would outdate.
 

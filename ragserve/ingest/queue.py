@@ -18,7 +18,7 @@ from ragserve.index import database
 from ragserve.index.folder import Index
 from ragserve.index.writer import Writer
 from ragserve.ingest import uploads
-from ragserve.ingest.card import Card
+from ragserve.ingest.gpu import GpuEmbedding
 from ragserve.memory import Account
 from ragserve.memory.shares import INGEST_BYTES
 from ragserve.records import Progress, no_progress
@@ -52,7 +52,7 @@ class WriterTurn:
 
 
 class WriterQueue:
-    def __init__(self, index: Index, account: Account, card: Card) -> None:
+    def __init__(self, index: Index, account: Account, card: GpuEmbedding) -> None:
         self.tickets: list[Ticket] = []
         self._index, self._account, self._card = index, account, card
         self._threads: list[int] = []  # Of all that `close` must wait for.

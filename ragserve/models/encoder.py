@@ -33,7 +33,7 @@ from ragserve.weights.stored import StoredTensor
 
 
 @dataclass(frozen=True)
-class Family:
+class EncoderFamily:
     """`names` says what safetensors calls each part, with {} for a layer's number. An absent part is skipped.
 
     Where one tensor holds several matrices, its part is named for them all. A norm comes after each sum with the
@@ -76,9 +76,9 @@ _MODERN_BERT = {
 }
 _XLM_R = _BERT | {"head": "classifier.dense", "classifier": "classifier.out_proj"}
 FAMILIES = {
-    "bert": Family("bert.", _BERT),
-    "xlm-roberta": Family("roberta.", _XLM_R, positions_follow_padding=True),
-    "modernbert": Family("model.", _MODERN_BERT, pre_norm=True),
+    "bert": EncoderFamily("bert.", _BERT),
+    "xlm-roberta": EncoderFamily("roberta.", _XLM_R, positions_follow_padding=True),
+    "modernbert": EncoderFamily("model.", _MODERN_BERT, pre_norm=True),
 }
 _ACTIVATIONS: dict[str, Activation] = {"gelu": "gelu", "silu": "silu"}
 _GPU_BATCH_TOKENS = 4096
@@ -96,7 +96,7 @@ class Encoder:
 
     config: dict[str, Any]
     kernels: Kernels
-    _family: Family
+    _family: EncoderFamily
     _activation: Activation
     _layers: Sequence[_Layer]
     _words: StoredTensor

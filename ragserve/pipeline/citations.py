@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from ragserve.compression.compressor import standalone
 from ragserve.compression.sentences import split_sentences
 from ragserve.documents.extents import LIST_ITEM
+from ragserve.index.words import Stems, content_stems, names, stems, words
 from ragserve.pipeline.prompt import MARKER, excerpts_of
 from ragserve.records import Citation, Source
-from ragserve.words import Stems, content_stems, names, stems, words
 
 _SUPPORTED = 0.6  # The share of a sentence's content words that its sources must hold.
 _NEARLY = 0.7

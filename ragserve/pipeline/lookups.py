@@ -13,7 +13,7 @@ from ragserve.index.database import Vectors
 from ragserve.index.embedder import in_steps
 from ragserve.memory.shares import retrieving_bytes
 from ragserve.pipeline import excerpts
-from ragserve.pipeline.parts import Parts
+from ragserve.pipeline.parts import Components
 from ragserve.pipeline.request import Request
 from ragserve.records import EVERYTHING, Explanation, Query, Scope, SearchMode, Source
 from ragserve.retrieval import Entry, IndexView
@@ -39,7 +39,7 @@ class Embedded:
 class Lookups:
     """Each method does its work on the calling thread, inside `scope`. A server calls them through `in_turn`."""
 
-    parts: Parts
+    parts: Components
     settings: Settings
     scope: Scope = EVERYTHING
     check: Check = carry_on

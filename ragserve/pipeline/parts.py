@@ -15,8 +15,9 @@ from ragserve.errors import BudgetError, CancelledError
 from ragserve.generation.protocol import Generator, estimate_tokens
 from ragserve.index.embedder import encoder_of
 from ragserve.index.folder import Index
+from ragserve.index.words import forget_texts
 from ragserve.ingest import Editor
-from ragserve.ingest.card import Card
+from ragserve.ingest.gpu import GpuEmbedding
 from ragserve.memory import heap
 from ragserve.memory.keeper import RamKeeper
 from ragserve.memory.shares import shares_for
@@ -28,14 +29,13 @@ from ragserve.placement.planner import Planner
 from ragserve.records import Progress, Query
 from ragserve.retrieval import KnowledgeBase
 from ragserve.threads import Check, carry_on
-from ragserve.words import forget_texts
 
 if TYPE_CHECKING:
     from ragserve.models.chat import ChatFormat
     from ragserve.weights.fetching import Checkpoint
 
 
-class Parts:
+class Components:
     """torch and transformers take seconds to import, so each is imported where it is first needed."""
 
     def __init__(self, settings: Settings, progress: Progress) -> None:
@@ -45,7 +45,7 @@ class Parts:
         self.open_knowledge: KnowledgeBase | None = None
         self._editor: Editor | None = None
         self._ram = RamKeeper(shares_for(settings.max_requests, settings.max_context), self._shed_caches)
-        self._card = Card(settings)
+        self._card = GpuEmbedding(settings)
         self.memory = self._ram.account
         self._settings, self._progress = settings, progress
         self._profile = read_profile(settings.profile)

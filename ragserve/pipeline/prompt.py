@@ -10,9 +10,9 @@ from ragserve.context import Context
 from ragserve.documents.extents import LIST_ITEM
 from ragserve.errors import UsageError
 from ragserve.generation.protocol import Generator
+from ragserve.index.words import ONLY_ENGLISH, absent_names, content_stems, names, words
 from ragserve.pipeline.counting import counts_within
 from ragserve.records import Message, Source
-from ragserve.words import ONLY_ENGLISH, absent_names, content_stems, names, words
 
 INSTRUCTIONS = "Answer the question in one or two sentences, using only the passages. If they do not say, say so."
 MARKER = re.compile(r"\[\d{1,3}(?:, ?\d{1,3})*\]")

@@ -21,7 +21,7 @@ from ragserve.ingest import Editor, SyncOptions, preview
 from ragserve.memory.heap import rss_bytes
 from ragserve.memory.shares import retrieving_bytes
 from ragserve.pipeline.lookups import Lookups
-from ragserve.pipeline.parts import Parts
+from ragserve.pipeline.parts import Components
 from ragserve.pipeline.request import History, Request, read_history
 from ragserve.records import (
     EVERYTHING,
@@ -55,7 +55,7 @@ class RagPipeline:
 
     def __init__(self, config: PathLike | None = None, *, progress: Progress = no_progress, **settings: Any) -> None:
         self.settings = Settings.load(None if config is None else Path(config), **settings)
-        self.parts, self._progress = Parts(self.settings, progress), progress
+        self.parts, self._progress = Components(self.settings, progress), progress
         self.memory, self.lookups = self.parts.memory, Lookups(self.parts, self.settings)
 
     def __enter__(self) -> Self:

@@ -11,6 +11,7 @@ from ragserve.compression import KEEP_FLOOR
 from ragserve.errors import GeneratorError, UsageError
 from ragserve.evaluation import Question, replay
 from ragserve.generation.local import LocalGenerator
+from ragserve.index.words import forget_texts
 from ragserve.pipeline import RagPipeline
 from ragserve.pipeline.request import Request
 from ragserve.placement.adaptation import fit
@@ -20,7 +21,6 @@ from ragserve.placement.layout import Tier, Tuning
 from ragserve.placement.planner import Planner
 from ragserve.profiler.simulation import Exchange, simulate
 from ragserve.records import EVERYTHING, Progress, Task, no_progress
-from ragserve.words import forget_texts
 
 T = TypeVar("T")
 U = TypeVar("U")

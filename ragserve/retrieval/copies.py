@@ -3,8 +3,8 @@
 from dataclasses import replace
 from pathlib import PurePath
 
+from ragserve.index.words import fold
 from ragserve.records import Source
-from ragserve.words import fold
 
 _DISTINCTIVE_CHARS = 200  # Shorter texts may be equal by chance, and say different things under their headings.
 _SHARED = 0.8

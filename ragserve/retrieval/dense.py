@@ -16,7 +16,7 @@ from ragserve.index.database import Ids, Vectors, as_json, new_version, read_vec
 from ragserve.index.partitions import Partition, PartitionFiles, Partitioning, faiss_threads, in_memory, list_partitions
 
 Value = TypeVar("Value")
-Scores = dict[int, float]
+ScoreById = dict[int, float]
 """Scores by passage id."""
 
 _RESCORED_EXTRA = 20  # 4-bit codes misorder near ties, so this many more are rescored than are wanted.
@@ -90,18 +90,18 @@ class DenseIndex:
         self._exact = layout.is_exact(len(self._partitions))
         cache.keep_only({partition.version for partition in self._partitions})
 
-    def search(self, db: Connection, queries: Vectors, count: int, among: Subset | None = None) -> list[Scores]:
+    def search(self, db: Connection, queries: Vectors, count: int, among: Subset | None = None) -> list[ScoreById]:
         """The `count` nearest to each query, with exact similarities."""
         with faiss_threads(1):
             candidates = self._scan(db, queries, count + _RESCORED_EXTRA, among)
         return _rescored(db, queries, candidates, count)
 
-    def search_among(self, db: Connection, queries: Vectors, count: int, ids: Ids) -> list[Scores]:
+    def search_among(self, db: Connection, queries: Vectors, count: int, ids: Ids) -> list[ScoreById]:
         if len(ids) <= 8 * self._layout.target_size:
             return _best_of(db, queries, ids, count)
         return self.search(db, queries, count, self._select(db, ids))
 
-    def within(self, db: Connection, ids: Ids | None) -> Callable[[Connection, Vectors, int], list[Scores]]:
+    def within(self, db: Connection, ids: Ids | None) -> Callable[[Connection, Vectors, int], list[ScoreById]]:
         """A search that is made ready for many questions about these passages, or about all for None.
 
         As many as an exact index holds get partitions of their own, which are made at need and share the cache.
@@ -113,7 +113,7 @@ class DenseIndex:
             return partial(self.search, among=self._select(db, ids))
         return partial(self._search_own, {new_version(): ids[at : at + size] for at in range(0, len(ids), size)})
 
-    def _search_own(self, partitions: dict[str, Ids], db: Connection, queries: Vectors, count: int) -> list[Scores]:
+    def _search_own(self, partitions: dict[str, Ids], db: Connection, queries: Vectors, count: int) -> list[ScoreById]:
         found: list[list[tuple[Vectors, Ids]]] = [[] for _ in queries]
         with faiss_threads(1):
             for version in sorted(partitions, key=lambda version: version not in self._cache):
@@ -187,15 +187,15 @@ def _merged(parts: list[tuple[Vectors, Ids]], count: int) -> Ids:
     return np.sort(best[best >= 0])
 
 
-def _rescored(db: Connection, queries: Vectors, candidates: list[Ids], count: int) -> list[Scores]:
+def _rescored(db: Connection, queries: Vectors, candidates: list[Ids], count: int) -> list[ScoreById]:
     return [_best_of(db, query[None], ids, count)[0] for query, ids in zip(queries, candidates, strict=True)]
 
 
-def score_exactly(db: Connection, query: Vectors, passages: Collection[int]) -> Scores:
+def score_exactly(db: Connection, query: Vectors, passages: Collection[int]) -> ScoreById:
     return _best_of(db, query[None], np.array(sorted(passages), np.int64), len(passages))[0]
 
 
-def _best_of(db: Connection, queries: Vectors, ids: Ids, count: int) -> list[Scores]:
+def _best_of(db: Connection, queries: Vectors, ids: Ids, count: int) -> list[ScoreById]:
     if not len(ids):
         return [{} for _ in queries]
     vectors = read_vectors(db, ids)

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
+from ragserve.index.words import FUNCTION_WORDS, Stems, content_stems, stems, words
 from ragserve.records import Message, Query, Source
 from ragserve.retrieval.catalogue import Entry
 from ragserve.retrieval.view import IndexView
-from ragserve.words import FUNCTION_WORDS, Stems, content_stems, stems, words
 
 Key = tuple[str, int]
 

@@ -13,10 +13,10 @@ from sqlite3 import Connection
 
 from ragserve.index.database import Ids, as_json
 from ragserve.index.terms import respellings
-from ragserve.retrieval.dense import Scores
+from ragserve.index.words import fold
+from ragserve.retrieval.dense import ScoreById
 from ragserve.retrieval.fence import Fence
 from ragserve.retrieval.postings import FencedPostings, Postings
-from ragserve.words import fold
 
 CANDIDATE_BUDGET = 5000
 _UBIQUITOUS = 0.1  # A common word in more than this share of the passages says too little to be looked up.
@@ -47,7 +47,7 @@ class KeywordIndex:
         count: int,
         allowed: Ids | None = None,
         suggested: Collection[int] = (),
-    ) -> Scores:
+    ) -> ScoreById:
         """The `count` best matches for any of the terms, among `allowed` if that is given.
 
         The `suggested` passages are candidates even without a rare word, and win ties. The rest of them that match
@@ -114,15 +114,15 @@ class KeywordIndex:
                 passages += seen if seen < _STRATUM_SAMPLE else seen * (end - start) / (last - start)
         return _Term(expression, passages) if passages else None
 
-    def _score_suggested(self, db: Connection, common: list[_Term], suggested: Collection[int]) -> Scores:
+    def _score_suggested(self, db: Connection, common: list[_Term], suggested: Collection[int]) -> ScoreById:
         query = "SELECT rowid FROM keywords WHERE keywords MATCH ? AND rowid IN (SELECT value FROM json_each(?))"
-        scores: Scores = {}
+        scores: ScoreById = {}
         for term in common:
             for (passage,) in db.execute(query, (term.expression, as_json(suggested))):
                 scores[passage] = scores.get(passage, 0.0) + self._weight(term)
         return scores
 
-    def _score_rare(self, db: Connection, rare: list[_Term], common: list[_Term], within: set[int] | None) -> Scores:
+    def _score_rare(self, db: Connection, rare: list[_Term], common: list[_Term], within: set[int] | None) -> ScoreById:
         any_rare = " OR ".join(term.expression for term in rare)
         matches = self._postings.bm25(db, {term.expression: self._weight(term) for term in rare})
         scores = {passage: score for passage, score in matches.items() if within is None or passage in within}
@@ -134,10 +134,10 @@ class KeywordIndex:
                     scores[passage] += weight
         return scores
 
-    def _sample_common(self, db: Connection, common: list[_Term], count: int, within: set[int] | None) -> Scores:
+    def _sample_common(self, db: Connection, common: list[_Term], count: int, within: set[int] | None) -> ScoreById:
         """With no rare word to go by: passages that hold all the terms, then all but the commonest, and so on."""
         span = (min(within, default=0), max(within, default=0)) if within is not None else ()
-        scores: Scores = {}
+        scores: ScoreById = {}
         for group in [common[:size] for size in range(len(common), 0, -1)] + [[term] for term in common[1:]]:
             holders = self._postings.holders(db, " AND ".join(term.expression for term in group), *span)
             fresh = (each for each in holders if each not in scores and (within is None or each in within))

@@ -1,6 +1,6 @@
 """Ranks passages for a batch of queries from one snapshot: by meaning, by keywords and by their documents' names.
 
-Each signal gives `Scores`, and `Searcher._rank` weighs them together.
+Each signal gives `ScoreById`, and `Searcher._rank` weighs them together.
 """
 
 import heapq
@@ -18,7 +18,7 @@ from ragserve.index.terms import content_terms, is_identifier, search_terms
 from ragserve.records import Query, Source
 from ragserve.retrieval.catalogue import Catalogue
 from ragserve.retrieval.copies import DistinctSources
-from ragserve.retrieval.dense import DenseIndex, Scores, score_exactly
+from ragserve.retrieval.dense import DenseIndex, ScoreById, score_exactly
 from ragserve.retrieval.fence import Fence
 from ragserve.retrieval.keywords import KeywordIndex
 
@@ -65,7 +65,7 @@ class Searcher:
         return [results[query] for query in queries]
 
     def _rank(
-        self, catalogue: Catalogue, query: Query, vector: Vectors | None, dense: Scores, allowed: Ids | None
+        self, catalogue: Catalogue, query: Query, vector: Vectors | None, dense: ScoreById, allowed: Ids | None
     ) -> Ranking:
         db, similarity = catalogue.db, max(dense.values(), default=0.0)
         if query.mode == "dense":
@@ -86,13 +86,13 @@ class Searcher:
             identified = set(self._identified(db, query.text, allowed))
             parts = (_DENSE_WEIGHT, _scaled(dense)), (1 - _DENSE_WEIGHT, keyword), (1.0, dict.fromkeys(identified, 1.0))
             scores = _weighted_sum(*parts)
-        by_name: Scores = {}
+        by_name: ScoreById = {}
         for passage, document in _holders(db, {*scores, *also}, named) if named else ():
             by_name[passage] = max(by_name.get(passage, 0.0), named[document])
         scores = _weighted_sum((1.0, scores), (1.0 if query.mode == "keyword" else 1 / rarity, by_name))
         return Ranking(_as_sources(catalogue, query, scores, named), similarity, bool(identified or by_name))
 
-    def _named_documents(self, catalogue: Catalogue, terms: Sequence[str]) -> tuple[Scores, float]:
+    def _named_documents(self, catalogue: Catalogue, terms: Sequence[str]) -> tuple[ScoreById, float]:
         """Scores for the documents whose names hold some of the terms, and the score of a name that held them all."""
         if catalogue.documents < 2 or not catalogue.named(terms):
             return {}, 1.0
@@ -129,7 +129,7 @@ def _opening_passages(db: Connection, documents: Iterable[int], count: int) -> s
     return {row[0] for row in db.execute(query, (as_json(documents), count))}
 
 
-def _as_sources(catalogue: Catalogue, query: Query, scores: Scores, named: Scores) -> list[Source]:
+def _as_sources(catalogue: Catalogue, query: Query, scores: ScoreById, named: ScoreById) -> list[Source]:
     distinct = DistinctSources()
     for passage in sorted(scores, key=lambda passage: (-scores[passage], passage)):
         if source := catalogue.source_of(passage, query.where, query.documents, named):
@@ -139,15 +139,15 @@ def _as_sources(catalogue: Catalogue, query: Query, scores: Scores, named: Score
     return distinct.sources[: query.top_k]
 
 
-def _scaled(scores: Scores, lowest: float | None = None) -> Scores:
+def _scaled(scores: ScoreById, lowest: float | None = None) -> ScoreById:
     """Stretched so that the best is 1 and `lowest`, by default the worst, is 0."""
     high = max(scores.values(), default=0.0)
     low = min(scores.values(), default=0.0) if lowest is None else lowest
     return {passage: (score - low) / (high - low) if high > low else 1.0 for passage, score in scores.items()}
 
 
-def _weighted_sum(*parts: tuple[float, Scores]) -> Scores:
-    total: Scores = {}
+def _weighted_sum(*parts: tuple[float, ScoreById]) -> ScoreById:
+    total: ScoreById = {}
     for weight, scores in parts:
         for passage, score in scores.items():
             total[passage] = total.get(passage, 0.0) + weight * score

@@ -10,11 +10,11 @@ from ragserve.index.binding import NamedEmbedder
 from ragserve.index.database import Snapshot, Vectors, get_meta
 from ragserve.index.embedder import in_steps
 from ragserve.index.terms import content_terms, phrase_term
+from ragserve.index.words import FUNCTION_WORDS, ONLY_ENGLISH, fold, names, words
 from ragserve.records import Query, Source
 from ragserve.retrieval.catalogue import Catalogue, Entry
 from ragserve.retrieval.dense import similarities
 from ragserve.retrieval.search import Ranking, Searcher
-from ragserve.words import FUNCTION_WORDS, ONLY_ENGLISH, fold, names, words
 
 _RELATED_NEARNESS = 0.2
 _SPELT_WORD = re.compile(r"(?<![\w./@-])[^\W\d_]{5,24}(?![\w/@-]|\.\w)")

@@ -11,8 +11,8 @@ from ragserve.config import Settings
 from ragserve.context import NOTHING_FOUND, Context
 from ragserve.errors import UsageError
 from ragserve.evaluation import (
+    Quality,
     Question,
-    Scores,
     answer_in_context,
     context_words,
     evaluate,
@@ -64,7 +64,7 @@ class Pipeline:
 
 def test_ranking_counts_documents_and_recall_counts_the_first_k_passages(dataset):
     scores = evaluate(dataset, partial(Pipeline, top_k=2), retrieval_only=True)
-    assert scores == Scores(2, 2, pytest.approx((1 + SECOND_NDCG) / 2), 0.5, 0.5, refused=0, context_words=5)
+    assert scores == Quality(2, 2, pytest.approx((1 + SECOND_NDCG) / 2), 0.5, 0.5, refused=0, context_words=5)
     assert evaluate(dataset, partial(Pipeline, top_k=3), retrieval_only=True).recall_at_k == 0.75
 
 
@@ -125,7 +125,7 @@ def test_accuracy_judges_the_answer_and_not_its_sources(dataset):
 def test_a_file_of_questions_is_scored_on_the_users_index_and_by_those_with_answers(tmp_path):
     path, pipeline = tmp_path / "questions.jsonl", Pipeline()
     path.write_text('{"question": "What do visitors wear?", "answer": "badge"}\n"How long is parental leave?"\n')
-    assert evaluate(path, lambda: pipeline) == Scores(
+    assert evaluate(path, lambda: pipeline) == Quality(
         2, 5, answer_in_context=0, accuracy=1, prompt_tokens=24.5, refused=0, context_words=5
     )
     assert pipeline.ingested == []

@@ -14,12 +14,12 @@ from ragserve.context import Context
 from ragserve.generation.protocol import Completion, Generator, GeneratorStatus, estimate_tokens
 from ragserve.generation.remote.generator import RemoteGenerator
 from ragserve.index import folder as index_folder
+from ragserve.index.words import content_stems
 from ragserve.pipeline import parts
 from ragserve.records import Counters, Explanation, Plan, Prediction, Source
 from ragserve.server.lifecycle import Server, listen
 from ragserve.threads import settle
 from ragserve.units import GIB, MIB
-from ragserve.words import content_stems
 
 PLAN = Plan(
     layers={"gpu": 10, "ram": 8, "disk": 6},

@@ -52,7 +52,7 @@ class DrawnText(NamedTuple):
     """It is transparent, reaches out of its clipping frame, or is on a layer that may be switched off."""
 
 
-class Entry(NamedTuple):
+class FormEntry(NamedTuple):
     """What was filled into a form or typed onto the page."""
 
     area: Rectangle
@@ -69,7 +69,7 @@ class Graphics:
     texts: list[DrawnText] = field(default_factory=list)
     links: list[tuple[Rectangle, str]] = field(default_factory=list)
     struck: list[Rectangle] = field(default_factory=list)
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[FormEntry] = field(default_factory=list)
     paths: int = 0
 
 
@@ -197,11 +197,13 @@ def _add_annotation(graphics: Graphics, document: pdfium.PdfDocument, annotation
             value = marks.UNTICKED if state in ("", "Off") else marks.TICKED
         label = _string(pdfium_c.FPDFAnnot_GetFormFieldAlternateName, form, annotation)
         name = label or _string(pdfium_c.FPDFAnnot_GetFormFieldName, form, annotation)
-        graphics.entries.append(Entry(_areas(annotation)[0], value, name))
+        graphics.entries.append(FormEntry(_areas(annotation)[0], value, name))
     elif kind in _COVERS:
         graphics.paint.append(Paint(area := _areas(annotation)[0], WHITE))
         if kind == pdfium_c.FPDF_ANNOT_FREETEXT:
-            graphics.entries.append(Entry(area, _string(pdfium_c.FPDFAnnot_GetStringValue, annotation, b"Contents")))
+            graphics.entries.append(
+                FormEntry(area, _string(pdfium_c.FPDFAnnot_GetStringValue, annotation, b"Contents"))
+            )
 
 
 def _areas(annotation: Any) -> list[Rectangle]:

@@ -15,7 +15,7 @@ _MOST_SPLITS = 32
 
 
 @dataclass(frozen=True)
-class Heads:
+class HeadTiles:
     """`sharing` query heads use each KV head. Triton's tiles are powers of two, so a head is `padded` to one.
 
     A sheet is one head's keys, or its values, in a page. If it is `scaled`, it ends with each token's scale.
@@ -30,7 +30,7 @@ class Heads:
     scaled: bool
 
     @classmethod
-    def of(cls, queries: Tensor, cache: Tensor) -> "Heads":
+    def of(cls, queries: Tensor, cache: Tensor) -> "HeadTiles":
         (_, kv_heads, _, page_tokens, width), size = cache.shape, head_size_of(cache)
         sharing, padded = queries.shape[1] // (kv_heads * size), max(16, triton.next_power_of_2(size))
         return cls(kv_heads, sharing, size, padded, page_tokens, page_tokens * width, cache.dtype == torch.int8)
@@ -86,7 +86,7 @@ def rotate_and_store_kernel(
 def rotate_and_store(
     queries: Tensor, keys: Tensor, values: Tensor, cache: Tensor, batch: Batch, rotation: Rotation | None
 ) -> Tensor:
-    heads, out = Heads.of(queries, cache), torch.empty(queries.shape, dtype=queries.dtype, device=queries.device)
+    heads, out = HeadTiles.of(queries, cache), torch.empty(queries.shape, dtype=queries.dtype, device=queries.device)
     table, *pairing = (rotation.table, rotation.size, rotation.interleaved) if rotation else (cache, 0, False)
     tensors, strides = (queries, keys, values), (queries.stride(0), keys.stride(0), values.stride(0))
     rotate_and_store_kernel[len(queries), heads.kv_heads](
@@ -170,7 +170,7 @@ def merge_kernel(parts, out, splits, heads: tl.constexpr, most_splits: tl.conste
 
 def attend(card: Card, queries: Tensor, cache: Tensor, batch: Batch, scores: Scores) -> Tensor:
     """The launch follows from the numbers of tokens and sequences and the width of the page table, and nothing else."""
-    queries, heads, sequences = queries.contiguous(), Heads.of(queries, cache), len(batch.spans)
+    queries, heads, sequences = queries.contiguous(), HeadTiles.of(queries, cache), len(batch.spans)
     out, most = torch.empty_like(queries), (len(queries) - sequences + 1) * heads.sharing
     # Wide heads take smaller tiles, to fit in registers and shared memory.
     side = max(16, min(64, 2**13 // heads.padded)) if card.has_tensor_cores(queries.dtype) else 16

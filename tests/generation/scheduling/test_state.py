@@ -72,7 +72,6 @@ def test_a_pass_that_fails_after_changing_the_state_is_retried_with_the_same_out
             return sampled
 
         rig.runner.run = failing
-        rig.engine._shrink = lambda usable_bytes: None
         assert rig.generate([prompt], 8) == [reference(tuple(prompt), 8)]
     assert next(failures, None) is None
 

@@ -27,7 +27,7 @@ LARGE_CHARS = 200_000  # A few seconds' work for a CPU, so that a small change n
 _OPENING_RAM_BYTES = 4 * GIB  # CUDA's libraries, here and in the child that checks the kernels, beside the readers.
 
 
-class Card:
+class GpuEmbedding:
     """Without settings, there is none."""
 
     def __init__(self, settings: Settings | None = None) -> None:
