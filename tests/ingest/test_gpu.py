@@ -7,7 +7,7 @@ import torch
 import ragserve.device
 from ragserve import RagPipeline
 from ragserve.index import database
-from ragserve.ingest import card
+from ragserve.ingest import gpu
 from ragserve.units import GIB, MIB
 from tests.models.thinkers import chat_for
 from tests.simulated import SimulatedDevice
@@ -22,8 +22,8 @@ def devices(monkeypatch):
     """Each device that has been opened."""
     opened = []
     monkeypatch.setattr(ragserve.device, "open_device", lambda *_: opened.append(SimulatedDevice()) or opened[-1])
-    monkeypatch.setattr(card, "LARGE_CHARS", 100)
-    monkeypatch.setattr(card, "host_memory", lambda: (64 * GIB, 64 * GIB))
+    monkeypatch.setattr(gpu, "LARGE_CHARS", 100)
+    monkeypatch.setattr(gpu, "host_memory", lambda: (64 * GIB, 64 * GIB))
     return opened
 
 
