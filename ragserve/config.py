@@ -23,7 +23,7 @@ from pydantic import (
 )
 
 from ragserve.errors import UsageError
-from ragserve.records import Quantization, ReasoningEffort, Sampling
+from ragserve.records import Quantization, ReasoningEffort, Sampling, Where
 from ragserve.units import TIB, parse_size
 
 log = logging.getLogger(__name__)
@@ -32,6 +32,7 @@ DEFAULT_EMBEDDER = "ibm-granite/granite-embedding-97m-multilingual-r2"
 ENVIRONMENT_PREFIX = "RAGSERVE_"
 MAX_TOP_K = 100
 MAX_TOKENS = 32_768
+_MOST_GLOBS = 256
 # Kubernetes describes each service in variables such as RAGSERVE_SERVICE_HOST and RAGSERVE_PORT=tcp://10.0.0.1:80.
 _SERVICE_LINK = re.compile(r"_SERVICE_(?:HOST|PORT)|_PORT_\d+_|_PORT=\w+://")
 _REASONING_TOKENS = {"none": 1024, "minimal": 1024, "low": 1024, "medium": 4096, "high": 16_384, "xhigh": MAX_TOKENS}
@@ -76,6 +77,19 @@ def _checked_key(key: SecretStr) -> SecretStr:
     return key
 
 
+def _checked_globs(value: Any) -> Any:
+    """An empty list is refused, since its sender may mean either nothing or everything."""
+    globs = list(value) if isinstance(value, list | tuple) else [value]
+    if value is None or globs == [""]:
+        return value and ""
+    if not 0 < len(globs) <= _MOST_GLOBS or not all(isinstance(g, str) and 0 < len(g) <= 4096 for g in globs):
+        raise ValueError(
+            f"give a glob of up to 4,096 characters, such as hr/*, or a list of 1 to {_MOST_GLOBS} of them"
+        )
+    return globs[0] if len(globs) == 1 else tuple(globs)
+
+
+Globs = Annotated[Where, BeforeValidator(_checked_globs)]
 Size = Annotated[str | int, AfterValidator(_checked_size)]
 StopString = Annotated[str, Field(min_length=1, max_length=1000)]
 
@@ -94,7 +108,7 @@ class QuestionSettings(BaseModel):
     keep: Annotated[Literal["auto"] | Annotated[float, Field(gt=0, le=1)], BeforeValidator(_checked_keep)] = Field(
         "auto", description="Share of context tokens kept; 1 turns compression off, auto keeps what is needed"
     )
-    where: str | None = Field(None, max_length=4096, description="Search only sources whose path matches this glob")
+    where: Globs = Field(None, description="Search only sources whose path matches this glob, or any of several")
     max_tokens: int = Field(256, ge=1, le=MAX_TOKENS, description="Longest answer, in tokens")
     temperature: float = Field(0.0, ge=0, le=2, description="0 always takes the likeliest token")
     top_p: float = Field(1.0, gt=0, le=1, description="Sample from the likeliest tokens that sum to this probability")

@@ -17,6 +17,8 @@ ExtentKind = Literal["section", "list", "table"]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
 FailedPart = Literal["generator", "retrieval", "index"]
 Quantization = Literal["int8", "int4"]
+Where = str | tuple[str, ...] | None
+"""A glob on documents' paths, or several of which any may match."""
 
 Progress = Callable[[str, int, int], None]
 """Called with a task's description, the units done and the units in all (0 when unknown)."""
@@ -50,7 +52,7 @@ class Query:
 
     text: str
     top_k: int = 5
-    where: str | None = None
+    where: Where = None
     mode: SearchMode = "hybrid"
     documents: tuple[str, ...] = ()
 
@@ -317,10 +319,12 @@ class Status:
 class Scope:
     """The documents that lie in `folders`, which are absolute paths; or all of them, if that is None.
 
-    A link counts only if both it and the file that it leads to lie inside.
+    A link counts only if both it and the file that it leads to lie inside. `hidden` are the server's own folders,
+    whose names a key may neither read nor guess at: its paths start below the first of them that holds the file.
     """
 
     folders: tuple[str, ...] | None
+    hidden: tuple[Path, ...] = ()
 
     @classmethod
     def of(cls, *folders: str | os.PathLike[str]) -> Self:

@@ -148,5 +148,5 @@ def _add_setting(group: argparse._ArgumentGroup, name: str, shown: bool) -> None
         group.add_argument(flag, action="store_true", default=None, help=text)
     else:
         group.add_argument(
-            flag, action="append" if name in ("stop", "exclude") else "store", metavar="VALUE", help=text
+            flag, action="append" if name in ("stop", "exclude", "where") else "store", metavar="VALUE", help=text
         )

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from ragserve.index.words import content_stems, fold, stems
-from ragserve.records import Source
+from ragserve.records import Source, Where
 from ragserve.retrieval import Entry, IndexView
 from ragserve.retrieval.finding import labelled, likeliest
 
@@ -57,7 +57,7 @@ class Place:
         return ", ".join([*(entry.name for entry in (self.files or stated)[:3]), *pages]) or None
 
 
-def place_of(view: IndexView, question: str, where: str | None) -> Place:
+def place_of(view: IndexView, question: str, where: Where) -> Place:
     text, folded = _PAGES.sub(" ", question), fold(question)
     suffixed = list(dict.fromkeys(re.findall(r"[^\W_]+\.[^\W_]{2,8}\b", question)))[:8]
     by_name: dict[str, list[Entry]] = {}
@@ -79,7 +79,7 @@ def place_of(view: IndexView, question: str, where: str | None) -> Place:
     return Place(files, files or chosen, named, missing, pages, topic, wants_summary, mentions_files and is_all)
 
 
-def listing(view: IndexView, place: Place, where: str | None) -> str:
+def listing(view: IndexView, place: Place, where: Where) -> str:
     count, entries = len(place.named) or view.count(where), place.named[:_LISTED] or view.entries(where, _LISTED)
     lines = sorted(f"- {entry.name}" for entry in entries)
     more = [f"- and {count - len(lines):,} more, which ragserve info lists"] if count > len(lines) else []

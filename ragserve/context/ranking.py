@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from ragserve.compression import Compressor
 from ragserve.context.places import referred_to
 from ragserve.index.words import content_stems, held_stems, names, phrase, stems
-from ragserve.records import Source
+from ragserve.records import Source, Where
 from ragserve.retrieval import IndexView
 from ragserve.retrieval.finding import Key, key_of, labelled, path_of
 
@@ -50,7 +50,7 @@ def rank(compressor: Compressor, question: str, candidates: Sequence[Source], ma
     return Ranked(passages, reasons, max(relevances, default=0.0), bool(relevances))
 
 
-def spread(view: IndexView, question: str, where: str | None, ranked: Ranked) -> Ranked:
+def spread(view: IndexView, question: str, where: Where, ranked: Ranked) -> Ranked:
     """Passes part of each chance on. So a run of neighbours beats scraps, and evidence brings what it points to."""
     passages, reasons = {key_of(source): source for source in ranked.passages}, dict(ranked.reasons)
     for source, chance, reason in _leads(view, question, where, ranked):
@@ -69,7 +69,7 @@ def versions(sources: Iterable[Source]) -> set[str]:
     return {document for documents in places.values() if len(documents) > 1 for document in documents}
 
 
-def _leads(view: IndexView, question: str, where: str | None, ranked: Ranked) -> Iterator[tuple[Source, float, str]]:
+def _leads(view: IndexView, question: str, where: Where, ranked: Ranked) -> Iterator[tuple[Source, float, str]]:
     for hit in ranked.passages[:_MOST_SCORED]:
         if section := view.extents(hit.document, hit.position).get("section"):
             around = {section[0], hit.position - 1, hit.position + 1} - {hit.position}

@@ -10,7 +10,7 @@ from ragserve.context.choosing import Selection
 from ragserve.context.places import MOST_DOCUMENTS, Place
 from ragserve.context.ranking import Ranked
 from ragserve.index.words import Stems, content_stems, stems
-from ragserve.records import Source
+from ragserve.records import Source, Where
 from ragserve.retrieval import Entry, IndexView, Outlined
 from ragserve.retrieval.finding import labelled
 
@@ -21,7 +21,7 @@ _OPENING_TOKENS, _SAMPLE_TOKENS = 24, 120  # The least for a section's opening, 
 
 
 def read_place(
-    view: IndexView, place: Place, ranked: Ranked, where: str | None, is_follow_up: bool, into: Selection
+    view: IndexView, place: Place, ranked: Ranked, where: Where, is_follow_up: bool, into: Selection
 ) -> bool:
     """Reads what the question wants whole, if anything: pages, a summary's subject, or files with no best part."""
     entries, wants_all = place.named or place.pinned, bool(place.pages or place.wants_summary)

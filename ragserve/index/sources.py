@@ -42,16 +42,31 @@ class Sources:
         below = (name + os.sep, name + chr(ord(os.sep) + 1))
         return "(source = ? OR source > ? AND source < ?)", (name, *below)
 
-    def matching(self, where: str) -> tuple[str, tuple[str, ...]]:
-        """An SQL condition for a `source` whose path, a tail of it, or a folder on it matches the glob."""
-        pattern = as_text(os.path.expanduser(where)).replace(os.sep, "/")  # noqa: PTH111 (Path would rewrite the glob)
-        pattern = pattern.removeprefix("./").rstrip("/").replace("**/", "*")
-        anchor = "" if pattern.startswith("/") else "*/"
-        globs = (pattern.replace("[!", "[^"), pattern.replace("[", "[[]"))  # Brackets may also be part of a name.
-        path = f"'/' || ltrim(replace(source, '{os.sep}', '/'), '/') || '/'"
-        inside = f"CASE WHEN source GLOB '/*' OR source GLOB '?:*' OR source GLOB '\\*' THEN '' ELSE ? END || {path}"
-        folder = "/" + self._prefix.replace(os.sep, "/").strip("/")
-        return f"({inside} GLOB ? OR {inside} GLOB ?)", tuple(p for g in globs for p in (folder, f"{anchor}{g}/*"))
+    def as_shown(self, hidden: Sequence[Path]) -> tuple[str, tuple[str, ...]]:
+        """SQL, with its parameters, for a `source` in full, or from the first of the `hidden` folders that holds it."""
+        if not hidden:
+            is_absolute = "source GLOB '/*' OR source GLOB '?:*' OR source GLOB '\\*'"
+            return f"CASE WHEN {is_absolute} THEN source ELSE ? || source END", (self._prefix,)
+        prefixes = tuple(as_text(folder).rstrip(os.sep) + os.sep for folder in hidden)
+        cases = (f"WHEN substr(source, 1, {len(each)}) = ? THEN substr(source, {len(each) + 1})" for each in prefixes)
+        return f"CASE {' '.join(cases)} ELSE source END", prefixes
+
+    def matching(self, patterns: Sequence[str], hidden: Sequence[Path]) -> tuple[str, tuple[str, ...]]:
+        """An SQL condition for a `source` whose shown path, a tail of it, or a folder on it matches any glob."""
+        shown, parameters = self.as_shown(hidden)
+        path = f"'/' || ltrim(replace({shown}, '{os.sep}', '/'), '/') || '/'"
+        if not hidden:
+            patterns = [os.path.expanduser(pattern) for pattern in patterns]  # noqa: PTH111 (Path would rewrite a glob)
+        globs = dict.fromkeys(glob for pattern in patterns for glob in _globs(pattern))
+        tests = ", ".join(["path GLOB ?"] * len(globs))  # A chain of ORs would be too deep for SQLite.
+        return f"(SELECT 1 IN ({tests}) FROM (SELECT {path} AS path))", (*globs, *parameters)
+
+
+def _globs(pattern: str) -> list[str]:
+    """In SQLite's syntax. There are two, since brackets may also be part of a name."""
+    pattern = as_text(pattern).replace(os.sep, "/").removeprefix("./")
+    anchor, pattern = "" if pattern.startswith("/") else "*/", pattern.rstrip("/").replace("**/", "*")
+    return [f"{anchor}{glob}/*" for glob in (pattern.replace("[!", "[^"), pattern.replace("[", "[[]"))]
 
 
 def resolved(path: Path) -> Path:

@@ -15,7 +15,7 @@ from ragserve.memory.shares import retrieving_bytes
 from ragserve.pipeline import excerpts
 from ragserve.pipeline.parts import Components
 from ragserve.pipeline.request import Request
-from ragserve.records import EVERYTHING, Explanation, Query, Scope, SearchMode, Source
+from ragserve.records import EVERYTHING, Explanation, Query, Scope, SearchMode, Source, Where
 from ragserve.retrieval import Entry, IndexView
 from ragserve.threads import Check, carry_on
 
@@ -61,7 +61,7 @@ class Lookups:
         with self.parts.memory.wait_for("answering", size_bytes):
             return work(carry_on)
 
-    def context(self, question: str, max_tokens: int, where: str | None) -> Context:
+    def context(self, question: str, max_tokens: int, where: Where) -> Context:
         """What `ask` would give the model, with its text in at most `max_tokens` as the `reply`."""
         request = Request(question, [], self.settings.for_question({"where": where}), self.scope)
         max_tokens = min(max_tokens, self.most_tokens)
@@ -89,7 +89,7 @@ class Lookups:
                 view, name, part, page, self.parts.count_tokens, min(max_tokens, self.most_tokens)
             )
 
-    def entries(self, where: str | None, limit: int) -> tuple[int, list[Entry]]:
+    def entries(self, where: Where, limit: int) -> tuple[int, list[Entry]]:
         """How many documents there are, and the latest of them."""
         where = where or self.settings.where
         with self._view() as view:

@@ -12,7 +12,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import IO, Any, Self
 
-from ragserve.config import Settings
+from ragserve.config import QuestionSettings, Settings, validated
 from ragserve.context import Context
 from ragserve.errors import CancelledError, UsageError
 from ragserve.generation.protocol import GeneratorStatus
@@ -36,6 +36,7 @@ from ragserve.records import (
     SearchMode,
     Source,
     Status,
+    Where,
     no_progress,
 )
 from ragserve.retrieval import Original
@@ -129,10 +130,10 @@ class RagPipeline:
         """Changes whenever a document does. It costs one read of one row."""
         return self.parts.knowledge().index.version()
 
-    def count(self, where: str | None = None, *, scope: Scope = EVERYTHING) -> int:
-        """How many documents this glob selects."""
+    def count(self, where: Where | list[str] = None, *, scope: Scope = EVERYTHING) -> int:
+        """How many documents this glob, or any of these, selects."""
         with self.parts.knowledge().view(scope) as view:
-            return view.count(where)
+            return view.count(validated(QuestionSettings, {"where": where}).where)
 
     def original(self, name: str, *, scope: Scope = EVERYTHING) -> Original | None:
         """The file behind the upload of this name, or else behind the document with this id, source or path."""

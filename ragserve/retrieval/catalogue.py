@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 from ragserve.errors import UsageError
 from ragserve.index.database import Snapshot, as_json
 from ragserve.index.sources import UPLOADS_FOLDER, as_path, as_text
-from ragserve.records import DocumentInfo, ExtentKind, Source
+from ragserve.records import DocumentInfo, ExtentKind, Source, Where
 from ragserve.retrieval.fence import Fence
 from ragserve.retrieval.keywords import quoted
 
@@ -73,7 +73,7 @@ class Catalogue:
         self.db, self.documents = db, fence.document_count
         self._sources, self._fence, self._shared = fence.sources, fence, fence.shared_folders
 
-    def count(self, where: str | None) -> int:
+    def count(self, where: Where) -> int:
         if not where:
             return self.documents
         condition, parameters = self._fence.documents(where)
@@ -94,18 +94,23 @@ class Catalogue:
         """
         inside, parameters = self._fence.documents()
         name = as_text(name)
-        sources = (f"{UPLOADS_FOLDER}/{name}".replace("/", os.sep), self._sources.stored(name))
-        stored, shown = [("source", each) for each in sources], [("name", name), ("name", self._shared + name)]
-        for column, value in [("uid", name), *(shown + stored if shown_first else stored + shown)]:
+        shown = [("name", name), ("name", self._shared + name)]
+        stored: list[tuple[str, ...]] = [("source", f"{UPLOADS_FOLDER}/{name}".replace("/", os.sep))]
+        if hidden := self._fence.hidden:
+            source, prefixes = self._sources.as_shown(hidden)
+            stored.append((source, *prefixes, name.replace("/", os.sep)))
+        else:
+            stored.append(("source", self._sources.stored(name)))
+        for column, *values in [("uid", name), *(shown + stored if shown_first else stored + shown)]:
             query = f"SELECT source, ifnull(target, source), uid FROM documents WHERE {column} = ? AND {inside} LIMIT 2"
-            if len(rows := self.db.execute(query, (value, *parameters)).fetchall()) > 1:
+            if len(rows := self.db.execute(query, (*values, *parameters)).fetchall()) > 1:
                 raise UsageError(f"several documents have the path {name!r}; give the id of one")
             if rows:
                 source, real, uid = rows[0]
                 return Original(self._sources.shown(source), self._sources.shown(real), uid)
         return None
 
-    def entries(self, where: str | None, limit: int, among: Iterable[int] | None = None) -> list[Entry]:
+    def entries(self, where: Where, limit: int, among: Iterable[int] | None = None) -> list[Entry]:
         """The latest ingested first. `among` holds row numbers, as `named` gives them."""
         condition, parameters = self._fence.documents(where)
         if among is not None:
@@ -174,7 +179,7 @@ class Catalogue:
         return [self._source(row) for row in self.db.execute(query, (document, *parameters, as_json(positions)))]
 
     def source_of(
-        self, passage: int, where: str | None, among: Sequence[str], preferred: Mapping[int, float]
+        self, passage: int, where: Where, among: Sequence[str], preferred: Mapping[int, float]
     ) -> Source | None:
         """The passage as the most `preferred` of those documents holds it, or else the latest."""
         condition, parameters = self._fence.documents(where, among)

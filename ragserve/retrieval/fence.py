@@ -8,7 +8,7 @@ from sqlite3 import Connection
 from ragserve.index.database import Ids, select_ids
 from ragserve.index.schema import shared_folders
 from ragserve.index.sources import Sources
-from ragserve.records import Scope
+from ragserve.records import Scope, Where
 
 Condition = tuple[str, tuple[str, ...]]
 """SQL on the columns of `documents`, with its parameters."""
@@ -18,7 +18,7 @@ class Fence:
     """`passages` holds the ids of all the passages inside, ascending, or None for the whole index."""
 
     def __init__(self, db: Connection, sources: Sources, scope: Scope) -> None:
-        self.sources = sources
+        self.sources, self.hidden = sources, scope.hidden
         self._inside = inside, parameters = _inside(sources, scope)
         query = f"SELECT {{}} FROM documents WHERE {inside}"
         self.document_count, *ends = (
@@ -29,16 +29,16 @@ class Fence:
         self.passages = None if scope.is_everything else _passages(db, self._inside)
         self._last_narrowed: tuple[Condition, Ids] | None = None  # A server's own `where` comes with every question.
 
-    def documents(self, where: str | None = None, ids: Sequence[str] = ()) -> Condition:
-        """The published documents inside that the glob selects, among those ids if any are given."""
+    def documents(self, where: Where = None, ids: Sequence[str] = ()) -> Condition:
+        """The published documents inside that `where` selects, among those ids if any are given."""
         conditions = [self._inside]
         if where:
-            conditions.append(self.sources.matching(where))
+            conditions.append(self.sources.matching([where] if isinstance(where, str) else where, self.hidden))
         if ids:
             conditions.append(("uid IN (SELECT value FROM json_each(?))", (json.dumps(list(ids)),)))
         return _joined(" AND ", conditions)
 
-    def narrowed(self, db: Connection, where: str | None, ids: Sequence[str]) -> Ids | None:
+    def narrowed(self, db: Connection, where: Where, ids: Sequence[str]) -> Ids | None:
         """The passages of those documents, ascending, or None if that is all the passages inside."""
         if not (where or ids):
             return None

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from ragserve.index.words import FUNCTION_WORDS, Stems, content_stems, stems, words
-from ragserve.records import Message, Query, Source
+from ragserve.records import Message, Query, Source, Where
 from ragserve.retrieval.catalogue import Entry
 from ragserve.retrieval.view import IndexView
 
@@ -61,7 +61,7 @@ def searched(question: str) -> str:
     return f"{question[:_OPENING_CHARS]} {question[-_CLOSING_CHARS:]}" if is_long else question
 
 
-def subject_of(view: IndexView, question: str, where: str | None) -> Subject:
+def subject_of(view: IndexView, question: str, where: Where) -> Subject:
     """Words that have chosen a document say nothing of where in it the answer is, so they are not asked for again."""
     for end in reversed(list(_CLAUSE_END.finditer(question))[:4]):
         opening, rest = question[: end.start()], question[end.end() :]
@@ -78,7 +78,7 @@ def subject_of(view: IndexView, question: str, where: str | None) -> Subject:
     return Subject(documents, " ".join(rest.split()) if content_stems(rest) else question, names=named)
 
 
-def likeliest(view: IndexView, text: str, where: str | None) -> tuple[Entry, ...]:
+def likeliest(view: IndexView, text: str, where: Where) -> tuple[Entry, ...]:
     """The documents whose names hold the rarest of these words. For proper names, their openings count too."""
     scores, proper = defaultdict[Entry, float](float), words(" ".join(view.names(text)))
     for word in [word for word in dict.fromkeys([*proper, *words(text)]) if word not in FUNCTION_WORDS][:_MOST_WORDS]:

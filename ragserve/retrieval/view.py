@@ -11,7 +11,7 @@ from ragserve.index.database import Snapshot, Vectors, get_meta
 from ragserve.index.embedder import in_steps
 from ragserve.index.terms import content_terms, phrase_term
 from ragserve.index.words import FUNCTION_WORDS, ONLY_ENGLISH, fold, names, words
-from ragserve.records import Query, Source
+from ragserve.records import Query, Source, Where
 from ragserve.retrieval.catalogue import Catalogue, Entry
 from ragserve.retrieval.dense import similarities
 from ragserve.retrieval.search import Ranking, Searcher
@@ -120,7 +120,7 @@ class IndexView(Catalogue):
         least = min(self.passages // 5 + 1, _MOST_NAMED)
         return any(len(self._keywords.holders(self.db, word, least)) == least for word in ("the", "and"))
 
-    def mentioning(self, text: str, where: str | None, limit: int) -> list[Source]:
+    def mentioning(self, text: str, where: Where, limit: int) -> list[Source]:
         """The passages that hold these words side by side, or else whose titles do; if at most `limit` do."""
         holders = self._keywords.holders(self.db, phrase_term(text), limit + 1)
         if len(holders) > limit:
@@ -131,7 +131,7 @@ class IndexView(Catalogue):
     def is_mentioned(self, text: str) -> bool:
         return bool(self._keywords.holders(self.db, phrase_term(text), 1))
 
-    def about(self, text: str, where: str | None, *, openings: bool) -> list[Entry]:
+    def about(self, text: str, where: Where, *, openings: bool) -> list[Entry]:
         """The documents whose names hold these words side by side, or whose titles and openings do. None if many."""
         term = phrase_term(text)
         if openings:

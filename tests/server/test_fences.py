@@ -210,7 +210,9 @@ class Trial:
             "model": "ragserve",
             "name": draw.choice(names),
             "document": draw.choice(names),
-            "where": draw.choice([None, None, None, "*", folder, "*.md", "../*", f"{self.drive.root}/{folder}"]),
+            "where": draw.choice(
+                [None, None, None, "*", folder, ["*.md", folder], "../*", f"{self.drive.root}/{folder}"]
+            ),
             "mode": draw.choice(["hybrid", "keyword", "dense"]),
             "top_k": draw.choice([None, None, 50]),
             "stream": draw.random() < 0.3,

@@ -65,7 +65,7 @@ def as_http_error(error: Exception, caller: Caller | None = None) -> HttpError:
         return error
     for kind, status in _STATUS_OF.items():
         if isinstance(error, kind):
-            if caller and caller.hidden and not isinstance(error, UsageError | BudgetError | BusyError):
+            if caller and caller.scope.hidden and not isinstance(error, UsageError | BudgetError | BusyError):
                 log.error("A request with the key %r failed: %s", caller.name, error)
                 return HttpError(status, "the server could not do this; try again, or tell whoever runs it")
             return HttpError(status, str(error))

@@ -25,7 +25,7 @@ class Caller:
     """`upload_folders` are the folders among the uploads that it is offered, or None if it has them all.
 
     `aliases` are more of them that it has: its folders as they were written, where the index shows them otherwise.
-    `hidden` are the server's own folders, which it is not told of. `lease` holds the memory of its present request.
+    `lease` holds the memory of its present request.
     """
 
     name: str | None
@@ -33,7 +33,6 @@ class Caller:
     may_write: bool
     upload_folders: tuple[str, ...] | None
     aliases: tuple[str, ...] = ()
-    hidden: tuple[Path, ...] = ()
     lease: Lease | None = None
 
     def hold(self, size_bytes: int) -> None:
@@ -47,8 +46,8 @@ class Caller:
             self.lease.cover(limits.LEAST_LEASE_BYTES + 3 * response_bytes)
 
     def shown_path(self, source: str) -> str:
-        path = Path(source)
-        return next((path.relative_to(each).as_posix() for each in self.hidden if path.is_relative_to(each)), source)
+        path, hidden = Path(source), self.scope.hidden
+        return next((path.relative_to(each).as_posix() for each in hidden if path.is_relative_to(each)), source)
 
     def shown(self, sources: Iterable[Source]) -> tuple[Source, ...]:
         shown = self.shown_path
@@ -114,7 +113,8 @@ class Places:
             aliases += (as_written := [written.as_posix()] if is_free else [])
             offered += shown or as_written
         scope = Scope.of(*folders, *(self._uploads / folder for folder in offered + aliases))
-        return Caller(key.name, scope, key.write, tuple(dict.fromkeys(offered)), tuple(aliases), self._above(scope))
+        scope = replace(scope, hidden=self._above(scope))
+        return Caller(key.name, scope, key.write, tuple(dict.fromkeys(offered)), tuple(aliases))
 
     def _find(self, key: KeySettings, written: Path) -> list[Path]:
         """A relative path may start at the working folder, in an ingested folder, or with such a folder's name."""

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from ragserve.config import MAX_TOKENS, MAX_TOP_K, suggestion, validated
+from ragserve.config import MAX_TOKENS, MAX_TOP_K, Globs, suggestion, validated
 from ragserve.errors import UsageError
 from ragserve.pipeline import RagPipeline
 from ragserve.pipeline.excerpts import written
@@ -27,7 +27,7 @@ INSTRUCTIONS = (
 )
 _LISTED, _MOST_SKIPPED = 100, 10_000
 
-Where = Annotated[str | None, Field(max_length=4096, description="Only paths that match this glob, such as hr/*")]
+Where = Annotated[Globs, Field(description="Only paths that match this glob, such as hr/*, or any of a list")]
 
 
 class _Arguments(BaseModel):

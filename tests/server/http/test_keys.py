@@ -4,6 +4,7 @@ import json
 import pytest
 
 from ragserve import RagPipeline, Scope, UsageError
+from ragserve.cli.arguments import parse
 from ragserve.config import Settings
 from ragserve.server.question_log import QuestionLog
 from tests.server.modelless import modelless, write_files
@@ -96,6 +97,38 @@ def test_a_key_is_told_no_path_of_the_servers_own(index, drive, tmp_path):
         broken = replies()
     assert all("tell whoever runs it" in reply.text for reply in broken)
     assert not any(tmp_path.name in reply.text for reply in sound + broken)
+
+
+def test_a_key_cannot_guess_at_the_folders_above_those_that_it_is_shown(index, drive):
+    with modelless(index, drive, keys=[key("hr", "hr", write=True), key("all", "*")]) as client:
+        client.call("PUT", "/documents/drive/hr/new.txt", "A new salary.", bearer("hr"))
+
+        def found(name, where):
+            asked = {"question": "salary", "mode": "keyword", "where": where}
+            return sorted(each["source"] for each in client.post("/search", asked, bearer(name)).json)
+
+        for guess in (f"{drive}/hr", "srv", "s?v/drive", "/*/*/*/*/*/*", "index", f"{index}/*", ["none", "srv"]):
+            assert (found("hr", guess), bool(found("all", guess))) == ([], True), guess
+        assert found("hr", "/drive/hr") == ["drive/hr/pay.txt"]
+        assert found("hr", ["pay.txt", "/uploads", "legal"]) == ["drive/hr/pay.txt", "uploads/drive/hr/new.txt"]
+        for name, path, status in (("all", drive, 200), ("hr", drive, 404), ("hr", "drive", 200)):
+            assert client.get(f"/documents/{path}/hr/pay.txt", bearer(name)).status == status
+
+
+def test_where_takes_a_list_at_every_door_but_not_an_empty_one(index, drive):
+    with modelless(index, drive) as client:
+        rag, where = client.pipeline, ["pay.txt", "sales"]
+        assert rag.count(where) == len(rag.search("salary price", where=where)) == 2
+        assert Settings.load(where=parse(["ask", "q", "--where=pay.txt", "--where=sales"]).where).where == tuple(where)
+        chat = {"model": "ragserve", "messages": [{"role": "user", "content": "What is the salary?"}], "where": where}
+        call = {"name": "list_documents", "arguments": {"where": where}}
+        tool = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": call}
+        headers = {"Accept": "application/json", "Content-Type": "application/json"}
+        for reply in (client.post("/v1/chat/completions", chat), client.post("/mcp", tool, headers)):
+            assert "pay.txt" in reply.text and "case.txt" not in reply.text
+        assert rag.count([f"[{number}]" for number in range(255)] + ["sales"]) == 1
+        for wrong in ([], ["hr", ""], [["hr"]], 7, ["hr"] * 257):
+            assert "where: give a glob" in client.post("/query", {"question": "salary", "where": wrong}).error
 
 
 def test_a_where_that_matches_nothing_says_so_even_if_it_matches_outside(index, drive):
