@@ -49,6 +49,6 @@ class CancelledError(RagserveError):
     """The request was cancelled, or the pipeline closed, before it had an answer."""
 
 
-def first_line(error: BaseException) -> str:
+def first_line(error: BaseException | str) -> str:
     """As much of a library's error as belongs in one of ours."""
     return str(error).strip().partition("\n")[0]

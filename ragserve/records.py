@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 SearchMode = Literal["hybrid", "dense", "keyword"]
 FinishReason = Literal["stop", "length"]
@@ -19,6 +19,8 @@ FailedPart = Literal["generator", "retrieval", "index"]
 Quantization = Literal["int8", "int4"]
 Where = str | tuple[str, ...] | None
 """A glob on documents' paths, or several of which any may match."""
+JsonSchema = dict[str, Any] | str
+"""A JSON Schema, or its JSON text."""
 
 Progress = Callable[[str, int, int], None]
 """Called with a task's description, the units done and the units in all (0 when unknown)."""
@@ -105,6 +107,7 @@ class Sampling:
     """Requests share cached prefixes only if their `cache_salt` is the same.
 
     Up to `reasoning_tokens` of a model's reasoning do not count towards `max_tokens`.
+    With a `schema`, a reply that is not cut short is JSON that fits it, and `stop` is not used.
     """
 
     max_tokens: int = 256
@@ -119,6 +122,7 @@ class Sampling:
     reasoning_effort: ReasoningEffort = "none"
     reasoning_tokens: int = 0
     cache_salt: str = field(default="", kw_only=True)
+    schema: JsonSchema | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)

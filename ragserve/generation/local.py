@@ -7,9 +7,11 @@ from dataclasses import replace
 
 from ragserve.errors import CancelledError, GeneratorError, RagserveError, UsageError
 from ragserve.generation.engine import Engine
+from ragserve.generation.grammar import Grammars
 from ragserve.generation.protocol import Completion, Generator, GeneratorStatus, OnText, unheard
 from ragserve.generation.running.runner import DeviceRunner
 from ragserve.generation.scheduling import sequence
+from ragserve.generation.schema import check_reply, read_schema
 from ragserve.generation.text import ReplyText, TextStream
 from ragserve.models.chat import ChatFormat
 from ragserve.placement.adaptation import Upstream
@@ -28,7 +30,7 @@ class LocalGenerator(Generator):
     def __init__(self, chat: ChatFormat, engine: Engine, runner: DeviceRunner) -> None:
         self.engine = engine
         self.max_context = engine.adapter.context_limit
-        self._chat, self._runner = chat, runner
+        self._chat, self._runner, self._grammars = chat, runner, Grammars(chat)
         self.lendable_bytes = engine.adapter.planner.lendable_bytes(self.max_context)
         self._worker = Worker("generation", self.engine.step, self._died)
 
@@ -74,7 +76,9 @@ class LocalGenerator(Generator):
         chat, prompt = self._chat, self._chat.encode(messages, sampling.reasoning_effort)
         if len(prompt) >= self.max_context:
             raise UsageError(f"the prompt has {len(prompt)} tokens, and at most {self.max_context - 1} fit; shorten it")
-        reply = ReplyText(chat.opening(prompt), sampling.stop + chat.stop, on_text, on_reasoning)
+        opened, schema = chat.opening(prompt), None if sampling.schema is None else read_schema(sampling.schema)
+        grammar = None if schema is None else self._grammars.start(schema, opened, sampling.reasoning_effort != "none")
+        reply = ReplyText(opened, () if grammar else sampling.stop + chat.stop, on_text, on_reasoning)
         text = TextStream(chat, reply)
 
         def on_token(token: int) -> bool:
@@ -84,10 +88,14 @@ class LocalGenerator(Generator):
                 request.sampling = replace(sampling, max_tokens=sampling.max_tokens + uncounted)
             return ended
 
-        request = sequence.Sequence(prompt, sampling, on_token)
+        request = sequence.Sequence(prompt, sampling, on_token, grammar)
+        for token in request.forced()[: min(sampling.max_tokens, self.max_context - len(prompt)) - 1]:
+            request.append(token)  # It shares the prompt's pass, which must have a token left to give.
 
         def completion(finish_reason: FinishReason) -> Completion:
             text.flush()
+            if schema is not None and finish_reason == "stop":
+                check_reply(reply.text, schema)
             wait_s = (request.started_at or request.arrived_at) - request.arrived_at
             return Completion(
                 reply.text, finish_reason, len(prompt), request.output_tokens, request.passes, wait_s, reply.reasoning

@@ -70,6 +70,9 @@ class Generator(Protocol):
     def submit(
         self, messages: Sequence[Message], sampling: Sampling, on_text: OnText, on_reasoning: OnText = unheard
     ) -> Future[Completion]:
-        """The future stays pending until it ends, so that cancelling it always stops the work."""
+        """The future stays pending until it ends, so that cancelling it always stops the work.
+
+        A `sampling.schema` is enforced, but the model is not shown it: `messages` must say what is wanted.
+        """
 
     def close(self) -> None: ...

@@ -34,7 +34,8 @@ class ChatFormat:
         added = self.backend.get_added_tokens_decoder()
         self.thought_markers = {n: t.content for n, t in added.items() if t.special and thinking.is_marker(t.content)}
         # Not every marker is flagged special: <think> and <tool_call> are plain added tokens.
-        markers = [t.content for t in added.values() if len(t.content) > 1 and (t.special or t.content[0] in "<[")]
+        markers = {t.content: n for n, t in added.items() if len(t.content) > 1 and (t.special or t.content[0] in "<[")}
+        self.markers = markers
         self._markers = re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)")
         self._cut = f"\ue000{secrets.token_hex(8)}\ue000"
 
@@ -56,6 +57,10 @@ class ChatFormat:
     def opening(self, prompt: list[int]) -> str:
         """The marker with which the template has begun the model's reasoning, or nothing."""
         return thinking.opening(self.backend.decode(prompt[-_OPENING_TOKENS:], skip_special_tokens=False))
+
+    def knows(self, tag: str) -> bool:
+        """Whether the model was made to write this tag, going by its tokens and its template."""
+        return tag in self.markers or tag in (self._vocabulary.template or "")
 
     def _render(self, messages: Sequence[Message], effort: ReasoningEffort) -> str:
         turns = [{"role": message.role, "content": message.content} for message in messages]

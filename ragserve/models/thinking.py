@@ -18,10 +18,13 @@ LEVELS = {"none": "low", "minimal": "low", "low": "low", "medium": "medium", "hi
 """The nearest effort that templates know."""
 CHANNEL = "<|channel|>"
 _TURN, _BODY, _END = "<|start|>", "<|message|>", "<|end|>"
+TURN, FINAL = f"{_TURN}assistant", f"{CHANNEL}final{_BODY}"
+ANALYSIS = f"{CHANNEL}analysis{_BODY}", _END, TURN
+"""What begins a message of reasoning, ends it, and begins the next."""
 _ASIDE = re.compile(r"analysis|commentary")
 # Each marker that may precede the answer, and what ends the part that it begins. A stray closing tag begins none.
 _ENDS = {**TAGS, _TURN: _BODY, CHANNEL: _BODY, **dict.fromkeys(TAGS.values(), "")}
-_OPENED = re.compile(rf"(?:{'|'.join(map(re.escape, [*TAGS, _TURN + 'assistant']))})\s*\Z")
+_OPENED = re.compile(rf"(?:{'|'.join(map(re.escape, [*TAGS, TURN]))})\s*\Z")
 
 
 def is_marker(token: str) -> bool:

@@ -192,6 +192,7 @@ class Components:
         settings, progress = self._settings, self._progress
         progress("Starting", 0, 0)
         from ragserve.device import open_device
+        from ragserve.generation.grammar import TRIE_TOKEN_BYTES
         from ragserve.generation.loading import load_engine, measure_budget
         from ragserve.generation.local import LocalGenerator
         from ragserve.generation.probe import probe, warm_up
@@ -213,7 +214,8 @@ class Components:
         self.score([("question", "sentence")])
         progress("Starting", 1, 1)
         budget = measure_budget(device, shape, settings.ram, settings.gpu_memory, settings.max_requests)
-        budget = replace(budget, reserved_ram_bytes=budget.reserved_ram_bytes + self._activation_bytes(is_serving=True))
+        later_bytes = self._activation_bytes(is_serving=True) + TRIE_TOKEN_BYTES * chat.backend.get_vocab_size()
+        budget = replace(budget, reserved_ram_bytes=budget.reserved_ram_bytes + later_bytes)
         planner = Planner(shape, machine, budget, index, profile.retrieval or RetrievalCosts(), profile.tuning)
         planner = self._card.set_aside(planner, embedder)
         generator = LocalGenerator(chat, *load_engine(source, device, planner, progress, draft))

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from ragserve.errors import CancelledError, GeneratorError, RagserveError, UsageError
 from ragserve.generation.protocol import Completion, Generator, OnText, estimate_tokens, unheard
 from ragserve.generation.remote.endpoint import Endpoint, Served, discover, error_message, find_vocabulary
+from ragserve.generation.schema import check_reply, read_schema
 from ragserve.generation.text import ReplyText
 from ragserve.models import thinking
 from ragserve.models.chat import ChatFormat, alternating
@@ -77,6 +78,8 @@ class RemoteGenerator(Generator):
     def submit(
         self, messages: Sequence[Message], sampling: Sampling, on_text: OnText, on_reasoning: OnText = unheard
     ) -> Future[Completion]:
+        if sampling.schema is not None:
+            sampling = replace(sampling, schema=read_schema(sampling.schema), stop=())
         return self._loop.submit(self._complete(messages, sampling, on_text, on_reasoning))
 
     def close(self) -> None:
@@ -92,7 +95,8 @@ class RemoteGenerator(Generator):
         is_on, prompt_tokens = sampling.reasoning_effort != "none", self.prompt_tokens(messages)
         without = set(self._refused)
         while True:
-            stream = RemoteReply(self._endpoint, ReplyText("", (), on_text, on_reasoning), self._opens_thought[is_on])
+            reply = ReplyText("", (), on_text, on_reasoning)
+            stream = RemoteReply(self._endpoint, reply, self._opens_thought[is_on], sampling.schema is not None)
             try:
                 finish_reason = await stream.read(self._body(messages, sampling, prompt_tokens, without), SILENCE_S)
                 break
@@ -106,13 +110,16 @@ class RemoteGenerator(Generator):
                     raise CancelledError("the generator was closed before the answer was complete") from None
                 raise
         self._refused |= without - {"max_tokens"}
-        self._opens_thought[is_on] = stream.opens_thought
+        if sampling.schema is None:  # A grammar may have kept the model from reasoning.
+            self._opens_thought[is_on] = stream.opens_thought
         self._always_reasons |= bool(stream.reasoning) and not is_on
         read_tokens = stream.usage.get("prompt_tokens") or prompt_tokens
         self._check_all_was_read(prompt_tokens - _TURN_TOKENS * len(messages) - _TEMPLATE_TOKENS, read_tokens)
         written_tokens = stream.usage.get("completion_tokens") or sum(
             self.count_tokens([stream.reasoning, stream.text])
         )
+        if isinstance(sampling.schema, dict) and finish_reason == "stop":
+            check_reply(stream.text, sampling.schema)
         # Passes and queueing happen out of sight.
         return Completion(stream.text, finish_reason, read_tokens, written_tokens, 0, 0.0, stream.reasoning)
 
@@ -134,6 +141,11 @@ class RemoteGenerator(Generator):
             "top_p": sampling.top_p,
             **{name: value for name in _SENT_IF_SET if (value := getattr(sampling, name)) != getattr(Sampling, name)},
         }
+        if sampling.schema is not None:  # Not `strict`, with which OpenAI refuses any optional property.
+            body["response_format"] = {
+                "type": "json_schema",
+                "json_schema": {"name": "reply", "schema": sampling.schema},
+            }
         if is_on or engine == "ollama":
             body["reasoning_effort"] = thinking.LEVELS[sampling.reasoning_effort] if is_on else "none"
         if engine in _TAKE_TEMPLATE_OPTIONS:
@@ -161,13 +173,14 @@ class RemoteReply:
 
     That is so where the server's template writes the opening tag and the server does not parse it. Content is then
     held back until the tag comes, or the reply ends without one. `read` corrects the flag for the next reply.
+    Content that begins as the JSON which `is_json` expects is the answer, whatever tags its strings hold.
     """
 
-    def __init__(self, endpoint: Endpoint, reply: ReplyText, opens_thought: bool) -> None:
+    def __init__(self, endpoint: Endpoint, reply: ReplyText, opens_thought: bool, is_json: bool) -> None:
         self.opens_thought, self.has_begun = opens_thought, False
         self.text = self.reasoning = ""
         self.usage: dict[str, int] = {}
-        self._endpoint, self._reply = endpoint, reply
+        self._endpoint, self._reply, self._is_json = endpoint, reply, is_json
         self._held: str | None = "" if opens_thought else None
 
     async def read(self, body: dict[str, Any], silence_s: float) -> FinishReason:
@@ -200,9 +213,15 @@ class RemoteReply:
             self._reply.write(content)
             return
         self._held += content
-        if _CLOSE in self._held:
+        if self._is_answer(self._held):
+            self._reply.write(self._held)
+            self._held = None
+        elif _CLOSE in self._held:
             self._reply.write(_OPEN + self._held.lstrip().removeprefix(_OPEN))
             self._held = None
+
+    def _is_answer(self, content: str) -> bool:
+        return self._is_json and content.lstrip().startswith(("{", "[", '"'))
 
     def _finish(self, finish_reason: FinishReason) -> None:
         reply, held = self._reply, self._held or ""
@@ -213,7 +232,7 @@ class RemoteReply:
         reply.write(held, final=True)
         self.reasoning, self.text = reply.reasoning, reply.text
         before, closed, after = reply.text.partition(_CLOSE)
-        if closed and not reply.reasoning and _OPEN not in before:
+        if closed and not reply.reasoning and _OPEN not in before and not self._is_answer(before):
             self.reasoning, self.text, self.opens_thought = before.strip(), after.lstrip(), True
 
 

@@ -1,10 +1,12 @@
 """Chooses tokens from logits, on the device and without reading anything back.
 
-The settings apply in transformers' order: the penalties, the temperature, `top_p` and `min_p`.
+A grammar's mask applies first, and then the settings in transformers' order: the penalties, the temperature,
+`top_p` and `min_p`.
 """
 
 import hashlib
 from collections.abc import Iterator, Mapping
+from itertools import groupby
 
 import numpy as np
 import numpy.typing as npt
@@ -17,14 +19,18 @@ _ROWS_AT_ONCE = 8
 
 
 def sampling_arrays(chunks: list[Chunk]) -> dict[str, npt.NDArray[np.int64] | npt.NDArray[np.float32]]:
-    """What `sample` needs on the device: each row's `draws`, and the tokens that penalised sequences have `seen`."""
+    """What `sample` needs on the device: each row's `draws` and `masks`, and what penalised sequences have `seen`."""
     draws = [_draw(chunk.sequence, row) for chunk in chunks for row in range(chunk.sampled_tokens)]
     seen = [token for chunk in chunks if _is_penalised(chunk) for token in _seen(chunk)]
-    return {"draws": np.array(draws or [(0, 1, 0, 0)], np.float32), "seen": np.array(seen or [0], np.int64)}
+    return {"draws": np.array(draws or [(0, 1, 0, 0)], np.float32), "seen": np.array(seen or [0], np.int64)} | _masks(
+        chunks
+    )
 
 
 def sample(logits: Tensor, chunks: list[Chunk], arrays: Mapping[str, Tensor]) -> Tensor:
     """A token for each row of `logits`. `arrays` holds `sampling_arrays(chunks)` on the device."""
+    if "masks" in arrays:
+        _forbid(logits, chunks, arrays["masks"])
     all_greedy = not any(chunk.sequence.sampling.temperature for chunk in chunks if chunk.sampled_tokens)
     penalised = {row: (sequence, seen) for row, sequence, seen in _penalised_rows(chunks, arrays["seen"])}
     if all_greedy and not penalised:
@@ -37,6 +43,31 @@ def sample(logits: Tensor, chunks: list[Chunk], arrays: Mapping[str, Tensor]) ->
             _penalise(part[row - first], *penalised[row])
         tokens.append(part.argmax(-1) if all_greedy else _invert(part, arrays["draws"][rows]))
     return torch.cat(tokens)
+
+
+def _masks(chunks: list[Chunk]) -> dict[str, npt.NDArray[np.int64]]:
+    """A row of bits for each sampled row that has a grammar, padded to whole words."""
+    masks = [
+        np.frombuffer(mask + bytes(-len(mask) % 8), np.int64)
+        for chunk in chunks
+        if chunk.sampled_tokens and chunk.sequence.grammar
+        for mask in chunk.sequence.grammar.masks([guess.token for guess in chunk.guesses])
+    ]
+    return {"masks": np.stack(masks)} if masks else {}
+
+
+def _forbid(logits: Tensor, chunks: list[Chunk], masks: Tensor) -> None:
+    """A model may have more rows of logits than its tokenizer has tokens, or fewer."""
+    bits = 1 << torch.arange(8, dtype=torch.uint8, device=masks.device)
+    allowed = (masks.view(torch.uint8)[..., None] & bits).bool().flatten(1)[:, : logits.shape[1]]
+    forbidden, row, width = allowed.logical_not_(), 0, allowed.shape[1]
+    for has_grammar, run in groupby(chunks, lambda chunk: chunk.sequence.grammar is not None):
+        count = sum(chunk.sampled_tokens for chunk in run)
+        if has_grammar:
+            logits[row : row + count, :width].masked_fill_(forbidden[:count], -torch.inf)
+            logits[row : row + count, width:].fill_(-torch.inf)
+            forbidden = forbidden[count:]
+        row += count
 
 
 def _draw(sequence: Sequence, row: int) -> tuple[float, float, float, float]:

@@ -123,16 +123,16 @@ class Scheduler:
         return chunks
 
     def record(self, chunk: Chunk, sampled: list[int]) -> FinishReason | None:
-        """Takes the tokens sampled at the chunk's rows, for as long as they confirm its guesses."""
+        """Takes the tokens sampled at the chunk's rows, for as long as they confirm its guesses.
+
+        Tokens that the grammar then forces need no sampling, and the next pass computes them all at once.
+        """
         sequence, right_guesses = chunk.sequence, 0
         before, decoding = sequence.output_tokens, sequence.decoding
         sequence.passes += 1
         finish_reason: FinishReason | None = None
         for token, guess in zip(sampled, [*chunk.guesses, None], strict=False):
-            sequence.tokens.append(token)
-            stopped = sequence.on_token(token)
-            if stopped or not self._room(sequence):
-                finish_reason = "stop" if stopped else "length"
+            if finish_reason := self._take(sequence, token):
                 break
             if guess is not None:
                 self._odds.observe(guess, token == guess.token)
@@ -140,15 +140,22 @@ class Scheduler:
                 break
             right_guesses += 1
         self.states.commit(chunk, right_guesses)
+        self._count(pass_tokens=chunk.size, drafted_tokens=len(chunk.guesses), accepted_tokens=right_guesses)
+        for token in sequence.forced() if sampled and not finish_reason else ():
+            if finish_reason := self._take(sequence, token):
+                break
 
         gained = sequence.new_tokens = sequence.output_tokens - before
-        self._count(pass_tokens=chunk.size, drafted_tokens=len(chunk.guesses), accepted_tokens=max(gained - 1, 0))
         if decoding:
             self._decoded, self._decode_passes = 0.99 * self._decoded + gained, 0.99 * self._decode_passes + 1
         if not sequence.long_rope and len(sequence.tokens) > self._long_rope_after:
             self._preempt(sequence)  # Its cached keys were rotated for a short sequence.
             sequence.long_rope = True
         return finish_reason
+
+    def _take(self, sequence: Sequence, token: int) -> FinishReason | None:
+        sequence.append(token)
+        return "stop" if sequence.report() else None if self._room(sequence) else "length"
 
     def _prefillable(self, typical_output: float, most: int) -> list[Sequence]:
         """The sequences with a prompt to compute, as far as the cache could see them all to their likely end."""

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
+from ragserve.generation.grammar import Grammar
 from ragserve.generation.scheduling.pages import Key
 from ragserve.generation.speculation.prompt_lookup import Guess, Lookup
 from ragserve.kernels.carry import Carry
@@ -17,12 +18,15 @@ from ragserve.records import FinishReason, Sampling
 class Sequence:
     """The generation thread owns it once it is submitted. `on_token` returns whether that token ends the answer."""
 
-    def __init__(self, prompt: list[int], sampling: Sampling, on_token: Callable[[int], bool]) -> None:
+    def __init__(
+        self, prompt: list[int], sampling: Sampling, on_token: Callable[[int], bool], grammar: Grammar | None = None
+    ) -> None:
         self.tokens = list(prompt)
         self.prompt_tokens = len(prompt)
         self.sampling = sampling
         self.seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
-        self.on_token = on_token
+        self.on_token, self.grammar = on_token, grammar
+        self._reported = len(prompt)
         self.future: Future[FinishReason] = Future()
         self.lookup = Lookup(self.tokens)
         self.forget()
@@ -43,6 +47,19 @@ class Sequence:
         self.borrowed: list[int] = []  # Snapshots that the next pass reads or writes.
         self.snapshot_at = 0
         self.new_tokens = 0  # How many tokens the latest pass gave.
+
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+        if self.grammar:
+            self.grammar.advance(token)
+
+    def report(self) -> bool:
+        """Gives `on_token` the tokens that it has not had. Returns whether the answer has ended."""
+        new, self._reported = self.tokens[self._reported :], len(self.tokens)
+        return any(map(self.on_token, new)) or bool(self.grammar and self.grammar.is_complete)
+
+    def forced(self) -> list[int]:
+        return self.grammar.forced() if self.grammar else []
 
     @property
     def output(self) -> list[int]:

@@ -87,6 +87,9 @@ class Guessing:
         )
 
     def _append(self, chunk: Chunk, guess: Guess) -> bool:
+        grammar = chunk.sequence.grammar
+        if grammar and not grammar.allows([own.token for own in (*chunk.guesses, guess)]):
+            return False
         if self._full or not self.grow(chunk.sequence, chunk.end + 1):
             return False
         chunk.guesses.append(guess)

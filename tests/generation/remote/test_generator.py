@@ -333,3 +333,19 @@ def test_closing_fails_what_is_pending_and_what_comes_later(peer, connect):
 def test_it_needs_neither_torch_nor_pydantic():
     check = "import sys, ragserve.generation.remote.generator; print({'torch', 'pydantic'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", check], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_a_schema_is_passed_on_and_the_reply_is_checked(peer, connect):
+    generator, schema = connect(), {"properties": {"b": {"type": "string"}, "a": {"type": "integer"}}}
+
+    def reply(text, ending="stop"):
+        peer.script = [chunk(text, ending)]
+        return complete(generator, schema=json.dumps(schema), stop=("}",))
+
+    assert json.loads(reply('{"a": 1, "b": "</think>"}').text) == {"a": 1, "b": "</think>"}
+    assert peer.requests[0][1]["response_format"]["json_schema"]["schema"] == schema
+    assert "stop" not in peer.requests[0][1]
+    assert reply('{"a', "length").finish_reason == "length"
+    for text, cause in [('{"a": "one"}', "at a: "), ("Sure!", "must support response_format")]:
+        with pytest.raises(GeneratorError, match=cause):
+            reply(text)
