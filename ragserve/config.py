@@ -149,15 +149,20 @@ class QuestionSettings(BaseModel):
         return validated(QuestionSettings, own | _given(overrides))
 
 
-class KeySettings(BaseModel):
-    """One `[[keys]]` table."""
+class Grant(BaseModel):
+    """Whom a key stands for, and what it opens."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     name: str = Field(min_length=1)
-    key: Annotated[SecretStr, AfterValidator(_checked_key)]
     folders: Annotated[tuple[Annotated[str, Field(pattern=r"\S")], ...], BeforeValidator(_as_list)]
     write: bool = False
+
+
+class KeySettings(Grant):
+    """One `[[keys]]` table."""
+
+    key: Annotated[SecretStr, AfterValidator(_checked_key)]
 
 
 class Settings(QuestionSettings):
@@ -201,12 +206,19 @@ class Settings(QuestionSettings):
     )
     generator_key: SecretStr | None = Field(None, description="Bearer key for generator_url")
 
+    docs: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = Field(
+        (), description="Files and folders that the server ingests first"
+    )
+    watch: bool = Field(False, description="Follow docs, or else all that the index remembers")
     host: str = Field("127.0.0.1", description="The address that the server listens on")
     port: int = Field(8000, ge=0, le=65_535, description="The port that the server listens on")
     api_key: Annotated[SecretStr, AfterValidator(_checked_key)] | None = Field(
         None, description="Bearer key that clients must send"
     )
     keys: tuple[KeySettings, ...] = Field((), description="Keys that open only some folders: `[[keys]]` in the file")
+    keys_file: Path | None = Field(
+        None, description="Where `ragserve key` keeps its hashes; by default the index folder's path with .keys added"
+    )
     allow_no_key: bool = Field(False, description="Listen beyond loopback without an api_key")
     allowed_hosts: Annotated[tuple[str, ...], BeforeValidator(_split_commas)] = Field(
         (), description="Further names to accept in Host and Origin headers, separated by commas"
@@ -233,6 +245,16 @@ class Settings(QuestionSettings):
                 raise ValueError(f"two keys are called {each.name}; give each its own name")
             owners[secret] = each.name
         return keys
+
+    @property
+    def keys_path(self) -> Path:
+        """Not inside the index's folder: deleting a damaged index must not leave the server open."""
+        return Path(self.keys_file or f"{self.index.expanduser().resolve()}.keys").expanduser().resolve()
+
+    @property
+    def needs_key(self) -> bool:
+        """A file of keys locks the server even while it is empty."""
+        return bool(self.api_key or self.keys or self.keys_file) or os.path.lexists(self.keys_path)
 
     @classmethod
     def load(cls, config: str | Path | None = None, **given: Any) -> Self:

@@ -1,5 +1,6 @@
 import pytest
 
+from ragserve.cli.arguments import parse
 from ragserve.config import Settings
 from ragserve.errors import UsageError
 
@@ -25,3 +26,8 @@ def test_reasoning_gets_tokens_of_its_own_unless_max_tokens_is_given():
     default, thinking = Settings.load(), Settings.load(reasoning_effort="medium")
     assert (default.reply_tokens, thinking.reply_tokens, thinking.sampling.reasoning_tokens) == (256, 4352, 4096)
     assert thinking.for_question({"max_tokens": 99}).reply_tokens == 99
+
+
+def test_every_option_of_serve_is_a_setting():
+    options = vars(parse(["serve"])).keys() - {"command", "config", "json"}
+    assert {"docs", "watch"} <= options <= Settings.model_fields.keys()

@@ -10,9 +10,12 @@ from ragserve.config import QuestionSettings, Settings, suggestion
 from ragserve.errors import UsageError
 
 _SERVER_SETTINGS = (
+    "docs",
+    "watch",
     "host",
     "port",
     "api_key",
+    "keys_file",
     "allow_no_key",
     "allowed_hosts",
     "public_url",
@@ -35,6 +38,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     if argv and not argv[0].startswith("-") and argv[0] not in commands:
         parser.error(f"there is no command {argv[0]!r}{suggestion(argv[0], commands)}")
     arguments, unknown = parser.parse_known_args(argv)
+    if arguments.command == "key" and unknown:  # argparse gives up on an optional NAME at the first flag.
+        arguments, unknown = commands["key"].parse_known_intermixed_args(argv[1:], argparse.Namespace(command="key"))
     if unknown:
         command, flag = commands[arguments.command], unknown[0].partition("=")[0]
         flags = command._option_string_actions
@@ -66,9 +71,6 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     def add_url(own: argparse._ActionsContainer) -> None:
         own.add_argument("--url", help="Use this running server, such as http://127.0.0.1:8000, and load nothing")
 
-    def add_docs(own: argparse._ActionsContainer) -> None:
-        own.add_argument("--docs", action="append", default=[], metavar="PATH", help="Ingest this first")
-
     ingest = command("ingest", "Bring the index in line with files and folders", [*_INDEX_SETTINGS, *_READ_SETTINGS])
     ingest.add_argument("paths", nargs="*", metavar="PATH", help="Default: all that the index remembers")
     ingest.add_argument("--dry-run", action="store_true", help="List what would change, and change nothing")
@@ -92,11 +94,16 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     ask = command("ask", "Answer a question, and list its sources", [*_COMMON_SETTINGS, "api_key"])
     ask.add_argument("question", metavar="QUESTION")
     ask.add_argument("--explain", action="store_true", help="Show what was searched for, what was kept and why")
-    add_docs(place := ask.add_mutually_exclusive_group())
-    add_url(place)
+    add_url(place := ask.add_mutually_exclusive_group())
+    place.add_argument("--docs", action="append", metavar="PATH", help="Ingest this first")
 
-    add_docs(serve := command("serve", "Serve the web page and the HTTP API", [*_SERVER_SETTINGS, *_COMMON_SETTINGS]))
-    serve.add_argument("--watch", action="store_true", help="Follow --docs, or else all that the index remembers")
+    command("serve", "Serve the web page and the HTTP API", [*_SERVER_SETTINGS, *_COMMON_SETTINGS])
+
+    key = command("key", "Make, list or withdraw keys; a running server follows", ["index", "keys_file"])
+    key.add_argument("action", choices=("add", "list", "remove"))
+    key.add_argument("name", nargs="?", metavar="NAME", help="Whose key it is")
+    key.add_argument("--folder", action="append", default=[], help="A folder that it opens, or '*' for all; repeatable")
+    key.add_argument("--write", action="store_true", help="Let it upload and remove")
 
     mcp = command("mcp", "Serve tools for an agent over standard input and output", [*_COMMON_SETTINGS, "api_key"])
     add_url(place := mcp.add_mutually_exclusive_group())
@@ -148,5 +155,8 @@ def _add_setting(group: argparse._ArgumentGroup, name: str, shown: bool) -> None
         group.add_argument(flag, action="store_true", default=None, help=text)
     else:
         group.add_argument(
-            flag, action="append" if name in ("stop", "exclude", "where") else "store", metavar="VALUE", help=text
+            flag,
+            action="append" if name in ("stop", "exclude", "where", "docs") else "store",
+            metavar="VALUE",
+            help=text,
         )

@@ -15,11 +15,12 @@ from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ragserve.cli import render
 from ragserve.cli.terminal import printable, reporting
-from ragserve.config import QuestionSettings, Settings
+from ragserve.config import Grant, QuestionSettings, Settings, validated
 from ragserve.errors import UsageError
 from ragserve.records import Answer, IngestReport, Progress
 
@@ -189,15 +190,46 @@ def _serve(call: Invocation) -> Result:
         print(json.dumps({"url": url}) if call.arguments.json else f"Serving on {url}", flush=True)
 
     def load() -> None:
-        if call.arguments.watch:
-            _noted(rag.watch(*call.arguments.docs))
-        elif call.arguments.docs:
-            _noted(rag.ingest(*call.arguments.docs, restore=False))
+        if rag.settings.watch:
+            _noted(rag.watch(*rag.settings.docs))
+        elif rag.settings.docs:
+            _noted(rag.ingest(*rag.settings.docs, restore=False))
         rag.load()
 
     with Invocation(call.arguments, while_starting).pipeline() as rag:
         serve(rag, load=load, on_ready=on_ready)
     return Result(None, "")
+
+
+def _key(call: Invocation) -> Result:
+    from ragserve.server.http.key_file import add_key, read_keys, remove_key
+
+    action, name = call.arguments.action, call.arguments.name
+    if action == "list":
+        keys = read_keys(call.settings)
+        lines = [f"{key.name}: {'reads and writes' if key.write else 'reads'} {', '.join(key.folders)}" for key in keys]
+        return Result([key.model_dump(exclude={"sha256"}) for key in keys], "\n".join(lines) or "There are no keys.")
+    if not name or (action == "add" and not call.arguments.folder):
+        raise UsageError("give `key add NAME --folder FOLDER` ('*' opens all folders), or `key remove NAME`")
+    if action == "remove":
+        remove_key(call.settings, name)
+        return Result({"removed": name}, f"Removed the key of {name}.")
+    key = add_key(call.settings, _grant(call))
+    log.warning("This key is shown only once. Its hash is in %s", call.settings.keys_path)
+    return Result({"name": name, "key": key}, key)
+
+
+def _grant(call: Invocation) -> Grant:
+    """Its folders are checked now, as a server will read them. That has another working folder than this command."""
+    from ragserve.index.database import DATABASE_FILE
+    from ragserve.server.http.keys import Places
+
+    folders, has_index = call.arguments.folder, (call.settings.index.expanduser() / DATABASE_FILE).exists()
+    grant = validated(Grant, {"name": call.arguments.name, "folders": folders, "write": call.arguments.write})
+    with call.pipeline() as rag:
+        Places(rag.documents() if has_index else (), call.settings).caller(grant)
+    whole = tuple(str(Path(each).absolute()) if Path(each).is_dir() else each for each in folders)
+    return grant.model_copy(update={"folders": whole})
 
 
 def _mcp(call: Invocation) -> Result:
@@ -271,6 +303,7 @@ _COMMANDS: dict[str, Callable[[Invocation], Result]] = {
     "search": _search,
     "ask": _ask,
     "serve": _serve,
+    "key": _key,
     "mcp": _mcp,
     "plan": _plan,
     "profile": _profile,

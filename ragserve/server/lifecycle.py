@@ -16,8 +16,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from ragserve.config import Settings
-from ragserve.errors import UsageError
-from ragserve.index.sources import UPLOADS_FOLDER
+from ragserve.errors import RagserveError, UsageError
 from ragserve.pipeline import RagPipeline
 from ragserve.server.app import build_app
 from ragserve.server.http import limits
@@ -27,6 +26,8 @@ from ragserve.server.question_log import QuestionLog
 from ragserve.threads import LoopThread
 
 log = logging.getLogger(__name__)
+
+_KEYS_POLL_S = 1.0
 
 # aiohttp would log each malformed request with a traceback that quotes its headers, and so perhaps the key.
 _protocol_log = logging.getLogger(f"{__package__}.protocol")
@@ -65,10 +66,10 @@ def listen(settings: Settings) -> socket.socket:
     except (OSError, UnicodeError) as error:
         raise UsageError(f"host {host!r} is not an address or a known name; give one such as 127.0.0.1") from error
     family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-    if not (ipaddress.ip_address(address[0]).is_loopback or settings.api_key or settings.keys or settings.allow_no_key):
+    if not (ipaddress.ip_address(address[0]).is_loopback or settings.needs_key or settings.allow_no_key):
         raise UsageError(
             f"listening on {address[0]} would let anyone on the network read and change the documents; "
-            "set api_key (--api-key), or allow_no_key (--allow-no-key) if something else guards the port"
+            "run `ragserve key add`, or set api_key, or allow_no_key (--allow-no-key) if something else guards the port"
         )
     try:
         return socket.create_server(address, family=family)
@@ -107,11 +108,9 @@ class Server:
         return self
 
     def open(self) -> None:
-        settings = self._pipeline.settings
-        if settings.keys or settings.question_log:
-            places = Places(self._pipeline.documents(), settings.index.expanduser().resolve() / UPLOADS_FOLDER)
-            self._keyring.find_folders(places)
-            self._log.warn_if_inside(places.roots)
+        self._keyring.update(self._places)
+        if self._pipeline.settings.question_log:
+            self._log.warn_if_inside(self._places().roots)
         self._admission.phase = "serving"
 
     def drain(self, timeout_s: float) -> None:
@@ -128,6 +127,22 @@ class Server:
         most = max(limits.CONNECTIONS, 2 * self._pipeline.settings.max_requests)
         connections = Connections(self._runner.server, most, self._pipeline.memory)
         self._accepting = await asyncio.get_running_loop().create_server(connections, sock=self._listener, backlog=1024)
+        self._following = asyncio.create_task(self._follow_keys())
+
+    def _places(self) -> Places:
+        return Places(self._pipeline.documents(), self._pipeline.settings)
+
+    async def _follow_keys(self) -> None:
+        last_problem = ""
+        while True:
+            await asyncio.sleep(_KEYS_POLL_S)
+            try:
+                if self._admission.phase == "serving":
+                    await asyncio.to_thread(self._keyring.update, self._places)
+                last_problem = ""
+            except (RagserveError, OSError) as error:
+                if str(error) != last_problem:
+                    log.error("A change to the keys was not taken up: %s", last_problem := str(error))
 
     async def _drain(self, timeout_s: float) -> None:
         self._admission.phase = "stopping"
@@ -138,5 +153,6 @@ class Server:
 
     async def _stop(self) -> None:
         self._admission.phase = "stopping"
+        self._following.cancel()
         self._accepting.close()
         await self._runner.cleanup()

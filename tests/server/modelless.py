@@ -164,9 +164,9 @@ def write_files(folder, files):
 
 
 @contextmanager
-def modelless(index, *docs, **settings):
+def modelless(index, *drives, **settings):
     """A client, whose `parrot` is the generator unless the settings give a generator_url."""
-    with ModellessPipeline(Parrot(), index=index, **settings) as pipeline, serving(pipeline, *docs) as client:
+    with ModellessPipeline(Parrot(), index=index, **settings) as pipeline, serving(pipeline, *drives) as client:
         yield client
 
 

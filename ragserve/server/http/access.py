@@ -61,7 +61,9 @@ class Access:
 def _require_write(caller: Caller, name: str) -> None:
     """It goes by the name alone, so a refusal does not tell whether there is such a file."""
     if not caller.may_write:
-        raise HttpError(403, "this key may only read; it needs `write = true` in the settings", code="read_only_key")
+        raise HttpError(
+            403, "this key may only read; it needs --write, or `write = true` in the settings", code="read_only_key"
+        )
     if not caller.owns_upload(name):
         folders = " or ".join(f"{folder}/" for folder in caller.upload_folders or ())
         cure = f"begin the name with {folders}" if folders else "it has no folder for uploads"

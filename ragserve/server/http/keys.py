@@ -2,18 +2,19 @@
 
 import logging
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from hashlib import sha256
 from pathlib import Path, PurePosixPath
 
 from aiohttp import web
 
-from ragserve.config import KeySettings, Settings
+from ragserve.config import Grant, Settings
 from ragserve.errors import UsageError
+from ragserve.index.sources import UPLOADS_FOLDER
 from ragserve.memory import Lease
 from ragserve.records import EVERYTHING, DocumentInfo, Scope, Source
 from ragserve.server.http import limits
+from ragserve.server.http.key_file import HashedKey, digest, read_keys
 
 log = logging.getLogger(__name__)
 
@@ -70,38 +71,51 @@ def caller_of(request: web.Request) -> Caller:
 
 
 class Keyring:
-    """A key with folders opens nothing until `find_folders` has run."""
+    """A key opens nothing until `update` has found its folders. One thread at a time updates, and any may read."""
 
     def __init__(self, settings: Settings) -> None:
-        self._keys = settings.keys
-        self._callers = {
-            _digest(key.key.get_secret_value()): Caller(key.name, Scope(()), False, ()) for key in self._keys
-        }
-        if settings.api_key:
-            self._callers[_digest(settings.api_key.get_secret_value())] = Caller("api_key", EVERYTHING, True, None)
+        self._settings, self._is_locked = settings, False
+        self._settled: dict[HashedKey, Caller] = {}
+        self._admit(read_keys(settings))
 
     def caller(self, authorization: str) -> Caller | None:
         """It compares digests, so the time that it takes says nothing of any key."""
-        if not self._callers:
+        if not self._is_locked:
             return Caller(None, EVERYTHING, True, None)
         scheme, _, key = authorization.partition(" ")
-        return self._callers.get(_digest(key)) if scheme.lower() == "bearer" else None
+        return self._callers.get(digest(key)) if scheme.lower() == "bearer" else None
 
-    def find_folders(self, places: "Places") -> None:
-        """Settles what each key's folders mean. It is done once, so that no later file can move a fence."""
-        self._callers |= {_digest(key.key.get_secret_value()): places.caller(key) for key in self._keys}
+    def update(self, places: Callable[[], "Places"]) -> None:
+        """Takes up the keys now in force. Each one's folders are settled once, so that no later file moves a fence."""
+        self._is_locked |= self._settings.needs_key  # Even if the file then proves unreadable.
+        self._admit(keys := read_keys(self._settings))
+        if new := [key for key in keys if key not in self._settled]:
+            known = places()
+            for key in new:
+                self._settled[key] = _shut_out(key)  # So it stays, if its folders are refused.
+                self._settled[key] = known.caller(key)
+            self._admit(keys)
+
+    def _admit(self, keys: Iterable[HashedKey]) -> None:
+        callers = {key.sha256: self._settled.get(key) or _shut_out(key) for key in keys}
+        if self._settings.api_key:
+            callers[digest(self._settings.api_key.get_secret_value())] = Caller("api_key", EVERYTHING, True, None)
+        self._callers, self._is_locked = callers, self._is_locked or self._settings.needs_key
 
 
 class Places:
     """The folders that the index knows. Its `roots` are those that were ingested, with which documents' paths begin."""
 
-    def __init__(self, documents: Sequence[DocumentInfo], uploads: Path) -> None:
-        self._uploads = uploads
+    def __init__(self, documents: Sequence[DocumentInfo], settings: Settings) -> None:
+        self._uploads = uploads = settings.index.expanduser().resolve() / UPLOADS_FOLDER
         files = [(Path(each.source), each.path.count("/")) for each in documents]
         self._known = {parent for folder in {file.parent for file, _ in files} for parent in (folder, *folder.parents)}
         self.roots = {file.parents[depth - 1] for file, depth in files if depth and uploads not in file.parents}
+        for folder in sorted(Path(each).expanduser().resolve() for each in settings.docs):  # It may be empty as yet.
+            if folder.is_dir() and self.roots.isdisjoint(folder.parents):
+                self.roots.add(folder)
 
-    def caller(self, key: KeySettings) -> Caller:
+    def caller(self, key: Grant) -> Caller:
         if ALL_FOLDERS in key.folders:
             return Caller(key.name, EVERYTHING, key.write, None)
         folders, offered, aliases = list[Path](), list[str](), list[str]()
@@ -116,7 +130,7 @@ class Places:
         scope = replace(scope, hidden=self._above(scope))
         return Caller(key.name, scope, key.write, tuple(dict.fromkeys(offered)), tuple(aliases))
 
-    def _find(self, key: KeySettings, written: Path) -> list[Path]:
+    def _find(self, key: Grant, written: Path) -> list[Path]:
         """A relative path may start at the working folder, in an ingested folder, or with such a folder's name."""
         named = [root.parent for root in (*self.roots, self._uploads) if written.parts[:1] == (root.name,)]
         inside = self.roots if _goes_down(written) else ()
@@ -165,5 +179,5 @@ def _goes_down(path: Path) -> bool:
     return bool(path.parts) and not path.is_absolute() and ".." not in path.parts
 
 
-def _digest(key: str) -> bytes:
-    return sha256(key.strip().encode(errors="surrogateescape")).digest()
+def _shut_out(key: Grant) -> Caller:
+    return Caller(key.name, Scope(()), False, ())

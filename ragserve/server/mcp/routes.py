@@ -13,11 +13,11 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ragserve.config import suggestion
 from ragserve.errors import BusyError, UsageError
-from ragserve.index.sources import UPLOADS_FOLDER
 from ragserve.pipeline import RagPipeline
 from ragserve.records import EVERYTHING
 from ragserve.server.answers import Answers
 from ragserve.server.http.errors import as_http_error
+from ragserve.server.http.key_file import read_keys
 from ragserve.server.http.keys import Caller, Places, caller_of
 from ragserve.server.http.limits import LEAST_LEASE_BYTES
 from ragserve.server.http.wire import read_json
@@ -78,8 +78,8 @@ def serve_stdio(pipeline: RagPipeline, key_name: str | None) -> None:
 
     settings = pipeline.settings
     pipeline.count()  # A missing index is reported at the start, and not by every tool.
-    places = Places(pipeline.documents() if key_name else (), settings.index.expanduser().resolve() / UPLOADS_FOLDER)
-    keys = {key.name: key for key in settings.keys}
+    places = Places(pipeline.documents() if key_name else (), settings)
+    keys = {key.name: key for key in read_keys(settings)}
     if key_name is not None and key_name not in keys:
         raise UsageError(f"no key is named {key_name!r}{suggestion(key_name, keys)}; give the --config that lists it")
     caller = Caller(None, EVERYTHING, False, None) if key_name is None else places.caller(keys[key_name])

@@ -18,17 +18,16 @@ _BRACKETS = {ord("["): "&#91;", ord("]"): "&#93;"}  # Front ends take a backslas
 
 class Links:
     def __init__(self, settings: Settings) -> None:
-        self._public_url = settings.public_url
-        self._needs_key = bool(settings.api_key or settings.keys)
+        self._settings = settings
 
     def for_request(self, request: web.Request) -> Callable[[Source], str]:
         """A browser sends no key with a link, so where one is needed the link leads to the page, which asks for it."""
         scheme = "https" if request.headers.get("X-Forwarded-Proto") == "https" else request.scheme
-        base = (self._public_url or f"{scheme}://{quote(request.host, safe=':[]')}").rstrip("/")
+        base = (self._settings.public_url or f"{scheme}://{quote(request.host, safe=':[]')}").rstrip("/")
 
         def link(source: Source) -> str:
             document = quote(source.document, safe="")
-            if self._needs_key:
+            if self._settings.needs_key:
                 return f"{base}/#document={document}{f'&page={source.page}' if source.page else ''}"
             return f"{base}/documents/{document}{f'#page={source.page}' if source.page else ''}"
 
