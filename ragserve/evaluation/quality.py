@@ -135,7 +135,7 @@ def _contexts(
 ) -> Iterator[_Given]:
     if mode == "hybrid":
         for done, question in enumerate(questions, 1):
-            context = rag.explain(question.text, history=question.history)
+            context = rag.explain(question.text, history=question.history, where=question.where)
             progress("Choosing contexts", done, len(questions))
             yield context.sources, context.reply
     elif rag.settings.keep in ("auto", 1):
@@ -147,7 +147,7 @@ def _contexts(
 
 def _answer(rag: "RagPipeline", questions: Sequence[Question], progress: Progress) -> list[Answer]:
     answers = []
-    for future in [rag.submit(question.text, history=question.history) for question in questions]:
+    for future in [rag.submit(question.text, history=question.history, where=question.where) for question in questions]:
         answers.append(future.result())
         progress("Answering", len(answers), len(questions))
     return answers

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ragserve.config import QuestionSettings, validated
 from ragserve.documents import clean_text
 from ragserve.errors import UsageError
 from ragserve.evaluation.textfile import read_text
 from ragserve.pipeline.request import read_history
-from ragserve.records import Message
+from ragserve.records import Message, Where
 
 _BETWEEN_RECORDS = re.compile(r"[\s,\[\]]*")
 
@@ -28,6 +29,7 @@ class Question:
     id: str = ""
     facts: tuple[str, ...] = ()
     history: tuple[Message, ...] = ()
+    where: Where = None
 
 
 def read_questions(path: Path) -> list[Question]:
@@ -36,7 +38,11 @@ def read_questions(path: Path) -> list[Question]:
         path /= "queries.jsonl"
     text = read_text(path)
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r"\s*(\[\s*)?\{", text):
-        questions = [_question(record, f"{path}, line {line}") for line, record in _records(text, path)]
+        latest: dict[object, Question] = {}  # In the log of questions, a rating replaces an earlier one of its answer.
+        for number, (line, record) in enumerate(_records(text, path)):
+            question = _question(record, f"{path}, line {line}")
+            latest[question.id if question.id and "rating" in record else number] = question
+        questions = list(latest.values())
     else:
         questions = [Question(clean_text(line).strip()) for line in text.split("\n") if line.strip()]
     if not questions:
@@ -67,10 +73,11 @@ def _question(record: Any, place: str) -> Question:
     turns = fields.get("history") or []
     try:
         history = tuple(read_history(turns if isinstance(turns, list) else [turns]))
+        where = validated(QuestionSettings, {"where": fields.get("where")}).where
     except UsageError as error:
         raise UsageError(f"{place}: {error}") from None
     key = _first(fields, "_id", "id")
-    return Question(clean_text(text).strip(), answers, "" if key is None else str(key), facts, history)
+    return Question(clean_text(text).strip(), answers, "" if key is None else str(key), facts, history, where)
 
 
 def _strings(given: Any, place: str) -> tuple[str, ...]:

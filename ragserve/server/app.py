@@ -26,6 +26,7 @@ from ragserve.server.openai.embeddings import EmbeddingList, EmbeddingRequest, E
 from ragserve.server.question_log import QuestionLog
 from ragserve.server.routes import page
 from ragserve.server.routes.documents import Document, DocumentRoutes, Removal
+from ragserve.server.routes.feedback import Feedback, FeedbackRoutes, Receipt
 from ragserve.server.routes.monitoring import Health, MonitoringRoutes, ServerStatus
 from ragserve.server.routes.originals import OriginalRoutes
 from ragserve.server.routes.query import QueryRequest, QueryRoutes, SearchRequest
@@ -60,6 +61,7 @@ def build_app(
     routes = [
         Route("POST", "/query", queries.query, Answer, takes=QueryRequest),
         Route("POST", "/search", queries.search, list[Source], takes=SearchRequest),
+        Route("POST", "/feedback", FeedbackRoutes(log).feedback, Receipt, takes=Feedback),
         Route("GET", "/documents", documents.documents, list[Document]),
         Route("GET", "/documents/{name}", originals.original, bytes, example_name="notes.txt"),
         Route("PUT", "/documents/{name}", documents.upload, IngestReport, takes=bytes, example_name="notes.txt"),
@@ -89,6 +91,7 @@ def build_app(
         for route in routes
     )
     app.add_routes([web.get("/openapi.json", send_openapi), *(web.get(path, page.send_file) for path in page.FILES)])
+    app.add_routes([web.get("/web/session", page.session), web.post("/web/markdown", admission.limited(page.markdown))])
     app.on_response_prepare.extend([page.add_protective_headers, access.share_with_allowed_origin])
     app.on_shutdown.append(answers.cancel_all)
     app.on_cleanup.append(log.close)

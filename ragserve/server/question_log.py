@@ -1,5 +1,6 @@
 """The optional log of questions, as JSON Lines. A thread of its own writes it, so a slow disk holds up no answer."""
 
+import asyncio
 import errno
 import json
 import logging
@@ -41,8 +42,6 @@ class QuestionLog:
     def note(self, who: str | None, question: str, outcome: Outcome, sources: Sequence[Source] = ()) -> None:
         if self._path is not None:
             entry: dict[str, object] = {
-                "time": datetime.now(UTC).isoformat(timespec="seconds"),
-                "key": who,
                 "question": question,
                 "outcome": outcome,
                 "found": bool(sources),
@@ -50,12 +49,17 @@ class QuestionLog:
                     {"source": source.source, "page": source.page, "title": source.title} for source in sources
                 ],
             }
-            self._writer.submit(self._write, entry)
+            self._writer.submit(self._write, _stamp(who) | entry)
+
+    async def note_rating(self, who: str | None, rating: dict[str, object]) -> bool:
+        """Returns whether it was written."""
+        entry = _stamp(who) | {"outcome": "rated"} | rating
+        return self._path is not None and await asyncio.wrap_future(self._writer.submit(self._write, entry))
 
     async def close(self, app: web.Application) -> None:
         self._writer.shutdown()
 
-    def _write(self, entry: dict[str, object]) -> None:
+    def _write(self, entry: dict[str, object]) -> bool:
         # Text stays readable to grep, but for the characters that some readers take as the end of a line.
         line = json.dumps(entry, ensure_ascii=False).translate(
             {each: f"\\u{each:04x}" for each in (0x85, 0x2028, 0x2029)}
@@ -67,6 +71,7 @@ class QuestionLog:
             if not self._is_failing:
                 log.error("Questions are not being logged: cannot write to %s: %s", self._path, error.strerror)
             self._is_failing = True
+        return not self._is_failing
 
     def _append(self, data: bytes) -> None:
         """All of `data` or none of it, and on a line of its own even if a kill has torn the one before."""
@@ -80,3 +85,7 @@ class QuestionLog:
             if (written_bytes := file.write(data)) < len(data):
                 file.truncate(file.tell() - written_bytes)
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def _stamp(who: str | None) -> dict[str, object]:
+    return {"time": datetime.now(UTC).isoformat(timespec="seconds"), "key": who}

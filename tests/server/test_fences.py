@@ -208,6 +208,7 @@ class Trial:
             "history": history,
             "messages": [*history, {"role": "user", "content": question}],
             "model": "ragserve",
+            "rating": "up",
             "name": draw.choice(names),
             "document": draw.choice(names),
             "where": draw.choice(

@@ -16,6 +16,7 @@ from ragserve.documents import UnreadableError
 from ragserve.errors import DiskFullError, NameTakenError, UsageError
 from ragserve.index.sources import UPLOADS_FOLDER
 from ragserve.ingest.uploads import check_name
+from ragserve.ingest.walking import is_hidden
 from ragserve.pipeline import RagPipeline
 from ragserve.records import DocumentInfo, IngestReport, Scope
 from ragserve.server.http import limits
@@ -60,6 +61,8 @@ class DocumentRoutes:
     async def upload(self, request: web.Request) -> web.Response:
         """Store the body as a file of this name, and ingest it. With If-None-Match: *, 412 if the name is in use."""
         name, may_replace = self._name(request), request.headers.get("If-None-Match", "").strip() != "*"
+        if hidden := next(filter(is_hidden, name.split("/")), None):
+            raise HttpError(422, f"{hidden} is a program's own file or folder, and no document", code="hidden")
         if not may_replace:
             await asyncio.to_thread(self._refuse_namesake, name, caller_of(request).scope)
         try:

@@ -34,6 +34,7 @@ class ServerStatus(Status):
 
     in_flight: int
     read_only: bool
+    logs_questions: bool
     key_name: str | None
     upload_folders: tuple[str, ...] | None
 
@@ -60,6 +61,7 @@ class MonitoringRoutes:
                 **vars(status if caller.scope.is_everything else _fenced(status)),
                 in_flight=self._admission.in_flight,
                 read_only=self._pipeline.settings.read_only or not caller.may_write,
+                logs_questions=self._pipeline.settings.question_log is not None,
                 key_name=caller.name,
                 upload_folders=caller.upload_folders,
             )

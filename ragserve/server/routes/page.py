@@ -1,8 +1,19 @@
-"""The web page's files, and the headers that keep a browser from loading or running anything else."""
+"""The web page's files, the two things that it has the server work out, and the headers that fence a browser in."""
 
+import asyncio
+from functools import lru_cache
+from hashlib import pbkdf2_hmac
 from importlib.resources import files
+from typing import Any
 
 from aiohttp import web
+from markdown_it import MarkdownIt
+from markdown_it.tree import SyntaxTreeNode
+from pydantic import BaseModel
+
+from ragserve.server.http.keys import caller_of
+from ragserve.server.http.wire import json_response, read_json
+from ragserve.server.routes.query import Text
 
 _FOLDER = files("ragserve.server") / "web"
 _TYPES = {"css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
@@ -21,6 +32,14 @@ _HEADERS = {
     "Cache-Control": "no-store",
 }
 
+# Links, pictures and HTML stay text, since a document could have put them in the model's mouth.
+_MARKDOWN = MarkdownIt("js-default", {"maxNesting": 20}).disable(["link", "image", "autolink", "reference", "entity"])
+_CHAR_BYTES, _SIGN_BYTES = 16, 4096  # While it is parsed. A sign, such as | or *, can make several tokens and nodes.
+
+
+class Markdown(BaseModel):
+    text: Text
+
 
 async def send_file(request: web.Request) -> web.Response:
     name, content_type = FILES[request.path]
@@ -28,6 +47,42 @@ async def send_file(request: web.Request) -> web.Response:
     return web.Response(body=body, content_type=content_type, charset="utf-8")
 
 
+async def session(request: web.Request) -> web.Response:
+    """The secret with which the browser locks this key's chats. Only a key in force gets it, and nothing stores it."""
+    name = caller_of(request).name
+    key = request.headers["Authorization"].partition(" ")[2].strip() if name else ""
+    return json_response({"name": name, "secret": await asyncio.to_thread(_secret_of, key)})
+
+
+async def markdown(request: web.Request) -> web.Response:
+    """An answer's Markdown as a tree of strings and [tag, properties, *children]."""
+    text = (await read_json(request, Markdown)).text
+    signs = sum(map(text.count, "\n*_`~>-+#")) + text.count("|") * 2
+    caller_of(request).hold(len(text) * _CHAR_BYTES + signs * _SIGN_BYTES)
+    return json_response(await asyncio.to_thread(lambda: _nodes(SyntaxTreeNode(_MARKDOWN.parse(text)))))
+
+
 async def add_protective_headers(request: web.Request, response: web.StreamResponse) -> None:
     for name, value in _HEADERS.items():
         response.headers.setdefault(name, value)
+
+
+@lru_cache(256)
+def _secret_of(key: str) -> list[int]:
+    """Slow, so that the chats left in a browser are no quick test of guesses at a key that a person made up."""
+    return list(pbkdf2_hmac("sha512", key.encode(errors="surrogateescape"), b"ragserve chats", 210_000 if key else 1))
+
+
+def _nodes(parent: SyntaxTreeNode) -> list[Any]:
+    nodes: list[Any] = []
+    for node in parent.children:
+        if node.type == "inline":
+            nodes += _nodes(node)
+        elif node.type in ("text", "softbreak", "hardbreak"):
+            nodes.append(node.content if node.type == "text" else "\n")
+        elif node.type in ("fence", "code_block"):
+            nodes.append(["pre", {}, node.content.removesuffix("\n")])
+        else:
+            start = {"start": node.attrs["start"]} if "start" in node.attrs else {}
+            nodes.append([node.tag, start, *([node.content] if node.type == "code_inline" else _nodes(node))])
+    return nodes

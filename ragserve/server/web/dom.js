@@ -14,20 +14,57 @@ export const crossButton = (label, onclick) =>
   button("", onclick, { className: "cross", ariaLabel: label, title: label });
 
 export function copyButton(label, text) {
-  const node = button("Copy", copy, { className: "quiet copy", ariaLabel: label });
-  function copy() {
-    // Not navigator.clipboard, which a page served over plain HTTP does not have.
+  // Not navigator.clipboard, which a page served over plain HTTP does not have.
+  function copy({ currentTarget: node }) {
     const fill = (event) => {
       event.preventDefault();
       event.clipboardData.setData("text/plain", text);
     };
     document.addEventListener("copy", fill);
-    node.textContent = document.execCommand("copy") ? "Copied" : "Not copied";
+    node.dataset.said = document.execCommand("copy") ? "Copied" : "Not copied";
     document.removeEventListener("copy", fill);
-    setTimeout(() => (node.textContent = "Copy"), 1500);
+    setTimeout(() => delete node.dataset.said, 1500);
   }
-  return node;
+  return button(element("span", {}, "Copy"), copy, { className: "quiet copy", ariaLabel: label });
 }
+
+export const download = (url, name) => element("a", { href: url, download: name }).click();
+
+const READERS_ATTRIBUTES = ["open", "data-said"];
+const PROPERTIES = ["onclick", "onauxclick", "checked", "indeterminate"];
+
+function morph(old, node) {
+  if (old.nodeName !== node.nodeName) return old.replaceWith(node);
+  if (old instanceof Text) {
+    const same = node.data.startsWith(old.data) ? old.length : 0;
+    return old.data === node.data || old.replaceData(same, old.length, node.data.slice(same));
+  }
+  for (const name of [...old.getAttributeNames(), ...node.getAttributeNames()]) {
+    if (READERS_ATTRIBUTES.includes(name) || old.getAttribute(name) === node.getAttribute(name)) continue;
+    if (node.hasAttribute(name)) old.setAttribute(name, node.getAttribute(name));
+    else old.removeAttribute(name);
+  }
+  for (const name of PROPERTIES) if (name in node) old[name] = node[name];
+  morphChildren(old, [...node.childNodes]);
+}
+
+function morphChildren(parent, nodes) {
+  const old = [...parent.childNodes];
+  nodes.forEach((node, index) => (old[index] ? morph(old[index], node) : parent.append(node)));
+  for (const node of old.slice(nodes.length)) node.remove();
+}
+
+// Gives `parent` these children by changing those that it has, so that a click under way, the focus, a selection and
+// the scroll all survive. If the focused one does go, the focus stays close by.
+export function patch(parent, nodes) {
+  const focused = parent.contains(document.activeElement) && document.activeElement;
+  morphChildren(parent, nodes);
+  if (!focused || focused.isConnected) return;
+  const near = [...parent.querySelectorAll("a, button")].findLast((node) => node.offsetParent);
+  (near ?? parent.closest("aside, main").querySelector("textarea, button"))?.focus({ preventScroll: true });
+}
+
+export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 // Changes an element's text only if it differs, or a screen reader would repeat it. With no text it is hidden.
 export function write(id, words) {

@@ -1,36 +1,49 @@
-// Starts the page's parts. A narrow screen shows one at a time.
+// Starts the page's parts, once the server has taken the key. A narrow screen shows one view at a time.
 
-import { hasKey } from "./api.js";
-import { setOwner, startConversation } from "./conversation.js";
+import { hasKey, signIn, startAgain } from "./api.js";
+import { startConversation } from "./conversation.js";
 import { followDocuments } from "./documents.js";
 import { byId } from "./dom.js";
 import { openLinkedDocument } from "./originals.js";
-import { watchStatus } from "./status.js";
+import { showFailure, watchStatus } from "./status.js";
 import { allowUploads, startUploads } from "./uploads.js";
+import { unlock } from "./vault.js";
 
 const tabs = document.querySelectorAll("nav button");
 const wide = matchMedia("(width > 62rem)");
+const shown = document.body.dataset;
 
+// A wide screen has a `main` view and a `side` view at once.
 function showView(view) {
-  document.body.dataset.view = view;
-  const pressed = wide.matches && view !== "status" ? "documents" : view;
-  for (const tab of tabs) tab.ariaPressed = String(tab.dataset.view === pressed);
+  shown.view = view;
+  if (["ask", "extract"].includes(view)) shown.main = view;
+  if (["documents", "status"].includes(view)) shown.side = view;
+  const pressed = wide.matches ? [shown.main, shown.side] : [view];
+  for (const tab of tabs) tab.ariaPressed = String(pressed.includes(tab.dataset.view));
 }
 
 for (const tab of tabs) tab.onclick = () => showView(tab.dataset.view);
-wide.onchange = () => showView(document.body.dataset.view);
+wide.onchange = () => showView(shown.view);
+showView("ask");
+addEventListener("pageshow", ({ persisted }) => persisted && startAgain()); // Its key may have been put away since.
+
+const session = await signIn(showFailure);
+unlock(session.secret);
+byId("forget-key").hidden = !hasKey();
 byId("forget-key").onclick = () => {
   sessionStorage.clear();
-  location.reload();
+  startAgain();
 };
-showView("ask");
-startConversation(() => showView("ask"));
+byId("chosen").onclick = () => {
+  showView("documents");
+  byId("documents").querySelector("input")?.focus();
+};
+startConversation(session.name, () => showView("ask"));
 startUploads(() => showView("documents"));
 addEventListener("hashchange", openLinkedDocument);
 openLinkedDocument();
 watchStatus((status) => {
-  setOwner(status.key_name);
   allowUploads(status);
   followDocuments();
-  byId("forget-key").hidden = !hasKey();
+  document.body.classList.toggle("logged", status.logs_questions);
 });

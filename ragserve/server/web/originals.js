@@ -1,26 +1,28 @@
 // Links to a document's own file.
 
 import { call, documentUrl, hasKey } from "./api.js";
-import { byId, choice, element, write } from "./dom.js";
+import { byId, choice, download, element, write } from "./dom.js";
 import { explained } from "./words.js";
 
 // A fetched file has this page's origin, so only kinds that cannot hold script are shown. The rest are saved.
 const HARMLESS = /^(application\/pdf|text\/plain|image\/(png|jpeg))(;|$)/;
 const KEPT_MS = 10 * 60 * 1000;
 
-// A link cannot carry the key.
-async function openWithKey(id, place, getTab) {
+// It is always fetched first: a link cannot carry the key, and would show a refusal as raw JSON.
+async function openOriginal(id, place, getTab) {
   try {
     const response = await call(documentUrl(id));
     const type = response.headers.get("Content-Type");
-    const name = decodeURIComponent(response.headers.get("Content-Disposition").split("''")[1]);
-    const tab = HARMLESS.test(type) && getTab();
-    const url = URL.createObjectURL(
-      new Blob([await response.blob()], { type: tab ? type : "application/octet-stream" }),
-    );
+    const disposition = response.headers.get("Content-Disposition");
+    const tab = (hasKey() ? HARMLESS.test(type) : disposition.startsWith("inline")) && getTab();
+    let url = response.url;
+    if (hasKey()) {
+      url = URL.createObjectURL(new Blob([await response.blob()], { type: tab ? type : "application/octet-stream" }));
+      setTimeout(() => URL.revokeObjectURL(url), KEPT_MS);
+    } else response.body.cancel();
+    if (tab && tab !== window) tab.sessionStorage.clear(); // It was given a copy of the key.
     if (tab) tab.location.replace(url + place);
-    else element("a", { href: url, download: name }).click();
-    setTimeout(() => URL.revokeObjectURL(url), KEPT_MS);
+    else download(url, decodeURIComponent(disposition.split("''")[1]));
   } catch (error) {
     write("message-words", explained(error, { other: "The server could not send it. Try again." }));
     choice(byId("message-dialog"));
@@ -33,16 +35,16 @@ export function openLinkedDocument() {
   const [id, page] = [given.get("document"), Number(given.get("page"))];
   if (!/^\w+$/.test(id ?? "")) return;
   history.replaceState(null, "", location.pathname);
-  openWithKey(id, page ? `#page=${page}` : "", () => window);
+  openOriginal(id, page ? `#page=${page}` : "", () => window);
 }
 
 export function originalLink({ document: id, path, page }, properties, ...children) {
   const place = page && /\.pdf$/i.test(path) ? `#page=${page}` : "";
   const link = element("a", { href: documentUrl(id) + place, target: "_blank", ...properties }, ...children);
   link.onclick = link.onauxclick = (event) => {
-    if (!hasKey() || event.button > 1) return;
+    if (event.button > 1) return;
     event.preventDefault();
-    openWithKey(id, place, () => open());
+    openOriginal(id, place, () => open());
   };
   return link;
 }

@@ -10,16 +10,49 @@ export function asSaved({ source, name, also_in, document, title, page, text, ke
   return { path: shownPath(source) ?? (name || fileName(source)), copies, document, title, page, text, kept, blocks };
 }
 
+// Tables become tables, and all else keeps its lines. The ranges count code points, and a string's indices do not.
 function passage({ text, kept, blocks }) {
-  const characters = Array.from(text); // The ranges count code points, and a string's indices do not.
-  const fixed = blocks.filter(([, , kind]) => kind !== "list");
-  const edges = [...kept, ...fixed].flatMap(([start, end]) => [start, end]);
-  const cuts = [...new Set([0, ...edges, characters.length])].sort((a, b) => a - b);
-  return cuts.slice(1).map((end, index) => {
-    const within = (ranges) => ranges.some((range) => range[0] < end && end <= range[1]);
-    const words = characters.slice(cuts[index], end).join("");
-    return element(within(kept) ? "mark" : "span", { className: within(fixed) ? "fixed" : "" }, words);
+  const characters = Array.from(text);
+  const words = (start, end) => characters.slice(start, end).join("");
+
+  function marked(from, to) {
+    const edges = kept.flat().filter((edge) => from < edge && edge < to);
+    const cuts = [...new Set([from, ...edges, to])].sort((a, b) => a - b);
+    return cuts.slice(1).map((end, index) => {
+      const isKept = kept.some((range) => range[0] < end && end <= range[1]);
+      return element(isKept ? "mark" : "span", {}, words(cuts[index], end));
+    });
+  }
+
+  function split(start, end, separator) {
+    const parts = words(start, end).split(separator);
+    return parts.map((part) => [start, (start += Array.from(part).length + separator.length) - separator.length]);
+  }
+
+  function table(start, end, hasHeader) {
+    const rows = split(start, end, "\n").map((line, index) => {
+      const cells = split(...line, " |");
+      return element(
+        "tr",
+        {},
+        ...cells.map((cell) => element(hasHeader && !index ? "th" : "td", {}, ...marked(...cell))),
+      );
+    });
+    return element("table", { tabIndex: 0 }, ...rows);
+  }
+
+  let done = 0;
+  const nodes = blocks.flatMap(([start, end, kind]) => {
+    if (kind === "list") return [];
+    const before = marked(done, start);
+    done = end;
+    const block =
+      kind === "code"
+        ? element("span", { className: "fixed" }, ...marked(start, end))
+        : table(start, end, kind === "table");
+    return [...before, block];
   });
+  return [...nodes, ...marked(done, characters.length)];
 }
 
 function placeOf({ path, title, page }) {

@@ -1,7 +1,7 @@
 // Whether the server answers; and, behind Status, the live backlog and where the plan puts everything.
 
 import { json } from "./api.js";
-import { byId, element, fileName, size, write } from "./dom.js";
+import { byId, element, fileName, size, sleep, write } from "./dom.js";
 import { withoutPaths } from "./words.js";
 
 const POLL_MS = 1000;
@@ -80,6 +80,8 @@ function showState(state) {
   byId("banner").className = state === "starting" ? "warning" : "problem";
 }
 
+export const showFailure = (error) => showState(error.code in STATES ? error.code : "offline");
+
 let shownPlan = "";
 
 function show(status) {
@@ -98,11 +100,9 @@ function show(status) {
 export async function watchStatus(onStatus) {
   for (let isFirst = true; ; isFirst = false) {
     if (isFirst || !document.hidden) {
-      const status = await json("status", { patienceMs: PATIENCE_MS }).catch((error) => {
-        showState(error.code in STATES ? error.code : "offline");
-      });
+      const status = await json("status", { patienceMs: PATIENCE_MS }).catch(showFailure);
       if (status) for (const use of [show, onStatus]) use(status);
     }
-    await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+    await sleep(POLL_MS);
   }
 }

@@ -1,105 +1,116 @@
 // Sends files one after another, with one count for them all, and asks before a name is used twice.
 
-import { documentUrl, json } from "./api.js";
+import { putFile } from "./api.js";
 import { allDocuments, notice, refreshDocuments } from "./documents.js";
 import { button, byId, choice, count, element, fileName, write } from "./dom.js";
 import { explained, plain } from "./words.js";
 
 const PROBLEMS = {
   400: "Its name cannot be used. Rename it.",
-  413: "It is too large.",
-  other: "The server could not add it.",
+  413: "It is too large. Split it into smaller files.",
+  other: "The server could not add it. Tell whoever runs it.",
 };
-const OUTCOMES = ["added", "replaced", "skipped", "not added", "not sent"];
+const OUTCOMES = ["added", "replaced", "skipped", "not added", "stopped", "not sent"];
+const UNFOLDED_REMARKS = 5;
 
 let batch = null;
 let readOnly = false;
 
-const comparable = (path) => `/${path.normalize().toLowerCase()}`;
+const comparable = (path) => fileName(path).normalize().toLowerCase();
 const isServersFault = ({ status, code }) =>
-  code !== "name_taken" && [0, 409, 429, 502, 503, 504, 507].includes(status);
+  code !== "name_taken" && [0, 401, 409, 429, 502, 503, 504, 507].includes(status);
 
-// The server's reason, without the file's name or the kind of fault that it begins with.
-function reasonIn(message, name) {
-  const words = plain(
-    message
-      .split(`${fileName(name)}: `)
-      .at(-1)
-      .replace(/^.*cannot be read: ([a-z ]{1,20}: )?/s, ""),
+// The documents that this file may be a version of: the upload of its path, or else those of its name in any folder
+// and letter case. Files that are sent together are no versions of each other.
+function namesakes({ name }) {
+  const own = allDocuments().filter((each) => each.name === name);
+  const alike = allDocuments().filter(
+    (each) => comparable(each.path) === comparable(name) && !batch.names.has(each.name),
   );
-  return words[0].toUpperCase() + words.slice(1);
+  return own.length ? own : alike;
 }
 
-// Whether to go on. The answer may stand for the rest of the batch.
-async function agrees(kind, words, action) {
+// Gives "replace", "both" or "". The answer may stand for the rest of the batch, where they are in the same case.
+async function decision(item, others) {
+  const [isOwn, mayReplace] = [others[0].name === item.name, others.length === 1 && others[0].name !== null];
+  const kind = String([isOwn, mayReplace]);
   if (kind in batch.decided) return batch.decided[kind];
-  write("clash-words", words);
-  write("clash-yes", action);
+  const more = others.length > 1 ? `, with ${count(others.length - 1, "other")} of that name` : "";
+  const beside = `${others[0].path} is already here${more}. If you keep both, answers may cite either.`;
+  write("clash-words", isOwn ? `${item.name} has been uploaded before.` : beside);
+  byId("clash-replace").hidden = !mayReplace;
+  byId("clash-both").hidden = isOwn;
   byId("clash-all").checked = false;
   byId("clash-rest").hidden = batch.done + 1 === batch.items.length;
-  const agreed = (await choice(byId("clash-dialog"))) === "yes";
-  if (byId("clash-all").checked) batch.decided[kind] = agreed;
-  return agreed;
+  const decided = await choice(byId("clash-dialog"));
+  if (byId("clash-all").checked) batch.decided[kind] = decided;
+  return decided;
+}
+
+async function put(name, file, headers) {
+  const report = await putFile(name, file, { headers, signal: batch.stop.signal, onSent: showProgress });
+  batch.remarks.push(...report.warnings.map((warning) => [name, plain(warning.replace(`${name}: `, ""))]));
 }
 
 // The list is asked first, since the server may hang up on a large file that it refuses.
-function clashInList({ name, within }) {
-  if (allDocuments().some((each) => each.name === name)) return "upload_exists";
-  return namesake(within) ? "document_exists" : null;
-}
-
-const namesake = (within) =>
-  allDocuments().find(({ name, path }) => name === null && comparable(path).endsWith(comparable(within)));
-
-async function put({ name, file }, headers) {
-  const report = await json(documentUrl(name), { method: "PUT", body: file, headers, signal: batch.stop.signal });
-  batch.remarks.push(...report.warnings.map((warning) => [name, reasonIn(warning, name)]));
-}
-
 async function send(item) {
-  let clash = clashInList(item);
-  try {
-    if (!clash) await put(item, { "If-None-Match": "*" });
-  } catch (error) {
-    if (error.status !== 412) throw error;
-    clash = error.code;
+  if (!namesakes(item).length) {
+    try {
+      await put(item.name, item.file, { "If-None-Match": "*" });
+      return "added";
+    } catch (error) {
+      if (error.status === 412) await refreshDocuments();
+      if (error.status !== 412 || !namesakes(item).length) throw error;
+    }
   }
-  if (!clash) return "added";
-  const isUpload = clash === "upload_exists";
-  const other = namesake(item.within)?.path ?? item.name;
-  const agreed = isUpload
-    ? agrees(clash, `${item.name} has been uploaded before.`, "Replace")
-    : agrees(clash, `${other} is already here, and cannot be replaced from this page. Both would answer.`, "Keep both");
-  if (!(await agreed)) return "skipped";
-  await put(item, {});
-  return isUpload ? "replaced" : "added";
+  const others = namesakes(item);
+  const decided = await decision(item, others);
+  if (decided) await put(decided === "replace" ? others[0].name : item.name, item.file, {});
+  return { replace: "replaced", both: "added" }[decided] ?? "skipped";
 }
 
-function showProgress() {
-  const { done, items } = batch;
+// `sent` is the share of this file that has gone. The server then reads it, for nobody knows how long.
+function showProgress(sent) {
+  const { done, items, isCancelled } = Object.assign(batch, { sent });
   byId("progress").hidden = false;
-  Object.assign(byId("progress-bar"), { value: done, max: items.length });
+  if (sent === 1 && items.length === 1) byId("progress-bar").removeAttribute("value");
+  else Object.assign(byId("progress-bar"), { value: done + sent / 2, max: items.length - 0.5 });
   write("progress-count", `Adding ${(done + 1).toLocaleString("en")} of ${items.length.toLocaleString("en")}`);
-  write("progress-name", items[done].name);
+  write("progress-name", `${sent === 1 ? "Reading" : `Sent ${Math.floor(100 * sent)}% of`} ${items[done].name}`);
+  write("cancel", isCancelled ? "Stop now" : "Cancel");
+}
+
+// A file that has wholly gone may be stored at any moment. So it is waited for, unless Cancel is pressed again.
+function cancel() {
+  if (batch.sent < 1 || batch.isCancelled) batch.stop.abort();
+  batch.isCancelled = true;
+  showProgress(batch.sent);
 }
 
 async function work() {
   await refreshDocuments();
-  for (; batch.done < batch.items.length && !batch.stop.signal.aborted; batch.done++) {
+  for (; batch.done < batch.items.length && !batch.isCancelled; batch.done++) {
     const item = batch.items[batch.done];
-    showProgress();
+    showProgress(0);
     try {
       item.outcome = await send(item);
+      if (item.outcome === "added") batch.names.add(item.name);
     } catch (error) {
-      if (batch.stop.signal.aborted) break;
-      const reason = error.status === 422 ? reasonIn(error.message, item.name) : null;
-      batch.remarks.push([item.name, reason ?? explained(error, PROBLEMS)]);
-      if (isServersFault(error)) break; // The rest would fail alike.
-      item.outcome = "not added";
+      if (batch.stop.signal.aborted) {
+        if (batch.sent < 1) break;
+        batch.remarks.push([item.name, "It may have been added before it was stopped. The list will show."]);
+        item.outcome = "stopped";
+      } else if (error.code === "hidden") item.outcome = "skipped";
+      else {
+        batch.remarks.push([item.name, explained(error, PROBLEMS)]);
+        if (isServersFault(error)) break; // The rest would fail alike.
+        item.outcome = "not added";
+      }
     }
   }
   const ended = batch;
   batch = null;
+  if (document.activeElement === byId("cancel")) byId("choose").focus();
   byId("progress").hidden = true;
   summarise(ended);
   refreshDocuments();
@@ -111,6 +122,8 @@ function summarise({ items, remarks }) {
   const lines = remarks.map(([name, words]) =>
     element("li", {}, element("bdi", { className: "name" }, name), ` ${words}`),
   );
+  const heading = element("summary", {}, count(lines.length, "message"));
+  const details = element("details", { open: lines.length <= UNFOLDED_REMARKS }, heading, element("ul", {}, ...lines));
   const resume = () => {
     summary.remove();
     enqueue(having.get("not sent"));
@@ -118,7 +131,7 @@ function summarise({ items, remarks }) {
   const summary = notice(
     remarks.length || having.has("not sent") ? "warning" : "success",
     element("p", {}, `${count(items.length, "file")}: ${parts.join(", ")}.`),
-    element("ul", {}, ...lines),
+    lines.length ? details : "",
     having.has("not sent") ? button("Send the rest", resume) : "",
   );
 }
@@ -126,10 +139,10 @@ function summarise({ items, remarks }) {
 function enqueue(items) {
   if (batch) {
     batch.items = batch.items.concat(items);
-    return showProgress();
+    return showProgress(batch.sent);
   }
-  batch = { items, done: 0, remarks: [], decided: {}, stop: new AbortController() };
-  showProgress();
+  batch = { items, done: 0, remarks: [], decided: {}, names: new Set(), stop: new AbortController() };
+  showProgress(0);
   work();
 }
 
@@ -137,7 +150,7 @@ function enqueue(items) {
 function add(files) {
   if (readOnly) return notice("problem", "Nothing was added: documents cannot be changed here.");
   const folder = byId("folder").value;
-  const items = files.map(([within, file]) => ({ file, within, name: folder ? `${folder}/${within}` : within }));
+  const items = files.map(([within, file]) => ({ file, name: folder ? `${folder}/${within}` : within }));
   if (items.length) enqueue(items);
 }
 
@@ -176,13 +189,13 @@ export function allowUploads({ read_only, upload_folders }) {
 export function startUploads(bringIntoView) {
   const picker = byId("files");
   byId("choose").onclick = byId("first-upload").onclick = () => picker.click();
-  byId("cancel").onclick = () => batch?.stop.abort();
+  byId("cancel").onclick = cancel;
   picker.onchange = () => {
     bringIntoView();
     add([...picker.files].map((file) => [file.name, file]));
     picker.value = "";
   };
-  addEventListener("beforeunload", (event) => batch && event.preventDefault());
+  addEventListener("beforeunload", (event) => batch && !document.body.hidden && event.preventDefault());
   for (const type of ["dragover", "dragleave", "drop"]) {
     addEventListener(type, (event) => {
       if (!event.dataTransfer.types.includes("Files")) return;

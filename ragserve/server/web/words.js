@@ -1,6 +1,7 @@
 // Puts the server's messages in the page's own words. They are written for whoever runs it, as "cause; cure".
 
 const TECHNICAL = /ragserve|ingest|pip install|\b[a-z]+_[a-z_]+\b|--[a-z]|`/;
+const SERVER_ADDRESS = /\bhttps?:\/\/[^\s;,]*[^\s;,:.]/g;
 const SERVER_PATH = /(?<=^|[\s("'])(?:\/|[A-Za-z]:\\)(?:[^/\\\n;:,"']+[/\\])+/g;
 
 const BY_CODE = {
@@ -13,6 +14,16 @@ const BY_CODE = {
   name_taken: "A folder or another file has that name. Rename it.",
   no_document: "That document is no longer here.",
   no_file: "That file has been moved or deleted.",
+  none_left: "The chosen documents are no longer here. Choose others.",
+  many_chosen: "Too many documents are ticked one by one. Tick their folder, or fewer of them.",
+  locked: "It needs a password. Save a copy without one, and add that.",
+  scanned: "It is a scan or a picture, and no text could be read from it. Add a copy that has text.",
+  garbled: "Its text comes out garbled. Export it again from the program that made it.",
+  corrupt: "It is damaged, or is not the kind of file that its name says. Open it, save a new copy, and add that.",
+  unknown_type: "This kind of file cannot be read. Save it as PDF, Word, Excel or text.",
+  too_large: "It is too large to read. Split it into smaller files.",
+  too_deep: "It has too many levels to read. Save it in a simpler form.",
+  empty: "It holds no text. Check that it is the right file.",
 };
 const BY_STATUS = {
   403: "The server does not allow this. Tell whoever runs it.",
@@ -22,13 +33,14 @@ const BY_STATUS = {
   507: "The server's disk is full. Tell whoever runs it.",
 };
 
-export const withoutPaths = (message) => message.replace(SERVER_PATH, "");
+export const withoutPaths = (message) => message.replace(SERVER_ADDRESS, "another server").replace(SERVER_PATH, "");
 
 // Without the server's paths, and without advice that only its operator could follow.
 export function plain(message) {
-  const [cause, ...cures] = withoutPaths(message).split("; ");
-  const words = [cause, ...cures.filter((cure) => !TECHNICAL.test(cure))].join("; ");
-  return /[.?!]$/.test(words) ? words : `${words}.`;
+  const [cause, ...advice] = withoutPaths(message).split("; ");
+  const cures = advice.map((each) => each.split(", or ").filter((cure) => !TECHNICAL.test(cure)));
+  const words = [cause, ...cures.map((each) => each.join(", or "))].filter(Boolean).join("; ");
+  return words.replace(/^[a-z](?=[a-z]* )/, (first) => first.toUpperCase()) + (/[.?!]$/.test(words) ? "" : ".");
 }
 
 // `own` has the words for the statuses that mean something particular to one action, and for any `other`.

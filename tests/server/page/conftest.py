@@ -1,3 +1,4 @@
+import os
 import shutil
 from contextlib import ExitStack
 
@@ -12,9 +13,9 @@ QUIET = ["--disable-quic", "--disable-background-networking", "--disable-compone
 
 @pytest.fixture(scope="package")
 def browser():
-    executable = shutil.which("chromium") or shutil.which("chromium-browser")
+    executable = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if executable is None:
-        pytest.skip("chromium is not on PATH")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
     expect.set_options(timeout=PATIENCE_S * 1000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=executable, args=QUIET)

@@ -1,18 +1,19 @@
+import json
+import re
+
 import pytest
 from playwright.sync_api import expect
 
 from harness.client import until
-from tests.server.page.steps import MARKUP, ask, button, copied, give_key, pick
+from ragserve.evaluation import read_questions
+from tests.server.page.steps import MARKUP, ask, button, copied, give_key, history, pick
 
+UNANSWERED = "[This question was not answered.]"
 COMMANDS = (
     "# Stop the printer service first, or it will keep the old queue open and lose jobs\n"
     "systemctl stop printer\n"
     "rm -r /var/spool/printer"
 )
-
-
-def history(call):
-    return [message.content for message in call.history]
 
 
 def test_a_user_uploads_asks_and_opens_the_source_and_markup_stays_text(page, real):
@@ -42,7 +43,7 @@ def test_the_keyboard_alone_asks_opens_a_source_and_stops(page, fake):
     page.keyboard.press("Enter")
     expect(page.get_by_label("Copy answer")).to_be_visible()
     expect(page.locator(".answer")).to_have_text(MARKUP)
-    for key in ("Shift+Tab", "Shift+Tab", "Enter"):
+    for key in ("Shift+Tab", "Shift+Tab", "Shift+Tab", "Enter"):
         page.keyboard.press(key)
     assert page.locator("details[open] mark").text_content() == "kept"
     fake.parrot.speaking.clear()
@@ -66,6 +67,7 @@ def test_a_reload_keeps_the_chat_and_the_draft_and_lists_earlier_chats(page, fak
     expect(page.locator("blockquote")).to_have_text("a passage")
     expect(page.get_by_label("Question", exact=True)).to_have_value("a draft")
     expect(page.locator("#chats .chat")).to_have_text(["later question", "earlier question"])
+    expect(page.locator("#chats time")).to_have_text([re.compile(r"\d:\d\d")] * 2)
 
     other = page.context.new_page()
     other.goto(fake.url)
@@ -103,7 +105,7 @@ def test_commands_keep_their_lines_and_answers_show_code_and_lists(page, serve):
     assert COMMANDS in page.locator("blockquote").inner_text()
     assert COMMANDS in copied(page, "Copy passage")
     expect(page.locator(".answer ol > li")).to_have_count(2)
-    expect(page.locator(".answer ol > li").first).to_have_attribute("value", "3")
+    expect(page.locator(".answer ol")).to_have_attribute("start", "3")
     expect(page.locator(".answer :is(strong, code, ol ul li)")).to_have_text(["this", "root", "on the host"])
     assert page.locator(".answer pre").inner_text() == copied(page, "Copy code") == COMMANDS
     assert copied(page, "Copy answer") == client.parrot.reply
@@ -157,7 +159,7 @@ def test_a_double_click_on_ask_or_stop_is_one_action(page, fake):
     assert len(fake.pipeline.calls) == 1
 
 
-def test_a_failed_question_can_be_tried_again_and_is_no_part_of_the_history(page, fake):
+def test_a_failed_question_can_be_tried_again_and_is_what_the_next_one_follows(page, fake):
     page.goto(fake.url)
     fake.parrot.fail("/srv/models/weights is gone")
     ask(page, "lost question")
@@ -166,7 +168,7 @@ def test_a_failed_question_can_be_tried_again_and_is_no_part_of_the_history(page
     ask(page, "next question")
     button(page, "Retry").click()
     expect(page.locator(".answer")).to_have_text(["lost question", "next question"])
-    assert [history(call) for call in fake.pipeline.calls] == [[], [], []]
+    assert [history(call) for call in fake.pipeline.calls] == [[], ["lost question", UNANSWERED], []]
 
 
 @pytest.mark.parametrize("cause", ["length", "fault", "reload"])
@@ -192,16 +194,134 @@ def test_an_answer_that_is_cut_off_says_so_also_to_the_model_and_can_be_tried_ag
     expect(page.locator(".notes p")).to_have_count(0)
 
 
-def test_a_key_of_any_characters_is_asked_for_until_it_is_right_and_has_its_own_chats(page, start):
-    key = 'clé 🔑 пароль "%;'
-    page.goto(start(api_key=key, keys=[{"name": "guest", "key": "other", "folders": []}]).url)
-    give_key(page, "wrong")
-    expect(page.get_by_text("That key was refused.")).to_be_visible()
-    give_key(page, key)
-    expect(page.locator("#state")).to_have_text("Ready")
-    ask(page, "private question")
-    for given, chats in (("other", []), (key, ["private question"])):
-        button(page, "Change key").click()
-        give_key(page, given)
-        expect(page.locator("#state")).to_have_text("Ready")
-        expect(page.locator("#chats .chat")).to_have_text(chats)
+def test_a_question_stopped_before_its_first_word_is_what_the_next_one_follows(page, fake):
+    page.goto(fake.url)
+    page.route("**/query", lambda route: None, times=1)
+    ask(page, "Tell me about Falcon", wait=False)
+    button(page, "Stop").click()
+    expect(page.locator(".notes")).to_have_text("Stopped.")
+    ask(page, "What is its budget?")
+    assert history(fake.pipeline.calls[-1]) == ["Tell me about Falcon", UNANSWERED]
+
+
+@pytest.mark.parametrize("ending", ["refused", "reload"])
+def test_a_retry_that_fails_keeps_the_text_that_was_there(page, start, ending):
+    page.goto(start(max_tokens=2).url)
+    ask(page, "first second third")
+    page.route("**/query", lambda route: route.abort() if ending == "refused" else None)
+    button(page, "Retry").click()
+    if ending == "reload":
+        page.reload()
+    expect(page.locator("article .problem")).to_be_visible()
+    expect(page.locator(".answer")).to_have_text("first second")
+
+
+def test_an_answer_goes_on_behind_another_chat_and_two_tabs_lose_no_turn(page, fake):
+    page.goto(fake.url)
+    ask(page, "one")
+    fake.parrot.speaking.clear()
+    ask(page, "two here", wait=False)
+    expect(page.locator(".answer").last).to_have_text("two")
+    other = page.context.new_page()
+    other.goto(fake.url)
+    button(other, "one").click()
+    ask(other, "three there", wait=False)
+    expect(other.locator(".answer").last).to_have_text("three")
+    button(page, "New chat").click()
+    fake.parrot.speaking.set()
+    expect(other.locator(".answer")).to_have_text(["one", "two here", "three there"])
+    page.reload()
+    button(page, "one").click()
+    expect(page.locator(".answer")).to_have_text(["one", "two here", "three there"])
+
+
+def test_an_empty_reply_says_so_and_only_a_long_question_is_called_too_long(page, serve):
+    client = serve({"leave.md": "Parental leave lasts 16 weeks."})
+    client.parrot.reply = " "
+    page.goto(client.url)
+    ask(page, "How long is parental leave?")
+    expect(page.locator(".notes")).to_contain_text("The model gave no answer.")
+    expect(button(page, "Retry")).to_be_visible()
+    ask(page, "leave " * 20_000)
+    expect(page.locator(".notes").last).to_contain_text("too long")
+    client.parrot.reply = "It lasts 16 weeks."
+    ask(page, "And parental leave?")
+    expect(page.locator(".answer").last).to_contain_text("It lasts 16 weeks.")
+
+
+def test_markdown_is_read_as_commonmark_and_its_links_and_pictures_stay_text(page, serve):
+    client = serve({"leave.md": "Parental leave lasts 16 weeks."})
+    link = "[here](http://127.0.0.1/a) ![b](http://127.0.0.1/b.png) <http://127.0.0.1/c>"
+    client.parrot.reply = (
+        "**Parental leave lasts 16 weeks.**\n\n1. a\n1. b\n1. c\n\n> quoted\n\n---\n\n"
+        f"| x | y |\n|---|---|\n| p \\| q | r |\n\n*outer **inner** end*\n\n{link}"
+    )
+    page.goto(client.url)
+    ask(page, "How long is parental leave?")
+    answer = page.locator(".answer")
+    expect(answer.locator("p:has(> strong) .citation")).to_have_count(1)
+    for part, texts in {
+        "ol > li:not([value])": ["a", "b", "c"],
+        "td": ["p | q", "r"],
+        "em > strong": ["inner"],
+    }.items():
+        expect(answer.locator(part)).to_have_text(texts)
+    expect(answer.locator("blockquote:has(+ hr)")).to_have_text("quoted")
+    expect(answer.locator("> p").last).to_have_text(link)
+    assert answer.locator("a, img").count() == 0
+
+
+def test_copy_works_while_text_streams_and_the_focus_outlasts_the_answer(page, serve):
+    client = serve({"leave.md": "Parental leave lasts 16 weeks."})
+    client.parrot.pieces = lambda messages: ["```\nls\n```\n\nThen", " more."]
+    client.parrot.speaking.clear()
+    page.goto(client.url)
+    ask(page, "How long is parental leave?", wait=False)
+    page.get_by_label("Copy code").hover()
+    page.mouse.down()
+    client.parrot.speaking.set()
+    expect(page.locator("article")).to_have_attribute("aria-busy", "false")
+    page.mouse.up()
+    assert page.evaluate("navigator.clipboard.readText()") == "ls"
+    expect(page.get_by_label("Copy code")).to_be_focused()
+
+    client.parrot.speaking.clear()
+    ask(page, "And parental leave?", wait=False)
+    button(page, "Stop").focus()
+    client.parrot.speaking.set()
+    expect(page.get_by_label("Question", exact=True)).to_be_focused()
+
+
+def test_a_table_is_shown_as_one_and_a_phone_can_press_a_citation(page, serve):
+    client = serve({"stock.csv": "Item,Note,Count\n😊 bolts,,12\nnuts,<b>bold</b>,\n"}, keep=1)
+    client.parrot.reply = "The count of bolts is 12."
+    page.set_viewport_size({"width": 320, "height": 640})
+    page.goto(client.url)
+    ask(page, "What is the count of bolts?")
+    box = page.locator(".citation").bounding_box()
+    assert min(box["width"], box["height"]) >= 32
+    page.locator(".citation").click()
+    expect(page.locator(".source th")).to_have_text(["Item", "Note", "Count"])
+    expect(page.locator(".source td")).to_have_text(["😊 bolts", "", "12", "nuts", "<b>bold</b>", ""])
+
+
+def test_a_rating_goes_to_the_log_in_a_form_that_eval_reads(page, serve, tmp_path):
+    keys, log = [{"name": "hr", "key": "k", "folders": ["hr"]}], tmp_path / "log.jsonl"
+    client = serve({"hr/leave.md": "Parental leave lasts 16 weeks."}, question_log=log, keys=keys)
+    client.parrot.reply = "Parental leave lasts 16 weeks."
+    page.goto(client.url)
+    give_key(page, "k")
+    expect(page.get_by_text("Questions are logged")).to_be_visible()
+    page.get_by_label("Ask drive/hr/", exact=True).check()
+    for question, ratings in (("How long is leave?", ["Good", "Bad"]), ("And parental leave?", ["Good"])):
+        ask(page, question)
+        for rating in ratings:
+            page.get_by_label(f"{rating} answer").last.press("Enter")
+            expect(page.get_by_label(f"{rating} answer").last).to_have_attribute("aria-pressed", "true")
+    lines = [line for line in map(json.loads, log.read_text().splitlines()) if line["outcome"] == "rated"]
+    assert [(line["key"], line["rating"], line["reply"]) for line in lines] == [
+        ("hr", rating, client.parrot.reply) for rating in ("up", "down", "up")
+    ]
+    [right] = [question for question in read_questions(log) if question.answers]
+    assert (right.text, len(right.history), right.facts) == ("And parental leave?", 2, (client.parrot.reply,))
+    assert client.pipeline.count(right.where) == 1 and right.where

@@ -1,20 +1,16 @@
+import re
+import threading
+
 import pytest
 from playwright.sync_api import expect
 
-from harness.client import until
-from tests.server.page.steps import ask, button, give_key, pick
+from harness.client import PATIENCE_S, until
+from tests.server.page.steps import ask, button, clipped, give_key, hold_upload, pick
 
 
 def uploads(client):
     folder = client.pipeline.settings.index / "uploads"
     return {path.relative_to(folder).as_posix(): path.read_text() for path in folder.rglob("*") if path.is_file()}
-
-
-def hold_upload(page, name):
-    """The PUT of this name waits in the returned list."""
-    held = []
-    page.route(f"**/documents/{name}", lambda route: held.append(route), times=1)
-    return held
 
 
 def test_300_files_have_one_count_cancel_a_summary_and_a_warning_before_leaving(page, fake):
@@ -76,7 +72,7 @@ def test_the_list_shows_a_removal_during_an_upload_and_changes_from_elsewhere(pa
     hold_upload(page, "slow.txt")
     pick(page, {"slow.txt": "Slow."})
     page.get_by_label("Remove old.txt").click()
-    expect(page.locator("#documents li")).to_have_count(0)
+    expect(page.locator("#documents .file")).to_have_count(0)
     expect(page.locator("#progress")).to_contain_text("slow.txt")
     client.call("PUT", "/documents/elsewhere.txt", "From another tab.")
     expect(page.locator("#documents .name")).to_have_text(["elsewhere.txt"])
@@ -107,7 +103,7 @@ def test_long_and_equal_names_can_be_told_apart_and_filtered_by_their_words(page
     files |= {f"wiki/{bird} - Wikipédia.txt": "A bird." for bird in ("Duck", "Goose", "Swan", "Tern")}
     page.set_viewport_size({"width": width, "height": 640})
     page.goto(serve(files, top_k=4, keep=1).url)
-    expect(page.locator("#documents li")).to_have_count(8)
+    expect(page.locator("#documents .file")).to_have_count(8)
     ask(page, "What is the rent?")
     rows = {(f"{long}_{end}.md", f"drive / {folder} · Rent") for folder in "ab" for end in "xy"}
     assert (
@@ -115,15 +111,65 @@ def test_long_and_equal_names_can_be_told_apart_and_filtered_by_their_words(page
         == rows
     )
     for view in ("Status", "Documents"):
-        assert page.evaluate(CLIPPED) == []
+        assert clipped(page) == []
         page.get_by_role("navigation").get_by_role("button", name=view).click()
-    assert page.evaluate(CLIPPED) == []
-    assert len(set(page.locator("#documents li").all_inner_texts())) == 8
+    assert clipped(page) == []
+    expect(page.locator("#documents .folder > button")).to_have_text(["drive", "a", "b", "wiki"])
     for words, found in (("duck wikipedia", ["Duck - Wikipédia.txt"]), (tmp_path.name, [])):
         page.get_by_label("Filter documents").fill(words)
         expect(page.locator("#documents .name")).to_have_text(found)
 
 
-CLIPPED = """() => [...document.querySelectorAll("html, #scroller, aside, .source, .label, .label *")]
-    .filter((node) => node.scrollWidth > node.clientWidth || node.getBoundingClientRect().right > innerWidth)
-    .map((node) => node.outerHTML.slice(0, 80))"""
+def test_a_new_version_in_another_folder_or_letter_case_can_replace_the_old(page, serve):
+    client = serve({})
+    for name in ("hr/policy.txt", "Prices.txt"):
+        client.call("PUT", f"/documents/{name}", "Old.")
+    page.goto(client.url)
+    pick(page, {"policy.txt": "New.", "prices.TXT": "New.", "desktop.ini": "[.ShellClassInfo]"})
+    for words in ("hr/policy.txt is already here", "Prices.txt is already here"):
+        expect(page.get_by_role("dialog")).to_contain_text(words)
+        button(page, "Replace").click()
+    expect(page.locator("#notices")).to_have_text("3 files: 2 replaced, 1 skipped.")
+    assert uploads(client) == {"hr/policy.txt": "New.", "Prices.txt": "New."}
+
+
+def test_a_file_being_read_shows_so_and_cancel_says_that_it_was_stored(page, fake):
+    upload, may_store = fake.pipeline.upload, threading.Event()
+    fake.pipeline.upload = lambda *given, **named: may_store.wait(PATIENCE_S) and upload(*given, **named)
+    page.goto(fake.url)
+    pick(page, {"a.txt": "Text.", "b.txt": "Text."})
+    expect(page.locator("#progress")).to_contain_text("Reading a.txt")
+    button(page, "Cancel").click()
+    may_store.set()
+    expect(page.locator("#notices p")).to_have_text("2 files: 1 added, 1 not sent.")
+    assert list(uploads(fake)) == ["a.txt"]
+
+
+def test_one_large_file_shows_how_much_of_it_has_gone(page, fake):
+    page.goto(fake.url)
+    network = page.context.new_cdp_session(page)
+    slow = {"offline": False, "latency": 0, "downloadThroughput": -1, "uploadThroughput": 50_000}
+    network.send("Network.emulateNetworkConditions", slow)
+    pick(page, {"large.txt": "word " * 100_000})
+    expect(page.locator("#progress-name")).to_have_text(re.compile(r"Sent [1-9]\d?% of large.txt"))
+    button(page, "Cancel").click()
+    network.detach()
+    expect(page.locator("#notices p")).to_have_text("1 file: 1 not sent.")
+
+
+def test_the_summary_counts_its_messages_and_each_has_a_cure(page, fake):
+    page.goto(fake.url)
+    pick(page, {f"{number}.txt": " " for number in range(6)} | {"broken.docx": "PK\x03\x04 and no more"})
+    page.get_by_text("7 messages").click()
+    expect(page.locator("#notices ul li").last).to_contain_text("Open it, save a new copy")
+    assert page.locator("#notices ul").evaluate("(list) => list.scrollHeight <= list.clientHeight")
+
+
+def test_a_removal_keeps_the_place_in_the_list(page, fake):
+    for number in range(25):
+        fake.call("PUT", f"/documents/{number}.txt", "Text.")
+    page.goto(fake.url)
+    page.once("dialog", lambda dialog: dialog.accept())
+    page.get_by_label("Remove 22.txt").press("Enter")
+    expect(page.get_by_label("Remove 23.txt")).to_be_focused()
+    expect(page.get_by_label("Remove 23.txt")).to_be_in_viewport()

@@ -53,3 +53,13 @@ def test_an_html_or_svg_original_runs_no_script_on_the_pages_origin(page, serve,
             expect(opened.value.get_by_text("Some words.")).to_be_visible()
             assert opened.value.evaluate("origin == 'null' || document.contentType == 'text/plain'")
     assert page.evaluate("localStorage.getItem('ran')") is None
+
+
+def test_a_document_that_was_removed_says_so_in_words(page, fake):
+    fake.call("PUT", "/documents/a.txt", "Text.")
+    page.goto(fake.url)
+    ask(page, "a question")
+    fake.call("DELETE", "/documents/a.txt")
+    page.get_by_label("Open a.txt").click()
+    expect(page.get_by_role("dialog")).to_contain_text("That document is no longer here.")
+    assert len(page.context.pages) == 1

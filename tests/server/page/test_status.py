@@ -54,6 +54,10 @@ def test_a_read_only_server_says_so(page, start):
     page.goto(start(read_only=True).url)
     expect(page.get_by_text("Read-only")).to_be_visible()
     expect(page.get_by_role("button", name="Add")).to_have_count(0)
+    ask(page, "a question")
+    expect(
+        page.get_by_text("Questions are logged").or_(page.get_by_label("Good answer")).locator("visible=true")
+    ).to_have_count(0)
 
 
 def test_a_remote_generator_that_fails_fails_one_question(page, serve):
@@ -63,6 +67,10 @@ def test_a_remote_generator_that_fails_fails_one_question(page, serve):
         peer.refusal = (500, "out of memory")
         ask(page, "How long is leave?")
         expect(page.locator("article .problem")).to_contain_text("The server could not answer.")
+        assert peer.url not in page.content()
+        peer.refusal = (400, "no such role")
+        button(page, "Retry").click()
+        expect(page.locator("article .problem")).to_contain_text("Another server refused the request")
         assert peer.url not in page.content()
         peer.refusal = None
         button(page, "Retry").click()
