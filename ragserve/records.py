@@ -147,6 +147,8 @@ class Timings:
 
 @dataclass(frozen=True)
 class Answer:
+    """With a schema, `parsed` is the value that `text` spells, unless that was cut short or there is a `refusal`."""
+
     text: str
     sources: tuple[Source, ...]
     finish_reason: FinishReason
@@ -156,6 +158,8 @@ class Answer:
     citations: tuple[Citation, ...] = ()
     explanation: Explanation = Explanation()
     reasoning: str = ""
+    parsed: Any = None
+    refusal: str | None = None
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 """The commands and their flags. A setting's flag and help come from its field in `Settings`."""
 
 import argparse
+import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ragserve import __version__
 from ragserve.config import QuestionSettings, Settings, suggestion
@@ -93,6 +94,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
 
     ask = command("ask", "Answer a question, and list its sources", [*_COMMON_SETTINGS, "api_key"])
     ask.add_argument("question", metavar="QUESTION")
+    ask.add_argument("--schema", type=_json_in, metavar="FILE", help="Answer in JSON that fits this JSON Schema")
     ask.add_argument("--explain", action="store_true", help="Show what was searched for, what was kept and why")
     add_url(place := ask.add_mutually_exclusive_group())
     place.add_argument("--docs", action="append", metavar="PATH", help="Ingest this first")
@@ -143,6 +145,13 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
         "--limit", type=int, default=60, metavar="N", help="Arrivals for --rate or --trace (default: 60)"
     )
     return parser, dict(commands.choices)
+
+
+def _json_in(given: str) -> Any:
+    try:
+        return json.loads(given if given.lstrip().startswith("{") else Path(given).expanduser().read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"{error}; give a JSON file, or the JSON itself") from error
 
 
 def _add_setting(group: argparse._ArgumentGroup, name: str, shown: bool) -> None:

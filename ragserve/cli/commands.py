@@ -149,11 +149,11 @@ def _search(call: Invocation) -> Result:
 def _answer(call: Invocation, on_text: Callable[[str], None]) -> Answer:
     if call.arguments.url:
         with call.client() as client:
-            return client.ask(call.arguments.question, on_text, call.overrides)
+            return client.ask(call.arguments.question, on_text, call.overrides | {"schema": call.arguments.schema})
     with call.pipeline() as rag:
         if call.arguments.docs:
             _noted(rag.ingest(*call.arguments.docs, restore=False))
-        stream = rag.stream(call.arguments.question)
+        stream = rag.stream(call.arguments.question, schema=call.arguments.schema)
         call.progress("Reading the passages", 0, 0)
         for piece in stream:
             on_text(piece)
@@ -173,7 +173,11 @@ def _ask(call: Invocation) -> Result:
         log.warning("%s", warning)
     if answer.finish_reason == "length":
         log.warning("The answer was cut off at %d tokens; raise --max-tokens for more", answer.usage.completion_tokens)
-    return Result(answer, render.explanation(answer) if call.arguments.explain else render.citations(answer))
+    sources = render.explanation(answer) if call.arguments.explain else render.citations(answer)
+    if call.arguments.schema is None:
+        return Result(answer, sources)
+    print(printable(answer.refusal or sources), file=sys.stderr)  # Standard output holds the JSON alone.
+    return Result(answer, "", failed=bool(answer.refusal) or answer.finish_reason == "length")
 
 
 def _serve(call: Invocation) -> Result:

@@ -43,6 +43,19 @@ def read_schema(schema: JsonSchema) -> dict[str, Any]:
     return read
 
 
+def closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """For a class or a function, whose fields are all listed: a small model would otherwise go on adding keys."""
+    definitions = schema.get("$defs")
+    for part in (schema, *(definitions.values() if isinstance(definitions, dict) else ())):
+        if (
+            isinstance(part, dict)
+            and "properties" in part
+            and part.keys().isdisjoint({"allOf", "anyOf", "oneOf", "$ref"})
+        ):
+            part.setdefault("additionalProperties", False)
+    return schema
+
+
 def check_reply(text: str, schema: dict[str, Any]) -> None:
     """Another server may ignore a schema, and a grammar cannot hold every rule, such as that keys differ."""
     try:

@@ -1,6 +1,7 @@
 """What can be had from the index and the helper models, without the generator. Any thread may call it."""
 
 import asyncio
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ T = TypeVar("T")
 
 _LEAST_ROOM_TOKENS, _NOTES_TOKENS = 256, 48
 _COUNTED_CHARS_PER_TOKEN = 32
+_TEXTS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,16 @@ class Lookups:
         vectors = in_steps(model.embed_queries if as_queries else model.embed_passages, texts, self.check)
         tokens = [len(model.tokenizer.encode(text[: _COUNTED_CHARS_PER_TOKEN * model.max_tokens])) for text in texts]
         return Embedded(named.name, vectors, tokens, model.max_tokens)
+
+    def relevance(self, question: str, texts: Sequence[str]) -> tuple[str, list[float]]:
+        """A model's name and its scores from 0 to 1. The embedder judges what the scorer cannot read."""
+        pieces = [texts[at : at + _TEXTS_AT_ONCE] for at in range(0, len(texts), _TEXTS_AT_ONCE)]
+        logits = [each for own in pieces for each in self.parts.score([(question, text) for text in own], self.check)]
+        if len(logits) == len(texts):
+            return self.settings.scorer, [1 / (1 + math.exp(-logit)) for logit in logits]
+        asked = self.embed([question], as_queries=True)
+        vectors = (vector for own in pieces for vector in self.embed(own, as_queries=False).vectors)
+        return asked.model, [min(max(float(vector @ asked.vectors[0]), 0), 1) for vector in vectors]
 
     def _view(self) -> AbstractContextManager[IndexView]:
         return self.parts.knowledge().view(self.scope, self.check)

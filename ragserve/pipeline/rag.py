@@ -12,6 +12,8 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import IO, Any, Self
 
+from pydantic import BaseModel
+
 from ragserve.config import QuestionSettings, Settings, validated
 from ragserve.context import Context
 from ragserve.errors import CancelledError, UsageError
@@ -30,6 +32,7 @@ from ragserve.records import (
     DocumentInfo,
     IndexInfo,
     IngestReport,
+    JsonSchema,
     Progress,
     Query,
     Scope,
@@ -183,6 +186,7 @@ class RagPipeline:
         *,
         history: History = (),
         retrieve: bool = True,
+        schema: JsonSchema | type[BaseModel] | None = None,
         on_sources: Callable[[tuple[Source, ...]], None] | None = None,
         on_text: Callable[[str], None] | None = None,
         on_reasoning: Callable[[str], None] | None = None,
@@ -191,10 +195,13 @@ class RagPipeline:
         """Starts on a question. Cancelling the future stops its work.
 
         `on_sources` is called once, then `on_reasoning` with each piece of any reasoning, and `on_text` with each of
-        the answer. All run on a stage's thread: keep them quick.
+        the answer. All run on a stage's thread: keep them quick. With a `schema`, a pydantic class or a JSON
+        Schema, the text is JSON, and the answer has it `parsed`.
         """
         request = self._request(question, history, overrides)
         running = self.parts.start(create_index=False)
+        if schema is not None:
+            request.require(schema, running.generator.max_context)
         request.retrieve, request.on_sources, request.on_text = retrieve, on_sources, on_text
         request.on_reasoning = on_reasoning or request.on_reasoning
         request.submitted_at = time.perf_counter()  # Loading is no part of an answer's timings.

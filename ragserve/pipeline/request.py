@@ -1,20 +1,25 @@
 """One question on its way through the pipeline, checked on entry."""
 
+import json
 import re
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
 
 from ragserve.compression import CountTokens
 from ragserve.config import QuestionSettings
 from ragserve.context import Context, ContextRequest
-from ragserve.errors import UsageError
+from ragserve.errors import GeneratorError, UsageError
 from ragserve.generation.protocol import Completion, OnText, unheard
+from ragserve.generation.schema import closed, grammar_bytes, read_schema
 from ragserve.pipeline.citations import cite
 from ragserve.pipeline.counting import counts_within
 from ragserve.pipeline.prompt import Prompt, room_for_passages
-from ragserve.records import Answer, Message, Sampling, Scope, Source, Timings, Usage
+from ragserve.records import Answer, JsonSchema, Message, Sampling, Scope, Source, Timings, Usage
 from ragserve.retrieval.finding import searched
 
 History = Iterable[Message | Mapping[str, str]]
@@ -42,16 +47,33 @@ class Request:
     retrieve_s: float = 0.0
     compress_s: float = 0.0
     kept_tokens: int = 0
+    schema: dict[str, Any] | None = None
+    parse: Callable[[str], Any] = json.loads
 
     def __post_init__(self) -> None:
         if not isinstance(self.question, str) or not self.question.strip():
             raise UsageError("the question is empty; give it as text")
         self.question = _encodable(self.question)
 
+    def require(self, schema: JsonSchema | type[BaseModel], max_context: int) -> None:
+        """The model is also shown the schema, unless that could take over a third of its window."""
+        if isinstance(schema, type):
+            if not issubclass(schema, BaseModel):
+                raise UsageError(f"schema is the class {schema.__name__}; give a pydantic model or a JSON Schema")
+            schema, self.parse = closed(schema.model_json_schema()), schema.model_validate_json
+        self.schema = read_schema(schema)
+        text = json.dumps(self.schema, ensure_ascii=False, separators=(",", ":"))
+        shown = f" that fits this schema: {text}" if len(text) <= max_context else "."
+        self.history = [*self.history, Message("system", f"Reply with JSON{shown}")]
+
+    @property
+    def grammar_bytes(self) -> int:
+        return 0 if self.schema is None else grammar_bytes(self.schema)
+
     @property
     def sampling(self) -> Sampling:
         """How soon an answer starts must not tell what someone with other folders has asked or been shown."""
-        return replace(self.settings.sampling, cache_salt=self.scope.name)
+        return replace(self.settings.sampling, cache_salt=self.scope.name, schema=self.schema)
 
     @property
     def searched(self) -> str:
@@ -81,7 +103,23 @@ class Request:
         if self.on_text is not None:
             self.on_text(text)
 
+    def reply(self, context: Context, prompt: Prompt, text: str) -> Answer:
+        """An answer that the model had no part in. It is not JSON, so under a schema it is a refusal."""
+        if self.schema is None:
+            self.emit(text)
+        answer = self._answer(context, prompt, Completion(text, "stop", 0, 0, 0, 0.0))
+        return answer if self.schema is None else replace(answer, text="", refusal=text)
+
     def answer(self, context: Context, prompt: Prompt, completion: Completion) -> Answer:
+        answer = self._answer(context, prompt, completion)
+        if self.schema is None or answer.finish_reason == "length":
+            return answer
+        try:
+            return replace(answer, parsed=self.parse(answer.text))
+        except ValidationError as error:  # A class may have validators that no schema states.
+            raise GeneratorError(f"the reply fits the schema, but not its class: {error}") from error
+
+    def _answer(self, context: Context, prompt: Prompt, completion: Completion) -> Answer:
         now = time.perf_counter()
         usage = Usage(
             context.retrieved_tokens,
@@ -109,7 +147,7 @@ class Request:
             warnings,
             usage,
             timings,
-            cite(text, sources, context.is_name),
+            cite(text, sources, context.is_name) if self.schema is None else (),
             explanation,
             completion.reasoning,
         )

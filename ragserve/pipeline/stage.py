@@ -11,7 +11,7 @@ from typing import TypeVar
 from ragserve.compression import kept_text
 from ragserve.context import Context, ContextBuilder, ContextRequest
 from ragserve.errors import KnowledgeBaseError
-from ragserve.generation.protocol import Completion, Generator
+from ragserve.generation.protocol import Generator
 from ragserve.index.folder import Index
 from ragserve.memory import Account
 from ragserve.memory.shares import generating_bytes, retrieving_bytes
@@ -59,7 +59,7 @@ class RetrievalStage:
 
     def submit(self, request: Request) -> None:
         """Every question starts as light work, so that a refusal never waits behind heavy work."""
-        size_bytes = retrieving_bytes(self.generator.max_context)
+        size_bytes = retrieving_bytes(self.generator.max_context) + request.grammar_bytes
 
         def admit(check: Check) -> int:
             self._check_generator()
@@ -105,12 +105,12 @@ class RetrievalStage:
         if request.on_sources is not None:
             request.on_sources(prompt.sources)
         if context.reply is not None:
-            request.emit(context.reply)
-            settle(request.future, request.answer(context, prompt, Completion(context.reply, "stop", 0, 0, 0, 0.0)))
+            settle(request.future, request.reply(context, prompt, context.reply))
             return 0
         generating = self.generator.submit(prompt.messages, request.sampling, request.emit, request.on_reasoning)
         relay(generating, request.future, partial(request.answer, context, prompt))
-        return generating_bytes(min(prompt.tokens + request.settings.reply_tokens, self.generator.max_context))
+        tokens = min(prompt.tokens + request.settings.reply_tokens, self.generator.max_context)
+        return generating_bytes(tokens) + request.grammar_bytes
 
     def _check_generator(self) -> None:
         if failure := self.generator.failure():

@@ -39,6 +39,7 @@ class Asking:
     history: Sequence[Message]
     overrides: Mapping[str, Any]
     retrieve: bool = True
+    schema: dict[str, Any] | None = None
 
 
 class Answers:
@@ -78,7 +79,7 @@ class Answers:
             await response.prepare(request)
             while True:
                 async with dropping_stalled_reader(request):
-                    await response.write((": waiting\n\n" if event is None else render(event)).encode())
+                    await response.write((("" if event is None else render(event)) or ": waiting\n\n").encode())
                 if isinstance(event, Answer | HttpError):
                     return response
                 event = None
@@ -107,6 +108,7 @@ class Answers:
             history=question.history,
             retrieve=question.retrieve,
             scope=question.caller.scope,
+            schema=question.schema,
             on_sources=lambda sources: post(question.caller.shown(sources)),
             on_text=post,
             on_reasoning=lambda piece: post(Reasoning(piece)),

@@ -23,6 +23,8 @@ from ragserve.server.openai.chat import RAG_MODEL, ChatRoutes
 from ragserve.server.openai.chat_schema import ChatCompletion, ChatRequest, ModelCard, ModelList
 from ragserve.server.openai.chat_sources import Links
 from ragserve.server.openai.embeddings import EmbeddingList, EmbeddingRequest, EmbeddingRoutes
+from ragserve.server.openai.rerank import Reranking, RerankRequest, RerankRoutes
+from ragserve.server.openai.responses import Response, ResponseRequest
 from ragserve.server.question_log import QuestionLog
 from ragserve.server.routes import page
 from ragserve.server.routes.documents import Document, DocumentRoutes, Removal
@@ -67,6 +69,8 @@ def build_app(
         Route("PUT", "/documents/{name}", documents.upload, IngestReport, takes=bytes, example_name="notes.txt"),
         Route("DELETE", "/documents/{name}", documents.remove, Removal, example_name="notes.txt"),
         Route("POST", "/v1/chat/completions", chat.complete, ChatCompletion, takes=ChatRequest),
+        Route("POST", "/v1/responses", chat.respond, Response, takes=ResponseRequest),
+        Route("POST", "/v1/rerank", RerankRoutes(pipeline).rerank, Reranking, takes=RerankRequest),
         Route("POST", "/v1/embeddings", EmbeddingRoutes(pipeline).embed, EmbeddingList, takes=EmbeddingRequest),
         Route("POST", "/mcp", McpRoutes(pipeline, answers, log).mcp, RpcMessage, takes=RpcMessage),
         Route("GET", "/v1/models", chat.models, ModelList, limited=False),

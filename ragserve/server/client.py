@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import sys
 from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
@@ -137,19 +138,14 @@ class Client:
 
 
 async def _events(stream: aiohttp.StreamReader) -> AsyncIterator[tuple[str, str]]:
-    """The name and data of each server-sent event. aiohttp's own line reader refuses an answer with many sources."""
-    pending, event, data = b"", "", list[str]()
-    async for chunk in stream.iter_any():
-        *lines, pending = (pending + chunk).split(b"\n")
-        for line in (line.decode().removesuffix("\r") for line in lines):
-            field, _, value = line.partition(":")
-            if field == "event":
-                event = value.strip()
-            elif field == "data":
-                data.append(value)
-            elif not line:
-                yield event, "\n".join(data)
-                event, data = "", []
+    """The name and data of each server-sent event. The server writes each one's data on a line, however long."""
+    event = ""
+    while line := await stream.readline(max_line_length=sys.maxsize):
+        field, _, value = line.decode().partition(":")
+        if field == "event":
+            event = value.strip()
+        elif field == "data" and value.endswith("\n"):
+            yield event, value
 
 
 async def _refusal(response: aiohttp.ClientResponse) -> str:

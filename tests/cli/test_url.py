@@ -41,3 +41,12 @@ def test_search_takes_the_key_from_the_environment_and_any_of_the_servers_addres
 def test_a_refusal_is_explained(server, capsys, arguments, words):
     assert run(["ask", *arguments, "--url", server.url]) == 2
     assert words in capsys.readouterr().err
+
+
+def test_with_a_schema_standard_output_holds_the_json_alone(server, capsys, write):
+    asking = ["ask", '{"a": 1}', "--url", server.url, "--api-key", "k", "--schema"]
+    assert run([*asking, str(write("schema.json", '{"type": "object"}'))]) == 0
+    shown = capsys.readouterr()
+    assert shown.out == '{"a": 1}\n' and "Sources:" in shown.err
+    assert run([*asking, "{}", "--max-tokens", "1"]) == 1
+    assert run([*asking, "missing.json"]) == run([*asking, '{"uniqueItems": true}']) == 2

@@ -37,7 +37,7 @@ QUESTIONS = [
     "Which is the current {shared} policy?",
 ]
 CHANGING = re.compile(
-    r'"(\w+_s|created|rss_bytes|in_flight)\\?": [-\d.e]+|chatcmpl-\w+|"(backlog|memory)": \{.*?\}+(?=, ")'
+    r'"(\w+_s|created|created_at|rss_bytes|in_flight)\\?": [-\d.e]+|(chatcmpl-|resp_|message_)\w+|"(backlog|memory)": \{.*?\}+(?=, ")'
 )
 
 
@@ -206,6 +206,7 @@ class Trial:
             "word": own["word"],
             "question": question,
             "history": history,
+            "documents": [earlier, question],
             "messages": [*history, {"role": "user", "content": question}],
             "model": "ragserve",
             "rating": "up",

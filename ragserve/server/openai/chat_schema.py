@@ -1,13 +1,17 @@
 """The bodies of OpenAI's chat protocol, as far as ragserve honours it."""
 
+import json
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, PlainValidator, WithJsonSchema, field_validator, model_validator
 
 from ragserve.config import MAX_TOKENS, MAX_TOP_K
-from ragserve.records import FinishReason, Message, ReasoningEffort, Source
+from ragserve.errors import UsageError
+from ragserve.generation.schema import closed
+from ragserve.records import Answer, FinishReason, Message, ReasoningEffort, Source
 from ragserve.server.http import limits
+from ragserve.server.http.errors import HttpError
 from ragserve.server.routes.query import Overrides, Text
 
 _UNSET = (("top_k", 0), ("top_k", -1), ("max_tokens", -1))
@@ -16,29 +20,38 @@ _HABITUAL_TOP_K = 40
 _LEAST_TOP_K_OF_TOKENS = 20  # Front ends also send 20, 50 or 64, to the model that is meant for them.
 
 
-def _only(*neutral: Any) -> PlainValidator:
+def only(*neutral: Any, otherwise: str = "this server cannot honour it; leave it out") -> PlainValidator:
     """Checks a feature that ragserve lacks. Many clients send it switched off, which is no reason to refuse."""
 
     def check(value: Any) -> Any:
         if value is not None and value not in neutral:
-            raise ValueError("this server cannot honour it; leave it out")
+            raise ValueError(otherwise)
         return value
 
     return PlainValidator(check, json_schema_input_type=Annotated[Any, WithJsonSchema({"enum": [*neutral, None]})])
 
 
 class TextPart(BaseModel):
-    type: Literal["text"]
+    type: Literal["text", "input_text", "output_text"]
     text: Text
 
 
 def _joined(content: Any) -> Any:
     if not isinstance(content, list):
         return content
-    for part in content:
-        if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
-            raise ValueError('only parts like {"type": "text", "text": ...} are supported, not images, audio or files')
-    return "\n".join(part["text"] for part in content)
+    texts = [part.get("text", part.get("refusal")) if isinstance(part, dict) else None for part in content]
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError('only parts like {"type": "text", "text": ...} are supported, not images, audio or files')
+    return "\n".join(map(str, texts))
+
+
+class Call(BaseModel):
+    name: str = ""
+    arguments: str = ""
+
+
+class ToolCall(BaseModel):
+    function: Call = Call()
 
 
 class ChatMessage(BaseModel):
@@ -46,6 +59,36 @@ class ChatMessage(BaseModel):
     content: Annotated[Text | None, BeforeValidator(_joined, json_schema_input_type=Text | list[TextPart] | None)] = (
         None
     )
+    tool_calls: list[ToolCall] | None = None
+
+
+class Function(BaseModel):
+    name: str | None = None
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+    def arguments_schema(self, place: str) -> dict[str, Any]:
+        """Its references are rewritten for its `place` in a larger schema."""
+        schema = {"type": "object", "properties": {}, "description": self.description or ""} | (self.parameters or {})
+        return closed(json.loads(json.dumps(schema).replace('"$ref": "#', f'"$ref": "#{place}')))
+
+
+class Tool(Function, extra="allow"):
+    """Chat completions nest a function's fields, and Responses do not."""
+
+    type: Literal["function", "custom"]
+    function: Function | None = None
+
+
+class NamedSchema(BaseModel):
+    value: dict[str, Any] | None = Field(None, alias="schema")
+
+
+class Format(NamedSchema):
+    """Chat completions nest the schema, and Responses do not."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
 
 
 class Thinking(BaseModel):
@@ -80,6 +123,9 @@ class ChatRequest(Overrides):
     top_p: float = Field(1.0, ge=0, le=1, description="0 always takes the likeliest token")
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    response_format: Format = Format(type="text")
+    tools: tuple[Tool, ...] = ()
+    tool_choice: Literal["none", "auto", "required"] | Tool = Field("auto", description="With auto the answer is text")
 
     # Other servers' ways to say reasoning_effort.
     reasoning: ReasoningOptions = ReasoningOptions()
@@ -88,28 +134,23 @@ class ChatRequest(Overrides):
     enable_thinking: bool | None = None
     think: bool | ReasoningEffort | None = None
 
-    n: Annotated[Any, _only(1)] = None
-    logit_bias: Annotated[Any, _only([], {})] = None
-    logprobs: Annotated[Any, _only(False)] = None
-    top_logprobs: Annotated[Any, _only(0)] = None
-    tool_choice: Annotated[Any, _only("none", "auto")] = None
-    function_call: Annotated[Any, _only("none", "auto")] = None
-    response_format: Annotated[Any, _only({"type": "text"})] = None
-    modalities: Annotated[Any, _only(["text"])] = None
-    verbosity: Annotated[Any, _only("medium")] = None
-    store: Annotated[Any, _only(False)] = None
-    best_of: Annotated[Any, _only(1)] = None
-    typical_p: Annotated[Any, _only(1)] = None
-    tfs_z: Annotated[Any, _only(1)] = None
-    top_a: Annotated[Any, _only(0)] = None
-    mirostat: Annotated[Any, _only(0)] = None
-
-    # A model is free to call none of its tools, unless tool_choice requires one.
-    tools: Any = None
-    functions: Any = None
+    n: Annotated[Any, only(1)] = None
+    logit_bias: Annotated[Any, only([], {})] = None
+    logprobs: Annotated[Any, only(False)] = None
+    top_logprobs: Annotated[Any, only(0)] = None
+    function_call: Annotated[Any, only("none", "auto")] = None
+    modalities: Annotated[Any, only(["text"])] = None
+    verbosity: Annotated[Any, only("medium")] = None
+    store: Annotated[Any, only(False)] = None
+    best_of: Annotated[Any, only(1)] = None
+    typical_p: Annotated[Any, only(1)] = None
+    tfs_z: Annotated[Any, only(1)] = None
+    top_a: Annotated[Any, only(0)] = None
+    mirostat: Annotated[Any, only(0)] = None
 
     # Labels and hints that cannot change an answer.
     user: Any = None
+    functions: Any = None
     metadata: Any = None
     safety_identifier: Any = None
     service_tier: Any = None
@@ -140,17 +181,69 @@ class ChatRequest(Overrides):
     @field_validator("messages")
     @classmethod
     def _ends_with_the_user(cls, messages: list[ChatMessage]) -> list[ChatMessage]:
-        if messages[-1].role != "user" or messages[-1].content is None:
-            raise ValueError("the last one must have the role user, and content")
+        last = messages[-1]
+        if not (last.role == "user" and last.content) and last.role not in ("tool", "function"):
+            raise ValueError("the last one must be the user's, with content, or a tool's result")
+        if not any(message.role == "user" and message.content for message in messages):
+            raise ValueError("there must be one with the role user, and content")
         return messages
 
     def turns(self) -> list[Message]:
-        """Without the turns that hold no words of the conversation: calls to tools, and their results."""
-        return [
+        """Calls and results since the user last spoke stand before those words. Earlier ones are left out."""
+        at = max(index for index, message in enumerate(self.messages) if message.role == "user" and message.content)
+        since = []
+        for message in self.messages[at + 1 :]:
+            since += [f"You called {own.function.name}({own.function.arguments})." for own in message.tool_calls or ()]
+            since += [f"Its result: {message.content}"] * (message.role in ("tool", "function"))
+        earlier = [
             Message("system" if message.role == "developer" else message.role, message.content)
-            for message in self.messages
+            for message in self.messages[:at]
             if message.content is not None and message.role not in ("tool", "function")
         ]
+        return [*earlier, Message("user", "\n\n".join([*since, self.messages[at].content or ""]))]
+
+    def format(self) -> Format:
+        return self.response_format
+
+    def functions_to_call(self) -> list[Function]:
+        """Those of which the reply must call one."""
+        if (choice := self.tool_choice) in ("none", "auto"):
+            return []
+        offered = [own for tool in self.tools if tool.type == "function" and (own := tool.function or tool).name]
+        chosen = [own for own in offered if isinstance(choice, str) or own.name == (choice.function or choice).name]
+        if not chosen:
+            raise HttpError(400, "tool_choice: tools has no such function; name one that it has", param="tool_choice")
+        return chosen
+
+    def reply_schema(self) -> dict[str, Any] | None:
+        """A call is a reply in JSON too: the arguments, after the function's name if there is a choice."""
+        functions, format = self.functions_to_call(), self.format()
+        if len(functions) == 1:
+            return functions[0].arguments_schema("")
+        calls = [
+            {"name": {"const": own.name}, "arguments": own.arguments_schema(f"/anyOf/{at}/properties/arguments")}
+            for at, own in enumerate(functions)
+        ]
+        if calls:
+            return {"anyOf": [closed({"type": "object", "properties": own, "required": [*own]}) for own in calls]}
+        if (schema := (format.json_schema or format).value) is None and format.type == "json_schema":
+            raise UsageError("the format json_schema has no schema; give one, or use json_object")
+        return {"text": None, "json_object": {"type": "object"}, "json_schema": schema}[format.type]
+
+    def call_in(self, answer: Answer) -> Call | None:
+        if not (functions := self.functions_to_call()) or answer.parsed is None:
+            return None
+        if len(functions) == 1:
+            return Call(name=functions[0].name or "", arguments=answer.text)
+        return Call(name=answer.parsed["name"], arguments=json.dumps(answer.parsed["arguments"], ensure_ascii=False))
+
+    def warnings(self) -> tuple[str, ...]:
+        is_left_to_model = (
+            (self.tools or self.functions) and self.tool_choice == "auto" and self.function_call != "none"
+        )
+        return ("With tool_choice auto the answer is text; for a call, give required or a function",) * bool(
+            is_left_to_model
+        )
 
     def overrides(self) -> dict[str, Any]:
         overrides = super().overrides()
@@ -179,21 +272,11 @@ class ChatUsage:
 
 
 @dataclass(frozen=True)
-class Reply:
-    content: str
-    role: Literal["assistant"] = "assistant"
-    refusal: None = None
-
-
-@dataclass(frozen=True)
-class ReasonedReply(Reply):
-    reasoning_content: str = ""
-
-
-@dataclass(frozen=True)
 class Choice:
-    message: Reply | ReasonedReply
-    finish_reason: FinishReason
+    """`message` has `role`, `content` and `refusal`, and also `reasoning_content` and `tool_calls` if there are any."""
+
+    message: dict[str, Any]
+    finish_reason: FinishReason | Literal["tool_calls"]
     index: int = 0
     logprobs: None = None
 

@@ -52,6 +52,7 @@ class QuestionRequest(Overrides):
 
 class QueryRequest(QuestionRequest):
     stream: bool = Field(False, description="Send the events sources, reasoning, text, and then answer or error")
+    json_schema: dict[str, Any] | None = Field(None, alias="schema", description="The answer is JSON that fits it")
 
 
 class SearchRequest(QuestionRequest):
@@ -66,7 +67,7 @@ class QueryRoutes:
     async def query(self, request: web.Request) -> web.StreamResponse:
         """Answer a question from the documents."""
         body = await read_json(request, QueryRequest)
-        question = Asking(caller_of(request), body.question, body.messages(), body.overrides())
+        question = Asking(caller_of(request), body.question, body.messages(), body.overrides(), schema=body.json_schema)
         if body.stream:
             return await self._answers.stream(request, question, _render)
         return json_response(await self._answers.whole(question))

@@ -20,6 +20,8 @@ def test_a_question_gets_an_answer_with_its_sources(fake):
         "citations",
         "explanation",
         "reasoning",
+        "parsed",
+        "refusal",
     }
 
 
