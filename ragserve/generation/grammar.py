@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 TRIE_TOKEN_BYTES = 400
 """What `Grammars` holds for each token of the vocabulary, once a request has had a schema."""
+# Fixed spacing is forced, and so costs no pass. Without the spaces that they are used to, models answer far worse.
+_SPACING = {"whitespace_flexible": False, "key_separator": ": ", "item_separator": ", "}
 _SPECIAL = b"\xff"  # llguidance's sign that no text matches a token.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 # Byte-level vocabularies spell the other bytes, in their order, with the characters from 256 on.
@@ -83,8 +85,8 @@ class Grammars:
         """`opened` is the prompt's opening of the reasoning, if it has one."""
         with self._lock:
             trie = self._trie = self._trie or _trie_of(self._chat)
-        compact = json.dumps(schema | {"x-guidance": {"whitespace_flexible": False}})
-        lark, limits = f"{self._start_rules(opened.strip(), may_reason)}\nanswer: %json {compact}", limits_for(schema)
+        answer = json.dumps(schema | {"x-guidance": _SPACING})
+        lark, limits = f"{self._start_rules(opened.strip(), may_reason)}\nanswer: %json {answer}", limits_for(schema)
         return Grammar(lambda: LLMatcher(trie, lark, log_level=0, limits=limits), self._chat.end_tokens)
 
     def _start_rules(self, opened: str, may_reason: bool) -> str:

@@ -22,7 +22,7 @@ from tests.models import thinkers
 from tests.simulated import SimulatedDevice
 
 PLAIN = "{{ messages[-1].content }}"
-QUESTION = [Message("user", '{"town":"Zürich","years":null,"code":"AB-12","tags":[true,true]}')]
+QUESTION = [Message("user", '{"town": "Zürich", "years": null, "code": "AB-12"}')]
 PROPERTIES = {
     "town": {"enum": ["Zürich", "Zug", "<|end|>"]},
     "years": {"anyOf": [{"type": "integer", "minimum": 1, "maximum": 99}, {"type": "null"}]},
@@ -58,7 +58,7 @@ def generator(tiny_llama):
         yield generator
 
 
-def test_replies_are_compact_in_order_and_valid_and_forced_tokens_share_a_pass(generator):
+def test_replies_are_on_one_line_in_order_and_valid_and_forced_tokens_share_a_pass(generator):
     pieces = []
     futures = [ask(generator, FORM, on_text=pieces.append, stop=('"',), repetition_penalty=1.2)]
     futures += [ask(generator, json.dumps(FORM), temperature=3.0, seed=seed) for seed in range(5)]
@@ -66,7 +66,8 @@ def test_replies_are_compact_in_order_and_valid_and_forced_tokens_share_a_pass(g
     for reply in replies:
         jsonschema.validate(value := json.loads(reply.text), FORM)
         assert (list(value), reply.finish_reason) == (list(PROPERTIES), "stop")
-        assert " " not in reply.text.partition('"note"')[0] and reply.passes < reply.completion_tokens / 2
+        assert json.dumps(value, ensure_ascii=False).startswith(reply.text.partition('"note"')[0])
+        assert reply.passes < reply.completion_tokens / 2
     assert "".join(pieces) == replies[0].text and len({reply.text for reply in replies}) == 6
 
 
