@@ -37,7 +37,8 @@ QUESTIONS = [
     "Which is the current {shared} policy?",
 ]
 CHANGING = re.compile(
-    r'"(\w+_s|created|created_at|rss_bytes|in_flight)\\?": [-\d.e]+|(chatcmpl-|resp_|message_)\w+|"(backlog|memory)": \{.*?\}+(?=, ")'
+    r'"(\w+_s|created|created_at|rss_bytes|in_flight)\\?": [-\d.e]+|'
+    r'(chatcmpl-|resp_|message_)\w+|"(backlog|memory)": \{.*?\}+(?=, ")'
 )
 
 

@@ -20,6 +20,10 @@ from ragserve.server.routes.query import Text
 Json = dict[str, Any]
 
 _STATELESS = "this server stores nothing; send the whole conversation as input, with store set to false"
+_UNCOUNTED = {  # Clients require them.
+    "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+    "output_tokens_details": {"reasoning_tokens": 0},
+}
 # Each kind of output, by its events' name: the type of its item, and the field that holds its text.
 _KINDS = {
     "reasoning_text": ("reasoning", "text"),
@@ -114,7 +118,7 @@ class ResponseWriter:
             answer.usage.completion_tokens,
         )
         usage: Json = {"input_tokens": read, "output_tokens": written, "total_tokens": read + written}
-        usage |= {"input_tokens_details": {"cached_tokens": 0}, "output_tokens_details": {"reasoning_tokens": 0}}
+        usage |= _UNCOUNTED
         return replace(
             self._response,
             status="incomplete" if is_cut else "completed",

@@ -33,7 +33,7 @@ def test_the_real_model_fills_a_class_from_the_documents_streamed_or_not(real):
     with connect(real).chat.completions.stream(**request) as stream:
         streamed = stream.get_final_completion()
     for reply in (whole, streamed):
-        assert (reply.choices[0].message.content, reply.choices[0].message.parsed) == ('{"weeks":16}', Leave(weeks=16))
+        assert (reply.choices[0].message.content, reply.choices[0].message.parsed) == ('{"weeks": 16}', Leave(weeks=16))
         assert reply.sources[0]["source"].endswith("leave.md")
     with pytest.raises(openai.LengthFinishReasonError):
         connect(real).chat.completions.parse(**request, max_tokens=3)
@@ -105,7 +105,7 @@ def test_a_grammar_is_leased_until_its_reply_ends(fake):
     schema, account = {"enum": list(range(2000))}, fake.pipeline.memory
     fake.parrot.speaking.clear()
     future = fake.pipeline.submit("7 ", schema=schema)
-    until(lambda: fake.parrot.calls and not fake.pipeline.status().backlog.retrieval)
+    until(lambda: fake.parrot.calls and not len(fake.pipeline.parts.running.lanes))
     assert account.taken["answering"] > grammar_bytes(schema)
     fake.parrot.speaking.set()
     assert future.result(60).parsed == 7
