@@ -17,6 +17,7 @@ from ragserve.records import Quantization
 from ragserve.units import round_up
 from ragserve.weights.converting import Scattered
 from ragserve.weights.formats import Q4_0, Q8_0, Format
+from ragserve.weights.recoding import runnable
 from ragserve.weights.stored import TensorSpec
 
 Spec = TypeVar("Spec", bound=TensorSpec)
@@ -107,8 +108,9 @@ class Architecture(Generic[Spec]):
         return [matrix.rows(start, start + step) for start in range(0, matrix.shape[0], step)]
 
     def conversions(self, quantize: Quantization | None) -> dict[str, tuple[Spec, Format]]:
-        """The tensors that must be written anew, and their formats. What is quantised already stays as it is."""
+        """The tensors that must be written anew, and their formats. What the kernels can read stays as it is."""
         wanted = {key: (self.tensors[key], t.format) for key, t in self.tensors.items() if isinstance(t, Scattered)}
+        wanted |= {key: (t, runnable(t.format)) for key, t in self.tensors.items() if runnable(t.format) != t.format}
         if quantize is not None:
             small = self.small
             inner = (key for key in self.tensors if key.startswith("blk.") and key not in small)

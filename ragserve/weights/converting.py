@@ -3,10 +3,10 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
 
 import torch
 from filelock import FileLock
@@ -17,10 +17,11 @@ from ragserve.units import format_size, round_up
 from ragserve.weights.formats import Format
 from ragserve.weights.matrix import Matrix
 from ragserve.weights.reader import read_matrix
+from ragserve.weights.recoding import recoded
 from ragserve.weights.stored import StoredTensor, TensorSpec, WeightFile
 
 _VERSION = 2
-_WEIGHTS_AT_ONCE = 2**19
+_WEIGHTS_AT_ONCE, _MOST_THREADS = 2**18, 8
 _ALIGNMENT = 32
 
 
@@ -58,7 +59,7 @@ def converted(matrices: Wanted, folder: Path, progress: Progress) -> dict[str, S
         file = WeightFile.of(path, path.stat())
     except OSError as error:
         raise ModelError(
-            f"cannot write quantised weights in {folder}: {error.strerror}; point XDG_CACHE_HOME at another disk"
+            f"cannot write converted weights in {folder}: {error.strerror}; point XDG_CACHE_HOME at another disk"
         ) from error
     return {
         name: StoredTensor(format, matrix.shape, file=file, offset=offsets[name])
@@ -68,39 +69,46 @@ def converted(matrices: Wanted, folder: Path, progress: Progress) -> dict[str, S
 
 def _write(path: Path, matrices: Wanted, offsets: Mapping[str, int], progress: Progress) -> None:
     partial = path.with_suffix(".partial")  # Under the lock, so the next conversion overwrites a killed one's.
+
+    def write(name: str) -> None:
+        with partial.open("r+b") as stream:
+            stream.seek(offsets[name])
+            stream.writelines(_pieces(*matrices[name]))
+
     try:
-        with partial.open("wb") as stream:
-            for done, (name, (matrix, format)) in enumerate(matrices.items()):
-                progress("Quantising weights", done, len(matrices))
-                stream.seek(offsets[name])
-                _convert(matrix, format, stream)
-            stream.flush()
-            os.fsync(stream.fileno())
+        with partial.open("wb") as whole, ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS)) as pool:
+            try:
+                progress("Converting weights", 0, len(matrices))
+                for done, _ in enumerate(pool.map(write, matrices), 1):
+                    progress("Converting weights", done, len(matrices))
+            finally:
+                pool.shutdown(cancel_futures=True)
+            os.fsync(whole.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    progress("Quantising weights", len(matrices), len(matrices))
 
 
-def _convert(stored: StoredTensor, format: Format, stream: BinaryIO) -> None:
+def _pieces(stored: StoredTensor, format: Format) -> Iterator[bytes]:
+    whole = _gathered(stored) if isinstance(stored, Scattered) else None
+    if whole and format == stored.format:
+        yield whole.data.numpy().tobytes()
+        return
     import gguf
 
-    whole = None
-    if isinstance(stored, Scattered):
-        whole = _gathered(stored)
-        if format == stored.format:
-            stream.write(whole.data.numpy().data)
-            return
-    elif stored.transposed:  # Its rows do not lie together.
+    if not whole and stored.transposed:  # Its rows do not lie together.
         whole = read_matrix(stored)
-    rows, columns = stored.shape
-    step = max(1, _WEIGHTS_AT_ONCE // columns)
-    for start in range(0, rows, step):
-        if whole is None:
-            piece = read_matrix(stored.rows(start, start + step)).dense(torch.float32)
+    step, kind = max(1, _WEIGHTS_AT_ONCE // stored.shape[1]), gguf.GGMLQuantizationType
+    for start in range(0, stored.shape[0], step):
+        if whole:
+            weights = whole.dense(torch.float32, slice(start, start + step)).numpy()
         else:
-            piece = whole.dense(torch.float32, slice(start, start + step))
-        stream.write(gguf.quantize(piece.contiguous().numpy(), gguf.GGMLQuantizationType(format.gguf_id)).tobytes())
+            blocks = read_matrix(stored.rows(start, start + step)).data.numpy()[None]
+            weights = gguf.dequantize(blocks, kind(stored.format.gguf_id))
+        if format.gguf_id < 0:
+            yield recoded(blocks, weights, stored.format).tobytes()
+        else:  # As one long row, since the package takes 16 rows at a time.
+            yield gguf.quantize(weights.reshape(1, -1), kind(format.gguf_id)).tobytes()
 
 
 def _gathered(tensor: Scattered) -> Matrix:

@@ -7,7 +7,7 @@ A row of weights is a run of blocks, and a block is one or more groups. In every
 where a layout that lacks a group's scale or offset has 1 in its place.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -84,7 +84,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Format:
-    """A plain format has a `dtype`, and a quantised one a `layout`. With neither, only `gguf` can dequantise it."""
+    """A plain format has a `dtype`, and a quantised one a `layout`. With neither, it is converted before use."""
 
     name: str
     gguf_id: int = field(repr=False)
@@ -189,8 +189,22 @@ Q8_MIXED = Format(
 """Ours, for encoders on a CPU. Inputs are mixed as well before they are rounded, which spreads an outlier over its
 block. So one scale serves four times as many values as in Q8_0, and products are both quicker and more accurate."""
 
+
+def _with_table(name: str, like: Format, sizes: tuple[int, ...]) -> Format:
+    """Ours, for `recoding.py`: the same blocks, with codes that stand for these sizes and their negatives."""
+    layout: Any = like.layout
+    codes = replace(layout.codes, zero=0, table=(*sizes, *(-size for size in sizes)) * (8 // len(sizes)))
+    return replace(like, name=name, gguf_id=-2, layout=replace(layout, codes=codes))
+
+
+IQ1_TABLE = _with_table("IQ1_TABLE", Q3_K, (0, 1, 7, 9))
+IQ2_TABLE = _with_table("IQ2_TABLE", Q3_K, (0, 8, 25, 43))
+IQ3_XXS_TABLE = _with_table("IQ3_XXS_TABLE", IQ4_XS, (2, 6, 10, 14, 18, 22, 26, 31))
+IQ3_S_TABLE = _with_table("IQ3_S_TABLE", IQ4_XS, (1, 3, 5, 7, 9, 11, 13, 15))
+
 PLAIN = (F32, F16, BF16)
 QUANTIZED = (Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4)
+RECODED = (IQ1_TABLE, IQ2_TABLE, IQ3_XXS_TABLE, IQ3_S_TABLE)
 FORMATS = PLAIN + QUANTIZED
 _BY_GGUF_ID = {format.gguf_id: format for format in FORMATS}
 

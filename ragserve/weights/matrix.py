@@ -24,10 +24,8 @@ class Matrix:
         if self.format.dtype is not None:
             values = self.data.view(self.format.dtype)
             return (values.view(self.columns, -1).T if self.transposed else values.view(self.rows, -1))[rows].to(dtype)
-        stored = self.data.view(self.rows, -1)[rows]
-        if self.format.layout is None:
-            return _by_gguf(stored, self.format).to(dtype)
-        blocks = stored.view(-1, self.format.block_bytes)
+        assert self.format.layout is not None
+        blocks = self.data.view(self.rows, -1)[rows].view(-1, self.format.block_bytes)
         return _dequantized(blocks, self.format.layout, self.format.block_weights).view(-1, self.columns).to(dtype)
 
 
@@ -86,10 +84,3 @@ def _numbers(blocks: Tensor, field: Field, count: int) -> Tensor:
         table = torch.stack([torch.full((), float(value), device=blocks.device) for value in field.table])
         return table.index_select(0, stored.flatten().int()).view(stored.shape)
     return (stored.view(torch.int8) if field.signed else stored).float().sub_(field.zero)
-
-
-def _by_gguf(stored: Tensor, format: Format) -> Tensor:
-    import gguf
-
-    values = gguf.dequantize(stored.cpu().numpy(), gguf.GGMLQuantizationType(format.gguf_id))
-    return torch.from_numpy(values).to(stored.device)

@@ -9,10 +9,10 @@ from ragserve.device import open_device
 from ragserve.kernels.cpu import cpu_kernels, instructions
 from ragserve.kernels.cuda.card import Card
 from ragserve.kernels.table import Kernels
-from ragserve.weights.formats import QUANTIZED
+from ragserve.weights.formats import QUANTIZED, RECODED
 
 TABLES = [*(option.name for option in instructions.supported() if option is not instructions.PORTABLE), "triton"]
-EVERY_KERNEL = [*(field.name for field in fields(Kernels)), *(format.name for format in QUANTIZED)]
+EVERY_KERNEL = [*(field.name for field in fields(Kernels)), *(format.name for format in QUANTIZED + RECODED)]
 INTERPRETED = Card("the interpreter", 86, 12)
 
 

@@ -13,7 +13,7 @@ from ragserve.errors import DeviceError
 from ragserve.kernels.cpu import cpu_kernels, instructions, jit
 from ragserve.kernels.reference import REFERENCE
 from ragserve.kernels.samples import random_matrix
-from ragserve.weights.formats import F32, FORMATS, Q4_0, Q4_K, Q8_0, QUANTIZED
+from ragserve.weights.formats import F32, FORMATS, Q4_0, Q4_K, Q8_0, QUANTIZED, RECODED
 from ragserve.weights.matrix import Matrix, in_8_bits
 
 gguf = pytest.importorskip("gguf")
@@ -23,6 +23,8 @@ every_format = pytest.mark.parametrize("format", FORMATS, ids=lambda format: for
 
 
 def by_gguf(matrix):
+    if matrix.format in RECODED:  # The tests of converting hold these to `gguf`.
+        return matrix.dense(torch.float32)
     stored = matrix.data.view(matrix.rows, -1).numpy()
     return torch.tensor(gguf.dequantize(stored, gguf.GGMLQuantizationType[matrix.format.name]))
 
@@ -46,7 +48,7 @@ def test_plain_dequantisation_is_the_gguf_packages(format):
 
 
 @every_path
-@every_format
+@pytest.mark.parametrize("format", FORMATS + RECODED[1:3], ids=lambda format: format.name)
 @settings(max_examples=12)
 @given(tokens=st.sampled_from([1, 2, 3, 7, 10, 300]), rows=st.integers(16, 150), blocks=st.sampled_from([1, 2, 9, 17]))
 def test_products_agree_with_gguf_on_random_bytes_and_ragged_sizes(path, format, tokens, rows, blocks):

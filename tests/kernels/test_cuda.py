@@ -12,7 +12,7 @@ from ragserve.kernels.reference import REFERENCE
 from ragserve.kernels.samples import random_matrix
 from ragserve.kernels.table import DeltaHeads, Routing
 from ragserve.placement.layout import Tuning
-from ragserve.weights.formats import BF16, F16, MXFP4, Q4_0, Q4_K, Q6_K, Q8_0, QUANTIZED
+from ragserve.weights.formats import BF16, F16, MXFP4, Q4_0, Q4_K, Q6_K, Q8_0, QUANTIZED, RECODED
 from tests import tiny
 from tests.device.choices import GPU_DEVICES, make_device
 from tests.kernels.tables import make_table
@@ -24,7 +24,7 @@ def on(device, matrix):
     return replace(matrix, data=matrix.data.to(device))
 
 
-@pytest.mark.parametrize("format", QUANTIZED, ids=lambda format: format.name)
+@pytest.mark.parametrize("format", QUANTIZED + RECODED, ids=lambda format: format.name)
 def test_every_format_is_read_as_the_reference_reads_it(format):
     kernels, device = make_table("triton")
     matrix = random_matrix(format, 7, 512 if format.block_weights == 256 else 288, scale=1e-3)

@@ -18,7 +18,7 @@ from ragserve.kernels.cpu.blocks import BlockColumn
 from ragserve.kernels.cpu.instructions import InstructionSet
 from ragserve.kernels.cpu.ir import F32, I32, Code, Value, Variable, divide_up
 from ragserve.kernels.cpu.jit import compiled
-from ragserve.weights.formats import PLAIN, Format
+from ragserve.weights.formats import Format
 from ragserve.weights.matrix import Matrix
 
 _JOB_ROWS = 64
@@ -32,8 +32,7 @@ Place = Callable[[Value], Value]
 
 
 def expands(instructions: InstructionSet, matrix: Matrix) -> bool:
-    is_known = matrix.format.layout is not None or matrix.format in PLAIN
-    return not is_known or matrix.transposed or matrix.columns % 32 > 0 or matrix.rows < instructions.lanes
+    return matrix.transposed or matrix.columns % 32 > 0 or matrix.rows < instructions.lanes
 
 
 def products(instructions: InstructionSet, x: Tensor, matrices: Sequence[Matrix]) -> list[Tensor]:
