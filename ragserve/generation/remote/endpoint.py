@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
+from urllib.parse import urlencode
 
 import aiohttp
 
@@ -17,7 +18,7 @@ from ragserve.weights import hub
 CONNECT_S = 10.0
 _OWN_NAMES = ("vllm", "llamacpp", "sglang", "ragserve")  # What these engines give as a model's owner.
 _OLLAMA_WINDOW = 4096  # Its default on most cards.
-_OLLAMA_LOAD_S = 300.0
+_LOAD_S = 300.0
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
@@ -97,9 +98,12 @@ async def discover(endpoint: Endpoint, model: str) -> Served:
     card = card or next(iter(cards.values()))
     owner, window = card.get("owned_by"), card.get("max_model_len") or (card.get("meta") or {}).get("n_ctx")
     served = Served(card["id"], owner if owner in _OWN_NAMES else "", window, card.get("root") or card["id"])
+    native = replace(endpoint, url=endpoint.url.removesuffix("/v1"))
+    if served.engine == "llamacpp" and not window:  # Its router knows the window once it has started the model.
+        properties = await _optional(native, f"/props?{urlencode({'model': served.model})}", None, _LOAD_S)
+        return replace(served, window=(properties.get("default_generation_settings") or {}).get("n_ctx"))
     if served.engine or window:
         return served
-    native = replace(endpoint, url=endpoint.url.removesuffix("/v1"))
     if owner == "library" or "models" in await _optional(native, "/api/ps"):
         return await _from_ollama(native, served)
     return served
@@ -122,10 +126,10 @@ def find_vocabulary(served: Served, model: str | None) -> Vocabulary | None:
 
 async def _from_ollama(native: Endpoint, served: Served) -> Served:
     """Ollama cuts a long prompt and does not say so. Only its own routes tell the window, once the model is loaded."""
-    await _optional(native, "/api/generate", {"model": served.model, "stream": False}, _OLLAMA_LOAD_S)
+    await _optional(native, "/api/generate", {"model": served.model, "stream": False}, _LOAD_S)
     loaded = (await _optional(native, "/api/ps")).get("models") or ()
     window = next((each.get("context_length") for each in loaded if each.get("name") == served.model), None)
-    shown = await _optional(native, "/api/show", {"model": served.model, "verbose": True}, _OLLAMA_LOAD_S)
+    shown = await _optional(native, "/api/show", {"model": served.model, "verbose": True}, _LOAD_S)
     served = replace(served, engine="ollama", window=window or _OLLAMA_WINDOW)
     metadata = {**(shown.get("model_info") or {}), "tokenizer.chat_template": ""}  # Ollama applies one of its own.
     with suppress(ModelError):

@@ -37,8 +37,13 @@ _DISPENSABLE = {
     "reasoning_effort": re.compile(r"(?i)support thinking|reasoning.effort"),
     "max_tokens": re.compile(r"(?i)maximum context length|max_tokens.{0,40} too large"),
 }
+_WINDOW = re.compile(r"(?:context size \(|maximum context length is )(\d+) tokens")  # llama.cpp's words, and vLLM's.
 _OPEN, _CLOSE = "<think>", "</think>"
 _ENDINGS: dict[str, FinishReason] = {"length": "length", "stop": "stop", "eos": "stop", "eos_token": "stop"}
+
+
+class _UnexpectedReasoningError(Exception):
+    """The model reasons although it was asked not to, and has no room for that. Nothing has been passed on yet."""
 
 
 class RemoteGenerator(Generator):
@@ -94,13 +99,22 @@ class RemoteGenerator(Generator):
     ) -> Completion:
         is_on, prompt_tokens = sampling.reasoning_effort != "none", self.prompt_tokens(messages)
         without = set(self._refused)
+
+        def ask_again_with_room(_: str) -> None:
+            raise _UnexpectedReasoningError
+
         while True:
-            reply = ReplyText("", (), on_text, on_reasoning)
+            has_room = is_on or self._always_reasons or not sampling.reasoning_tokens
+            reply = ReplyText("", (), on_text, on_reasoning if has_room else ask_again_with_room)
             stream = RemoteReply(self._endpoint, reply, self._opens_thought[is_on], sampling.schema is not None)
             try:
                 finish_reason = await stream.read(self._body(messages, sampling, prompt_tokens, without), SILENCE_S)
                 break
+            except _UnexpectedReasoningError:
+                self._always_reasons = True
             except (UsageError, GeneratorError) as error:
+                if (window := _WINDOW.search(str(error))) and int(window[1]) < self.max_context:
+                    self.max_context = int(window[1])  # Later prompts will fit.
                 named = {part for part, words in _DISPENSABLE.items() if words.search(str(error))}
                 if stream.has_begun or named <= without:
                     raise

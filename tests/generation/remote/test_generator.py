@@ -239,6 +239,23 @@ def test_an_answer_is_never_given_more_room_than_the_window_has(peer, connect, p
     assert len(peer.requests) == (1 if prompt_tokens == 20 else 2)
 
 
+def test_a_refusal_teaches_the_window(peer, connect):
+    generator = connect()
+    peer.objection = lambda body: "request (700 tokens) exceeds the available context size (512 tokens), try more"
+    with pytest.raises(UsageError, match="exceeds"):
+        complete(generator)
+    assert generator.max_context == 512
+
+
+@pytest.mark.parametrize("thought", [chunk(reasoning_content="Hm"), chunk("<think>Hm</think>")], ids=["field", "tags"])
+def test_a_model_that_always_reasons_has_room_for_it_in_its_first_reply(peer, connect, thought):
+    peer.script.insert(0, thought)
+    generator, sampling, pieces = connect(), Sampling(256, reasoning_tokens=1024), []
+    for _ in range(2):
+        generator.submit(QUESTION, sampling, pieces.append, pieces.append).result(PATIENCE_S)
+    assert pieces == ["Hm", "hi"] * 2 and [body["max_tokens"] for _, body in peer.requests] == [256, 1280, 1280]
+
+
 def test_a_server_that_refuses_a_system_message_gets_its_words_from_the_user_from_then_on(peer, connect):
     peer.objection = lambda body: body["messages"][0]["role"] == "system" and "System role not supported"
     generator = connect()
