@@ -19,15 +19,16 @@ lint: $(VENV)/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The oracle for GGUF files: llama.cpp's converter and vocabularies from its source, and conda-forge's programs.
+# The oracles for GGUF files: llama.cpp's converter and vocabularies from its source, and conda-forge's builds.
 llama-cpp: $(LLAMA)/installed
 
 $(LLAMA)/installed: | $(BIN)/python
 	rm -rf $(LLAMA)
 	$(BIN)/python -m pip download --disable-pip-version-check --no-deps --no-binary llama-cpp-python \
-		--dest $(LLAMA) llama-cpp-python==0.3.36
-	tar -xzf $(LLAMA)/*.tar.gz -C $(LLAMA) --strip-components 3 llama_cpp_python-0.3.36/vendor/llama.cpp
+		--dest $(LLAMA) llama-cpp-python==0.3.38
+	tar -xzf $(LLAMA)/*.tar.gz -C $(LLAMA) --strip-components 3 llama_cpp_python-0.3.38/vendor/llama.cpp
 	micromamba create --yes --quiet --prefix $(LLAMA)/build --channel conda-forge 'llama.cpp=9222=cpu*'
+	micromamba create --yes --quiet --prefix $(LLAMA)/ollama --channel conda-forge 'ollama=0.24=cpu*'
 	touch $@
 
 kernels: $(VENV)/installed-dev

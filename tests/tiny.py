@@ -1,11 +1,12 @@
 """Tiny random models of every family, transformers' own output for them, and an engine to compare with it."""
 
+import copy
 import random
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, Gemma3Config, Gemma3ForConditionalGeneration
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from ragserve.generation.loading import load_engine
 from ragserve.generation.scheduling.sequence import Sequence
@@ -43,9 +44,22 @@ _CONVOLUTIONS = {"layer_types": ["conv", "full_attention", "conv"]}
 _GEMMA4 = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 9}
 _GEMMA4 |= {"head_dim": 8, "global_head_dim": 16, "final_logit_softcapping": 2.0}
 _GEMMA4 |= {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": VOCABULARY}
+_TEMPERED = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1000.0, "original_max_position_embeddings": 256}
+_TEMPERED |= {"mscale": 1.0, "mscale_all_dim": 0.5, "llama_4_scaling_beta": 0.1}
+_THREE_AXES = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 14}
+_SIGHT = _VISION | {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 28}
+_WITH_VISION = {
+    "gemma3": {"vision_config": _SIGHT, "mm_tokens_per_image": 4},
+    "mistral3": {"vision_config": _SIGHT, "tie_word_embeddings": False},
+    "qwen3_vl": {"vision_config": _VISION | {"depth": 1, "num_heads": 1, "out_hidden_size": 32}},
+}
+_WITH_VISION["qwen3_vl"]["vision_config"] |= {"num_position_embeddings": 4, "deepstack_visual_indexes": [0]}
 MODELS = {
     "llama": ("llama", {"rope_parameters": _LLAMA3}),
     "mistral": ("mistral", {"sliding_window": 9}),
+    "mistral3": ("ministral3", {"head_dim": 16, "max_position_embeddings": 1024, "rope_parameters": _TEMPERED}),
+    "qwen3_vl": ("qwen3_vl_text", {"head_dim": 16, "rope_parameters": _THREE_AXES}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "tie_word_embeddings": True, **_MIXED}),
     "qwen3": ("qwen3", {"head_dim": 16, "rope_parameters": {"rope_type": "yarn", "factor": 8.0, **_ORIGINAL}}),
     "phi3": ("phi3", {"rope_parameters": _LONG, "original_max_position_embeddings": 32, "sliding_window": 40}),
@@ -78,17 +92,9 @@ def write_model(folder, name, dtype=torch.float32, shard_size="1GB", **changes):
     family, options = MODELS[name]
     config = AutoConfig.for_model(family, **_SIZES | options | changes)
     torch.manual_seed(0)
-    if name == "gemma3":
-        vision = {
-            "hidden_size": 16,
-            "intermediate_size": 16,
-            "num_hidden_layers": 1,
-            "num_attention_heads": 1,
-            "image_size": 28,
-            "patch_size": 14,
-        }
-        whole = Gemma3Config(text_config=config.to_dict(), vision_config=vision, mm_tokens_per_image=4)
-        model = Gemma3ForConditionalGeneration._from_config(whole, attn_implementation="eager")
+    if name in _WITH_VISION:
+        whole = AutoConfig.for_model(name, text_config=config.to_dict(), **copy.deepcopy(_WITH_VISION[name]))
+        model = AutoModelForImageTextToText.from_config(whole, attn_implementation="eager")
     else:
         model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     with torch.no_grad():

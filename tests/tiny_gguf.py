@@ -44,7 +44,8 @@ def write_gguf(path, model, types=(), metadata=None, architecture="llama", extra
     values |= {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()} | (metadata or {})
     for key, value in values.items():
         if value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
 
     names, matrices = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers), 0
     for name, parameter in model.named_parameters():

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import math
 import os
 import tempfile
@@ -9,7 +10,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from statistics import median
 
@@ -35,6 +36,8 @@ from ragserve.weights.matrix import Matrix
 from ragserve.weights.reader import read_into, room_for
 from ragserve.weights.stored import Extent, TensorSpec, WeightFile
 
+log = logging.getLogger(__name__)
+
 Model = Architecture[TensorSpec]
 
 _FORMAT = 4
@@ -45,10 +48,16 @@ _OPERATIONS_A_LAYER = 60
 _KV_PROBE_BYTES = 16 * MIB
 _QUIET_SHARE = 0.2
 _LEAST_RUNS, _LEAST_S = 3, 0.08
+_SPOILT = (
+    "Other programs used %.0f%% of the cores while this machine was measured, so predictions are too slow. "
+    "These rates are not kept; try again when it is idle"
+)
 
 
-def probe(device: Device, architecture: Model, weight_file: Path | None, progress: Progress) -> Machine:
-    """The rates for this device and model, from the cache if they have been measured."""
+def probe(
+    device: Device, architecture: Model, weight_file: Path | None, progress: Progress, level: int = logging.INFO
+) -> Machine:
+    """The rates for this device and model, from the cache if it has them. A spoilt probe is logged at `level`."""
     drive = (
         next(place for place in (weight_file, cache_folder(), *cache_folder().parents) if place and place.exists())
         .stat()
@@ -64,8 +73,9 @@ def probe(device: Device, architecture: Model, weight_file: Path | None, progres
     for _ in range(2):  # The first round can find half the rate: new threads take a while to spread over the cores.
         machine = measure(device, architecture, weight_file)
     progress("Measuring this machine", 1, 1)
-    if others_share() > _QUIET_SHARE:
-        return machine  # These figures are true of a busy moment, and not worth keeping.
+    if (share := others_share()) > _QUIET_SHARE:
+        log.log(level, _SPOILT, 100 * share)
+        return machine
     with suppress(OSError):  # A read-only home costs a few seconds at each start, and nothing else.
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(asdict(machine)))
@@ -88,8 +98,6 @@ def warm_up(device: Device, architecture: Model, draft: Model | None = None) -> 
         for trial in trials:
             if not isinstance(trial, Products):
                 list(trial.results(device.kernels, Noise(device.torch_device, dtype)))
-    if any(not (matrix.format.layout or matrix.format.dtype) for matrix in matrices):
-        device.kernels = replace(device.kernels, replayable=False)  # `gguf` reads those on the host, in mid-pass.
     if _host_can_compute(device, architecture):
         for trial in trials:
             if isinstance(trial, Products | Feeding):

@@ -30,7 +30,7 @@ class ChatFormat:
         if resize_cache := getattr(self.backend.model, "_resize_cache", None):
             resize_cache(0)
         self._template = _compiled(vocabulary.template or _PLAIN_TEMPLATE)
-        self.stop: tuple[str, ...] = () if vocabulary.template else ("\nUser:",)
+        self.stop: tuple[str, ...] = vocabulary.stop if vocabulary.template else ("\nUser:",)
         added = self.backend.get_added_tokens_decoder()
         self.thought_markers = {n: t.content for n, t in added.items() if t.special and thinking.is_marker(t.content)}
         # Not every marker is flagged special: <think> and <tool_call> are plain added tokens.

@@ -127,7 +127,10 @@ class Layer:
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """With a `layer_input_size`, each layer also has an embedding of its own for each token."""
+    """With a `layer_input_size`, each layer also has an embedding of its own for each token.
+
+    It never writes `suppressed_tokens`, such as the markers of pictures and sounds.
+    """
 
     family: Family
     layers: tuple[Layer, ...]
@@ -142,9 +145,12 @@ class ModelConfig:
     logit_divisor: float = 1.0
     logit_softcap: float | None = None
     layer_input_size: int = 0
+    suppressed_tokens: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         _check_sizes(self.vocabulary, self.hidden_size, self.max_positions, self.layer_input_size + 1)
+        if not all(type(token) is int and 0 <= token < self.vocabulary for token in self.suppressed_tokens):
+            raise ValueError("it suppresses a token that it lacks")
         if not self.attention:
             raise ValueError("none of its layers has attention")
         if (count := sum(layer.experts.count for layer in self.layers if layer.experts)) > _MOST_EXPERTS:

@@ -125,6 +125,8 @@ class Decoder:
             logits /= config.logit_divisor
         if config.logit_softcap:
             logits.div_(config.logit_softcap).tanh_().mul_(config.logit_softcap)
+        if (suppressed := self._outer.small.get("suppressed")) is not None:
+            logits.index_fill_(-1, suppressed, -torch.inf)
         return logits
 
     def _mix(
@@ -151,7 +153,7 @@ class Decoder:
 
 def _as_used(config: ModelConfig, stored: Mapping[str, Floats]) -> dict[str, Floats]:
     """The small tensors, with all folded in that would otherwise be worked out on every pass."""
-    arrays = dict(stored)
+    arrays = dict(stored) | ({"suppressed": np.array(config.suppressed_tokens)} if config.suppressed_tokens else {})
     for key, array in stored.items():
         if key.endswith("router_norm.weight"):
             arrays[key] = array * config.hidden_size**-0.5

@@ -81,7 +81,7 @@ class Family:
     gguf_layers_scaled_by_width: int | None = None
     """GGUF omits the scale of attention. The model with this many layers takes it from hidden_size / heads."""
     gguf_renamed: Mapping[str, str] = field(default_factory=dict)
-    """Tensors whose names there are irregular, or mean something else in other families."""
+    """Tensors whose names there, or in Ollama's files, are irregular, or mean something else in other families."""
 
     @property
     def has_experts(self) -> bool:
@@ -95,6 +95,12 @@ _QWEN = {
     "use_sliding_window": False,
     "max_window_layers": 28,
 }
+# It turns pairs by time, row or column, and in text all three are the token's position.
+_QWEN3_VL = Family(
+    "qwen3vl",
+    {**_LLAMA.layer_parts, **_QUERY_KEY_NORMS},
+    defaults={"max_position_embeddings": 128_000, "num_key_value_heads": 32, "head_dim": 128, "rope_theta": 5e5},
+)
 _GEMMA = {
     "vocab_size": 256_000,
     "hidden_size": 2304,
@@ -151,7 +157,7 @@ _QWEN3_5 = Family(
     | {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
     gguf_renamed=_FFN_NORM
     | {"attn_qkv.weight": "ssm_qkv.weight", "attn_gate.weight": "ssm_gate.weight"}
-    | {"ssm_a": "ssm_a.weight", "ssm_dt.bias": "ssm_dt.weight"},
+    | {"ssm_a": "ssm_a.weight", "ssm_dt.bias": "ssm_dt.weight", "ssm_dt": "ssm_dt.weight"},
 )
 _QWEN3_5_MOE = replace(
     _QWEN3_5,
@@ -191,7 +197,8 @@ _GEMMA4 = Family(
         }
     },
     renamed={"hidden_activation": "activation", "top_k_experts": "num_experts_per_tok"},
-    gguf_renamed={"ffn_gate_inp.scale": "router_norm.weight", "ffn_down_exps.scale": "expert_scales.weight"},
+    gguf_renamed={"ffn_gate_inp.scale": "router_norm.weight"}
+    | dict.fromkeys(("ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale"), "expert_scales.weight"),
 )
 _LFM2_DEFAULTS = {"max_position_embeddings": 128_000, "num_key_value_heads": 8, "rms_norm_eps": 1e-5}
 _LFM2_DEFAULTS |= {"rope_theta": 1e6, "tie_word_embeddings": True, "conv_L_cache": 3}
@@ -217,10 +224,22 @@ FAMILIES: dict[str, Family] = {
         has_windows=True,
         defaults={"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096},
     ),
+    "ministral3": replace(
+        _LLAMA,
+        gguf_name="mistral3",
+        has_windows=True,
+        defaults={"max_position_embeddings": 262_144, "num_key_value_heads": 8, "head_dim": 128, "rms_norm_eps": 1e-5}
+        | {
+            "rope_parameters": {"rope_type": "yarn", "factor": 16.0, "rope_theta": 1e6, "llama_4_scaling_beta": 0.1}
+            | {"original_max_position_embeddings": 16_384, "mscale": 1.0, "mscale_all_dim": 1.0}
+        },
+    ),
     "qwen2": Family("qwen2", has_windows=True, defaults=_QWEN),
     "qwen3": Family(
         "qwen3", {**_LLAMA.layer_parts, **_QUERY_KEY_NORMS}, has_windows=True, defaults=_QWEN | {"head_dim": 128}
     ),
+    "qwen3_vl": _QWEN3_VL,
+    "qwen3_vl_text": _QWEN3_VL,
     "phi3": Family(
         "phi3",
         {"attn_qkv": "self_attn.qkv_proj", "attn_output": "self_attn.o_proj"}
@@ -273,7 +292,8 @@ FAMILIES: dict[str, Family] = {
             | {"original_max_position_embeddings": 4096}
         },
         renamed={},
-        gguf_renamed=_FFN_NORM,
+        gguf_renamed={**_FFN_NORM, "attn_sinks": "attn_sinks.weight"}
+        | {f"attn_out.{ending}": f"attn_output.{ending}" for ending in ("weight", "bias")},
     ),
     "lfm2": _LFM2,
     "lfm2_moe": replace(

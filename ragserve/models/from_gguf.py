@@ -21,7 +21,7 @@ from ragserve.models.families import FAMILIES, Family
 from ragserve.models.rotary import Rotary, yarn_amplitude
 from ragserve.weights.gguf_file import Header
 
-_BY_GGUF_NAME = {family.gguf_name: family for family in FAMILIES.values()}
+_BY_GGUF_NAME = {family.gguf_name: family for family in FAMILIES.values()} | {"qwen3vlmoe": FAMILIES["qwen3_moe"]}
 _EACH_LAYER = ("attention.head_count", "attention.recurrent_layers", "feed_forward_length", "expert_")
 
 Values = Mapping[str, Any]
@@ -36,20 +36,18 @@ def read_config(header: Header, name: str) -> ModelConfig:
         raise ModelError(f"{name} is an {role}, not a whole model; give the language model's file")
     if kind not in _BY_GGUF_NAME:
         raise ModelError(f"{name} is a {kind} model, which is not supported; these are: {', '.join(_BY_GGUF_NAME)}")
-    if TABLE not in header.tensors:
-        raise ModelError(f"{name} holds no weights for its tokens; give the whole model's file")
+    if TABLE not in header.tensors or not any(key.startswith("blk.0.") for key in header.tensors):
+        raise ModelError(f"{name} is a draft head, or another part of a model; give the whole model's file")
     family = _BY_GGUF_NAME[kind]
     values = {key.removeprefix(f"{kind}."): value for key, value in header.metadata.items()}
-    if "rope.global.freq_base" in values or "mm.tokens_per_image" in values:  # Ollama's own form of Gemma 3.
-        values |= {"rope.freq_base": values.get("rope.global.freq_base", 1e6), "final_logit_softcapping": 0}
-        values["rope.freq_base_swa"] = values.get("rope.local.freq_base", 10_000.0)
     unsupported = {
         "a mixture of experts": values.get("expert_count") and not family.has_experts,
         "groups of experts": values.get("expert_group_count", 0) not in (0, 1),
         "bidirectional attention": values.get("attention.causal") is False,
         "sliding windows": values.get("attention.sliding_window") and not family.has_windows,
         f"{values.get('rope.scaling.type')} rotary scaling": values.get("rope.scaling.type", "none")
-        not in ("none", "linear", "yarn", "longrope"),
+        not in ("none", "", "default", "linear", "yarn", "longrope"),
+        "Ollama's own form of YaRN": "rope.scaling.extrapolation_factor" in values,
     }
     if feature := next((feature for feature, present in unsupported.items() if present), None):
         raise ModelError(f"{name} is a {kind} model with {feature}, which is not supported; choose another model")
@@ -76,15 +74,17 @@ def _config(family: Family, values: Values, header: Header) -> ModelConfig:
         mixer = _recurrence(family, own, number) or replace(
             _attention(family, own, is_local, rotated, "rope_factors_long.weight" in header.tensors),
             pages_of=source,
-            values_are_keys=family.norms_values and f"blk.{number}.attn_v.weight" not in header.tensors,
+            values_are_keys=family.norms_values
+            and not any(f"blk.{number}.attn_{v}.weight" in header.tensors for v in ("v", "qkv")),
         )
         layers.append(Layer(mixer, *_feed_forward(family, own, number, header)))
+    is_tempered = values.get("attention.temperature_scale")  # Past that length, Ministral 3 scales its queries.
     return ModelConfig(
         family,
         tuple(layers),
         vocabulary=header.tensors[TABLE].shape[0],
         hidden_size=hidden,
-        max_positions=values["context_length"],
+        max_positions=values["rope.scaling.original_context_length" if is_tempered else "context_length"],
         activation=family.activation,
         norm_epsilon=float(values[f"attention.layer_norm_{'' if family.centred_norms else 'rms_'}epsilon"]),
         embedding_scale=hidden**0.5 if family.scales_embeddings else float(values.get("embedding_scale") or 1),
@@ -92,6 +92,7 @@ def _config(family: Family, values: Values, header: Header) -> ModelConfig:
         logit_divisor=float(values.get("logit_scale") or 1),
         logit_softcap=float(values.get("final_logit_softcapping", 0)) or None,
         layer_input_size=values.get("embedding_length_per_layer_input", 0),
+        suppressed_tokens=tuple(values.get("tokenizer.ggml.suppress_tokens", ())),
     )
 
 
@@ -102,9 +103,8 @@ def _recurrence(family: Family, values: Values, number: int) -> ShortConvolution
         "attention.recurrent_layers", (number + 1) % values.get("full_attention_interval", 4)
     ):
         value_heads, key_size = values["ssm.time_step_rank"], values["ssm.state_size"]
-        heads = DeltaHeads(
-            values["ssm.group_count"], value_heads, key_size, values["ssm.inner_size"] // value_heads, True
-        )
+        value_size, tiled = values["ssm.inner_size"] // value_heads, values.get("ssm.v_head_reordered", True)
+        heads = DeltaHeads(values["ssm.group_count"], value_heads, key_size, value_size, tiled)
         return DeltaNet(values["ssm.conv_kernel"], heads, log_decays=False)
     return None
 
@@ -147,8 +147,9 @@ def _rotary(family: Family, values: Values, head_size: int, has_long_factors: bo
     if has_long_factors:
         return replace(rotary, amplitude=scaling.get("attn_factor", 1.0), long_after=original)
     if method == "yarn":
-        fast, slow = scaling.get("yarn_beta_fast", 32), scaling.get("yarn_beta_slow", 1)
-        amplitude = yarn_amplitude(factor) * scaling.get("attn_factor", 1.0)
+        fast, slow = scaling.get("yarn_beta_fast") or 32, scaling.get("yarn_beta_slow") or 1
+        amplitude = yarn_amplitude(factor) / yarn_amplitude(factor, scaling.get("yarn_log_multiplier", 0))
+        amplitude *= scaling.get("attn_factor", 1.0)
         truncate = scaling.get("yarn_truncate", family.defaults.get("rope_parameters", {}).get("truncate", True))
         return rotary.yarn(factor, original, amplitude, fast, slow, truncate)
     return replace(rotary, slowdown=(float(factor),)) if method == "linear" else rotary

@@ -40,7 +40,9 @@ Values = Mapping[str, Any]
 
 def read_config(folder: Path, name: str) -> tuple[ModelConfig, dict[str, TensorSpec]]:
     try:
-        return describe(json.loads((folder / "config.json").read_text(encoding="utf-8-sig")), name)
+        whole, generating = json.loads((folder / "config.json").read_bytes()), folder / "generation_config.json"
+        suppressed = json.loads(generating.read_bytes()).get("suppress_tokens") if generating.exists() else None
+        return describe(whole | {"suppress_tokens": suppressed}, name)
     except (OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
         raise ModelError(f"cannot read the config.json of {name} ({cause}); download the model again") from error
@@ -48,10 +50,12 @@ def read_config(folder: Path, name: str) -> tuple[ModelConfig, dict[str, TensorS
 
 def describe(whole: Values, name: str) -> tuple[ModelConfig, dict[str, TensorSpec]]:
     """The text decoder, and the weights that it is expected to have. Refuses what cannot be run exactly."""
-    kind = whole.get("model_type")
+    kind, text = whole.get("model_type"), whole.get("text_config") or whole
+    if kind == "mistral3":  # It wraps any of Mistral's decoders.
+        kind = text.get("model_type", "mistral")
     if kind not in FAMILIES:
         raise ModelError(f"{name} is a {kind} model, which is not supported; these are: {', '.join(FAMILIES)}")
-    family, text = FAMILIES[kind], whole.get("text_config") or whole
+    family = FAMILIES[kind]
     quantized = whole.get("quantization_config") or whole.get("quantization")
     method = quantized and quantized.get("quant_method", "unnamed method")
     if method and not (method == "mxfp4" and family.expert_names.interleaved):
@@ -70,12 +74,14 @@ def describe(whole: Values, name: str) -> tuple[ModelConfig, dict[str, TensorSpe
         raise ModelError(f"{name} uses {feature}, which is not supported; choose another model")
     if not values.get("use_expert_bias", True):
         family = replace(family, layer_parts={p: n for p, n in family.layer_parts.items() if p != "exp_probs_b"})
+    rope = values.get("rope_parameters") or {}
+    is_tempered = rope.get("llama_4_scaling_beta")  # Past that length, Ministral 3 scales its queries.
     config = ModelConfig(
         family,
         layers=_layers(family, values, name),
         vocabulary=values["vocab_size"],
         hidden_size=hidden,
-        max_positions=values["max_position_embeddings"],
+        max_positions=rope["original_max_position_embeddings"] if is_tempered else values["max_position_embeddings"],
         activation=_ACTIVATIONS[activation] if activation else family.activation,
         norm_epsilon=float(values.get("rms_norm_eps", 1e-6)),
         norm_offset=family.norm_offset,
@@ -85,6 +91,7 @@ def describe(whole: Values, name: str) -> tuple[ModelConfig, dict[str, TensorSpe
         # transformers' multimodal Gemma 3 leaves the logits uncapped.
         logit_softcap=None if kind == "gemma3" and text is not whole else values.get("final_logit_softcapping"),
         layer_input_size=values.get("hidden_size_per_layer_input") or 0,
+        suppressed_tokens=tuple(whole.get("suppress_tokens") or ()),
     )
     dtype = next(filter(None, (part.get(key) for part in (text, whole) for key in ("dtype", "torch_dtype"))), "")
     format = _FORMATS.get(dtype, BF16 if method else F32)

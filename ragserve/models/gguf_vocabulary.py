@@ -52,6 +52,7 @@ _WHOLE_WORDS_FIRST = (*_LLAMA3_NAMES, "tekken", "pixtral")  # These also begin e
 # Files list one stop token, where chat models often have several.
 _ENDS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<end_of_turn>"}
 _ENDS |= {"<eos>", "</s>", "<turn|>", "<|EOT|>", "<｜end▁of▁sentence｜>", "<|return|>", "<|call|>"}
+_ENDS |= {"<|tool_response>"}
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
 
@@ -110,6 +111,8 @@ def _read(metadata: Mapping[str, Any], name: str) -> Vocabulary:
     special = {role: token for role, token in listed.items() if token is not None and 0 <= token < len(tokens)}
     end_tokens = {token for role, token in special.items() if role in ("eos", "eot", "eom")}
     end_tokens |= {ids[token] for token, kind in markers if token in _ENDS and (kind == _CONTROL or token != "</s>")}
+    stop = metadata.get("ollama.stop", ())
+    end_tokens |= {*values.get("eos_token_ids", ()), *(ids[token] for token, _ in markers if token in stop)}
     if "<|return|>" in ids:  # Then <|end|> closes only the reasoning.
         end_tokens -= {ids.get("<|end|>")}
     begins = values.get("add_bos_token", method != "gpt2" or cutting in _WHOLE_WORDS_FIRST)
@@ -119,6 +122,7 @@ def _read(metadata: Mapping[str, Any], name: str) -> Vocabulary:
         {key: tokens[special[role]] for key, role in _NAMED.items() if role in special},
         frozenset(end_tokens),
         special.get("bos") if begins else None,
+        tuple(text for text in stop if text and ids.get(text) not in end_tokens),
     )
 
 

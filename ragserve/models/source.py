@@ -19,7 +19,6 @@ from ragserve.placement.layout import ModelShape
 from ragserve.records import Progress, Quantization
 from ragserve.weights.converting import converted
 from ragserve.weights.fetching import Checkpoint, GgufCheckpoint, open_checkpoint
-from ragserve.weights.formats import FORMATS
 from ragserve.weights.hub import cache_folder
 from ragserve.weights.stored import StoredTensor, TensorSpec
 
@@ -38,7 +37,7 @@ class ModelSource:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, max_context: int, quantize: Quantization | None, int8_kv: bool = False) -> Self:
-        name = checkpoint.name
+        name, quantize = checkpoint.name, quantize or checkpoint.quantize
         if isinstance(checkpoint, GgufCheckpoint):
             config = from_gguf.read_config(checkpoint.header, name)
             tensors: dict[str, TensorSpec] = {**in_gguf(config, checkpoint.header.tensors)}
@@ -46,11 +45,7 @@ class ModelSource:
             config, tensors = from_json.read_config(checkpoint.folder, name)
         stored = Architecture(config, tensors, min(max_context, config.max_positions), int8_kv)
         stored.check(name)
-        if slow := sorted({tensor.format.name for tensor in tensors.values() if tensor.format not in FORMATS}):
-            log.warning(
-                "%s holds %s weights, which have no fast kernel and will be slow; Q4_K_M is fast", name, ", ".join(slow)
-            )
-        if quantize and not stored.conversions(quantize):
+        if quantize and stored.conversions(quantize) == stored.conversions(None):
             log.warning("%s has no 16-bit weights that can be quantised, so quantize is ignored", name)
         return cls(checkpoint, stored, quantize)
 

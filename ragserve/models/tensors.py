@@ -6,9 +6,10 @@ What does not have the expected shape is left as it is, for `Architecture.check`
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import accumulate
 
 from ragserve.errors import ModelError
-from ragserve.models.config import EXPERT_PARTS, HEAD, TABLE, Attention, DeltaNet, Experts, ModelConfig, expert_tensor
+from ragserve.models.config import EXPERT_PARTS, HEAD, TABLE, Attention, Experts, ModelConfig, expert_tensor
 from ragserve.models.families import Family
 from ragserve.weights.converting import Scattered
 from ragserve.weights.formats import MXFP4
@@ -18,7 +19,9 @@ from ragserve.weights.stored import StoredTensor
 Tensors = dict[str, StoredTensor]
 
 _IN_LAYER = re.compile(r"(blk\.(\d{1,9})\.)?(.*)", re.DOTALL)
-_OTHER_SENSES = ("v.", "a.", "mm.")
+_NOT_THE_DECODER = ("v.", "a.", "mm.", "model.vision_tower.", "mtp.")  # Ollama keeps them all in one file.
+_FUSED = {"attn_qkv": ("attn_q", "attn_k", "attn_v"), "attn_qkv_gate": ("ssm_qkv", "ssm_gate")}
+_FUSED["ssm_beta_alpha"] = ("ssm_beta", "ssm_alpha")
 
 
 def in_gguf(config: ModelConfig, stored: Mapping[str, StoredTensor]) -> Tensors:
@@ -26,14 +29,18 @@ def in_gguf(config: ModelConfig, stored: Mapping[str, StoredTensor]) -> Tensors:
     guessers = {name.rpartition("nextn.")[0] for name in stored if ".nextn." in name}
     for name, tensor in stored.items():
         prefix, _, rest = _IN_LAYER.findall(name)[0]
-        if not name.startswith(_OTHER_SENSES) and prefix not in guessers:
+        if not name.startswith(_NOT_THE_DECODER) and prefix not in guessers:
             found[prefix + config.family.gguf_renamed.get(rest, rest)] = tensor
     for number, layer in enumerate(config.layers):
         key, mixer = f"blk.{number}", layer.mixer
-        if isinstance(mixer, DeltaNet):
-            _split(found, key, "attn_qkv_gate", "ssm_qkv", sum(mixer.heads.widths), "ssm_gate")
-            _split(found, key, "ssm_beta_alpha", "ssm_beta", mixer.heads.value_heads, "ssm_alpha")
-        elif isinstance(mixer, Attention) and mixer.pages_of is not None:
+        if isinstance(mixer, Attention):
+            mixer = replace(mixer, pages_of=None)  # Its file may hold keys and values that it never uses.
+        shapes = config.layer_shapes(replace(layer, mixer=mixer))
+        for whole, parts in _FUSED.items():
+            if shapes.keys() >= set(parts):
+                whole = config.family.gguf_renamed.get(f"{whole}.weight", whole).removesuffix(".weight")
+                _split(found, key, whole, {part: shapes[part][0] for part in parts})
+        if mixer != layer.mixer:
             for unused in ("attn_k", "attn_v", "attn_k_norm"):
                 found.pop(f"{key}.{unused}.weight", None)
         if layer.experts:
@@ -88,11 +95,13 @@ def _look_up(stored: Mapping[str, StoredTensor], prefix: str, names: str, *endin
     return None
 
 
-def _split(found: Tensors, key: str, whole: str, first: str, rows: int, second: str) -> None:
-    if (tensor := found.get(f"{key}.{whole}.weight")) and len(tensor.shape) == 2 and tensor.shape[0] > rows:
-        del found[f"{key}.{whole}.weight"]
-        found[f"{key}.{first}.weight"] = tensor.rows(0, rows)
-        found[f"{key}.{second}.weight"] = tensor.rows(rows, tensor.shape[0])
+def _split(found: Tensors, key: str, whole: str, rows: Mapping[str, int]) -> None:
+    """Cuts a fused matrix, and its bias, into parts of so many rows."""
+    for ending in ("weight", "bias"):
+        if (tensor := found.get(f"{key}.{whole}.{ending}")) and tensor.shape[0] == sum(rows.values()):
+            del found[f"{key}.{whole}.{ending}"]
+            for (part, count), end in zip(rows.items(), accumulate(rows.values()), strict=True):
+                found[f"{key}.{part}.{ending}"] = tensor.rows(end - count, end)
 
 
 def _unstacked(

@@ -22,6 +22,7 @@ class Vocabulary:
     named_tokens: Mapping[str, str]
     end_tokens: frozenset[int]
     first_token: int | None
+    stop: tuple[str, ...] = ()
 
 
 def read_vocabulary(folder: Path, name: str) -> Vocabulary:

@@ -1,5 +1,6 @@
 """`ragserve plan`: the placement for a budget, and what a change would buy, from a model's configuration alone."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
@@ -136,7 +137,7 @@ def preview(settings: Settings, described: str | None, users: int | None, progre
         )
         profile = read_profile(settings.profile).if_made_for(Setup.of(settings, device.name, index))
         warm_up(device, source.architecture)
-        machine = profile.machine or probe(device, source.architecture, None, progress)
+        machine = profile.machine or probe(device, source.architecture, None, progress, logging.WARNING)
         budget = measure_budget(device, source.shape(device), settings.ram, settings.gpu_memory, settings.max_requests)
         budget = replace(budget, reserved_ram_bytes=budget.reserved_ram_bytes + _HELPER_BYTES)
         planner = Planner(
@@ -236,7 +237,7 @@ def _fewer_bits(
 ) -> Iterator[tuple[str, Planner]]:
     forms: tuple[Quantization, ...] = ("int8", "int4")
     for form in forms[forms.index(source.quantize) + 1 if source.quantize else 0 :]:
-        if source.stored.conversions(form):
+        if source.stored.conversions(form) != source.stored.conversions(None):
             yield f"--quantize {form}", replace(planner, model=shape_of(source.stored.quantized(form)))
 
 

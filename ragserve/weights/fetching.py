@@ -1,12 +1,13 @@
 """Finds a generator's files: first its description, so that it can be refused, and only then its weights."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast, get_args
 
 from ragserve.errors import ModelError
-from ragserve.records import Progress
-from ragserve.weights import gguf_file, hub, safetensors
+from ragserve.records import Progress, Quantization
+from ragserve.weights import gguf_file, hub, ollama, safetensors
 from ragserve.weights.gguf_names import choose_gguf, is_gguf, parts_of, split_tag
 from ragserve.weights.stored import StoredTensor, WeightFile
 
@@ -17,6 +18,7 @@ class SafetensorsCheckpoint:
 
     name: str
     folder: Path
+    quantize: Quantization | None = None
 
     @property
     def local_file(self) -> Path | None:
@@ -45,6 +47,7 @@ class GgufCheckpoint:
     local_file: Path | None = None
     repository: str = ""
     remote_files: tuple[tuple[str, int], ...] = ()
+    quantize: Quantization | None = None
 
     def tensors(self, progress: Progress) -> dict[str, StoredTensor]:
         if self.local_file is not None:
@@ -58,10 +61,16 @@ Checkpoint = SafetensorsCheckpoint | GgufCheckpoint
 
 def open_checkpoint(name: str, progress: Progress) -> Checkpoint:
     """What is cached needs no network. Of a GGUF file that is not, only the header is fetched."""
+    if name.startswith(ollama.PREFIX):
+        blob, metadata = ollama.find(name)
+        header = gguf_file.read_local(blob)
+        return GgufCheckpoint(name, _joined([replace(header, metadata=header.metadata | metadata)], name), blob)
     path = Path(name).expanduser()
     if path.is_file():
         return _local_gguf(name, path)
     place, tag = split_tag(name)
+    if tag in get_args(Quantization):
+        return replace(open_checkpoint(place, progress), quantize=cast(Quantization, tag))
     if is_gguf(place):
         raise ModelError(f"there is no file {name}; check the path, or name a Hub repository as owner/repo:Q4_K_M")
     folder = hub.find_local(place)
@@ -112,7 +121,7 @@ def _local_gguf(name: str, path: Path) -> GgufCheckpoint:
         raise ModelError(
             f"{name} comes in {len(paths)} parts, and {missing[0].name} is missing; put it beside the rest"
         )
-    return GgufCheckpoint(name, gguf_file.join_parts([gguf_file.read_local(part) for part in paths], name), paths[0])
+    return GgufCheckpoint(name, _joined([gguf_file.read_local(part) for part in paths], name), paths[0])
 
 
 def _remote_gguf(name: str, repository: str, files: dict[str, int], first: str, cache: Path | None) -> GgufCheckpoint:
@@ -126,7 +135,12 @@ def _remote_gguf(name: str, repository: str, files: dict[str, int], first: str, 
         with hub.streamed(repository, part) as chunks:
             headers.append(gguf_file.read_header(WeightFile(Path(repository, part), files[part], 0), chunks))
     remote_files = tuple((part, files[part]) for part in parts)
-    return GgufCheckpoint(name, gguf_file.join_parts(headers, name), None, repository, remote_files)
+    return GgufCheckpoint(name, _joined(headers, name), None, repository, remote_files)
+
+
+def _joined(parts: list[gguf_file.Header], name: str) -> gguf_file.Header:
+    header = gguf_file.join_parts(parts, name)
+    return replace(header, metadata=ollama.as_llama_cpp(header.metadata))
 
 
 def _check_listing(name: str, files: Collection[str], need_weights: bool) -> None:

@@ -2,13 +2,17 @@
 
 import re
 from collections.abc import Iterable
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from ragserve.errors import ModelError
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
-_QUANTIZATION = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d|B?FP?\d\d|[MN][XV]FP4)\w*", re.IGNORECASE)
-_NOT_A_MODEL = re.compile(r"mmproj|imatrix|^\._", re.IGNORECASE)
+_QUANTIZATION = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d|B?FP?\d\d|[MN][XV]FP4)(?:(?!_imat)\w)*", re.IGNORECASE)
+_HEAD = "mtp|eagle3|dflash|dspark"
+# Projectors, macOS's own files, draft heads, and importance matrices, which unlike their models have no quantisation.
+_NOT_A_MODEL = re.compile(rf"mmproj[^/]*$|(^|/)(\._|({_HEAD})[-/])|^(?!.*Q\d_).*imatrix[^/]*$", re.IGNORECASE)
+_MAY_BE_A_HEAD = re.compile(rf"[-_.]({_HEAD})[-_.][^/]*$", re.IGNORECASE)  # Or a whole model that includes one.
+_TAGGED = re.compile(r"((?:[a-z]:[\\/])?[^:]*):?(.*)", re.IGNORECASE | re.DOTALL)
 _HUB_ADDRESS = re.compile(r"^(https?://)?(hf|huggingface)\.co/")
 
 
@@ -20,7 +24,7 @@ def split_tag(name: str) -> tuple[str, str]:
     """The repository or folder, and what follows its colon."""
     if Path(name).expanduser().exists():
         return name, ""
-    place, _, tag = _HUB_ADDRESS.sub("", name).partition(":")
+    place, tag = _TAGGED.findall(_HUB_ADDRESS.sub("", name))[0]
     return place, tag
 
 
@@ -35,7 +39,7 @@ def parts_of(file: str) -> list[str]:
 def choose_gguf(place: str, files: Iterable[str], tag: str) -> str:
     """The first part of the one model that `tag` names, by its quantisation or its file. No tag names them all."""
     every = [file for file in files if is_gguf(file)]
-    models = sorted({parts_of(file)[0] for file in every if not _NOT_A_MODEL.search(PurePosixPath(file).name)})
+    models = sorted({parts_of(file)[0] for file in every if not _NOT_A_MODEL.search(file)})
     if not models:
         held = "only a vision projector or other aids, and no GGUF model" if every else "no GGUF file"
         raise ModelError(f"{place} holds {held}; give the repository or the file of the language model")
@@ -43,6 +47,7 @@ def choose_gguf(place: str, files: Iterable[str], tag: str) -> str:
     wanted = tag.lower()
     matches = [file for file in models if wanted in ("", labels[file].lower(), file.lower())]
     matches = matches or [file for file in models if labels[file].lower() == f"ud-{wanted}"]
+    matches = [file for file in matches if not (tag and _MAY_BE_A_HEAD.search(file))] or matches
     if len(matches) == 1:
         return matches[0]
     options = matches or models

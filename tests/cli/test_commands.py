@@ -9,7 +9,9 @@ import pytest
 
 from ragserve.cli import run
 from ragserve.config import Settings
+from ragserve.generation import probe
 from ragserve.profiler import profiling
+from tests import tiny
 from tests.handbook import MODEL, write_handbook
 
 ROOT = Path(__file__).parents[2]
@@ -128,6 +130,17 @@ def test_plan_predicts_a_70b_model_on_a_described_card_from_its_configuration_al
     assert 0.9 * plan["gpu_budget_bytes"] < sum(plan["gpu_bytes"].values()) <= plan["gpu_budget_bytes"] < 24 * 2**30
     assert all(option["predicted"]["answer_s"] < plan["predicted"]["answer_s"] for option in plan["options"])
     assert all(words in command(*arguments) for words in ("Predicted:", "reading weights from disk", "--quantize int4"))
+
+
+def test_plan_reports_a_spoilt_probe_and_keeps_a_quiet_one(command, tiny_llama, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(probe, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(probe, "measure", lambda *_: tiny.MACHINE)
+    for share, is_spoilt in ((0.5, True), (0.0, False)):
+        caplog.clear()
+        monkeypatch.setattr(probe, "watch_others", lambda share=share: lambda: share)
+        command("plan", "--model", tiny_llama[0])
+        assert ("Other programs used 50% of the cores" in caplog.text) == is_spoilt
+        assert (tmp_path / "probes").exists() != is_spoilt
 
 
 def test_profile_writes_a_file_that_config_takes_and_keeps_what_the_file_held(command, tmp_path, monkeypatch, caplog):

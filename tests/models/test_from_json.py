@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.ministral3.modeling_ministral3 import get_llama_4_attn_scale
 
 from ragserve.device.cpu import CpuDevice
 from ragserve.models.families import FAMILIES
@@ -43,7 +44,13 @@ OLD_FORMS = [
     ),
     ("smollm3", {"use_sliding_window": True, "sliding_window": 100}),
 ]
-WRAPPERS = ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")  # Their text models are tried, as gemma3_text and so on.
+WRAPPERS = (
+    "gemma3",
+    "gemma4",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen3_vl",
+)  # Their text models are tried, as gemma3_text and so on.
 OLD_FORMS += [
     ("lfm2", {"full_attn_idxs": [2, 5], "block_ff_dim": 6656, "tie_embedding": False}),
     ("lfm2_moe", {"layer_types": ["conv", "full_attention"] * 15, "use_expert_bias": False}),
@@ -59,6 +66,25 @@ def test_what_a_file_leaves_out_is_what_transformers_fills_in(kind, values):
     sparse = (GPT2_SIZES if kind == "gpt2" else SIZES) | values
     filled = AutoConfig.for_model(kind, **json.loads(json.dumps(sparse))).to_dict()
     assert describe({"model_type": kind} | sparse, kind) == describe(filled, kind)
+
+
+def test_ministral_3_stops_where_it_would_begin_to_scale_its_queries():
+    config, _ = describe({"model_type": "mistral3", "text_config": SIZES | {"model_type": "ministral3"}}, "tiny")
+    original = AutoConfig.for_model("ministral3").rope_parameters["original_max_position_embeddings"]
+    assert config.max_positions == original
+    assert get_llama_4_attn_scale(torch.tensor([[original - 1, original]]), 0.1, original).gt(1).flatten().tolist() == [
+        False,
+        True,
+    ]
+
+
+def test_suppressed_tokens_are_passed_over_as_transformers_does(tmp_path):
+    theirs, prompt = tiny.write_model(tmp_path, "gemma4"), tiny.prompt(9)
+    theirs.generation_config.update(suppress_tokens=tiny.reference(theirs, prompt, 4)[0], eos_token_id=None)
+    theirs.generation_config.save_pretrained(tmp_path)
+    expected = theirs.generate(torch.tensor([prompt]), max_new_tokens=6, do_sample=False)[0, 9:].tolist()
+    with tiny.rig(tmp_path, CpuDevice(exact=True), "r") as rig:
+        assert rig.generate([prompt], 6) == [expected]
 
 
 @pytest.mark.parametrize("stored", ["both", "head alone"])

@@ -58,13 +58,6 @@ def test_every_type_mixes_in_one_file_on_every_tier(tmp_path):
     assert torch.equal(logits_of(path, CpuDevice(), "r"), logits_of(path, CpuDevice(), "d"))
 
 
-def test_a_type_without_a_kernel_runs_with_a_warning(tmp_path, caplog):
-    model = plain_llama(tmp_path, **WIDE)
-    ours = logits_of(write_gguf(tmp_path / "ternary.gguf", model, ["TQ2_0"]), CpuDevice(exact=True))
-    torch.testing.assert_close(ours, tiny.reference(model, PROMPT, 1)[1][0], atol=1e-3, rtol=0)
-    assert "TQ2_0 weights, which have no fast kernel and will be slow" in caplog.text
-
-
 def test_quantize_converts_plain_weights_and_leaves_quantised_ones(tmp_path, caplog):
     path = write_gguf(tmp_path / "half.gguf", plain_llama(tmp_path), ["F16", "Q5_0"])
     layer = opened(path, "int4").load(no_progress).layers[0]
@@ -105,6 +98,13 @@ def test_the_template_and_the_stop_tokens_come_from_the_file(file):
     assert chat.end_tokens == {TOKENS.index("</s>"), TOKENS.index("<|im_end|>")}
 
 
+def test_a_token_that_the_file_suppresses_is_never_written(tmp_path, theirs):
+    best, second = tiny.reference(theirs, PROMPT, 1)[1][0].topk(2).indices.tolist()
+    path = write_gguf(tmp_path / "tiny.gguf", theirs, metadata={"tokenizer.ggml.suppress_tokens": [best]})
+    with tiny.rig(path, SimulatedDevice(), "g") as rig:
+        assert rig.generate([PROMPT], 1) == [[second]]
+
+
 def test_sentence_pieces_join_by_score_and_fall_back_to_bytes():
     pieces = {"<unk>": 0, "<s>": 0, "</s>": 0, "▁": -9, "a": -9, "b": -9, "c": -9, "ab": -2, "bc": -1, "▁a": -3}
     tokens = [*pieces, "<0xC3>", "<0xA9>"]
@@ -133,6 +133,7 @@ def test_sentence_pieces_join_by_score_and_fall_back_to_bytes():
         ({"metadata": {"tokenizer.ggml.merges": ["no such"]}}, "tokenizer in .* is corrupt"),
         ({"metadata": {"tokenizer.ggml.tokens": None}}, "tokenizer in .* is corrupt"),
         ({"metadata": {"tokenizer.chat_template": "{% if"}}, "chat template is broken"),
+        ({"metadata": {"tokenizer.ggml.suppress_tokens": [600]}}, "suppresses a token that it lacks"),
         ({"extra": ["blk.0.attn_sinks.weight"]}, "attn_sinks.weight, that is no part of its family"),
     ],
 )

@@ -4,9 +4,11 @@ import io
 import json
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +19,9 @@ from tokenizers import Tokenizer, decoders
 from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 
+from harness.servers import Child, free_port
 from ragserve.device.cpu import CpuDevice
+from ragserve.generation.remote.generator import RemoteGenerator
 from ragserve.models.chat import ChatFormat
 from ragserve.models.gguf_vocabulary import gguf_vocabulary
 from ragserve.models.source import chat_format
@@ -26,14 +30,15 @@ from ragserve.records import Message, no_progress
 from ragserve.weights.fetching import open_checkpoint
 from ragserve.weights.gguf_file import read_local
 from tests import tiny
+from tests.tiny_gguf import TOKENS, WIDE, plain_llama, write_gguf
 
 TREE = Path(os.environ.get("LLAMA_CPP", ""))
 CONVERTER = """
-import os, runpy, sys
+import json, os, runpy, sys
 script = sys.argv[1]
 sys.path.insert(0, os.path.dirname(script))
-for folder in map(str.strip, sys.stdin):
-    sys.argv = [script, folder, "--outtype", "f32", "--outfile", f"{folder}/model.gguf"]
+for line in sys.stdin:
+    sys.argv = [script, "--outtype", "f32", *json.loads(line)]
     runpy.run_path(script, run_name="__main__")
     print("converted", flush=True)
 """
@@ -59,7 +64,8 @@ WITHIN_GGUF = {
     "lfm2": {"conv_bias": False},
     "lfm2_moe": {"routed_scaling_factor": 1.0},
 }
-RUN_BY_LLAMA_CPP = ("llama", "qwen3", "gemma3", "granitemoe", "gpt_oss", "lfm2_moe")  # It refuses some tiny shapes.
+# It refuses some tiny shapes.
+RUN_BY_LLAMA_CPP = ("llama", "mistral3", "qwen3", "gemma3", "granitemoe", "gpt_oss", "lfm2_moe")
 BYTE_LEVEL = ("gpt2", "olmo2", "granitemoe", "qwen3_moe", "gpt_oss", "qwen3_5", "qwen3_5_moe", "lfm2", "lfm2_moe")
 
 
@@ -108,10 +114,11 @@ def converter():
     command = [sys.executable, "-c", CONVERTER, TREE / "convert_hf_to_gguf.py"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
 
-        def convert(folder):
-            print(folder, file=process.stdin, flush=True)
+        def convert(folder, *flags):
+            path = folder / f"model{''.join(flags)}.gguf"
+            print(json.dumps([str(folder), "--outfile", str(path), *flags]), file=process.stdin, flush=True)
             assert "converted\n" in process.stdout, "the converter failed"
-            return folder / "model.gguf"
+            return path
 
         yield convert
 
@@ -128,34 +135,52 @@ def converted(request, tmp_path_factory, converter):
     return theirs, converter(folder)
 
 
-@pytest.mark.parametrize("converted", RUN_BY_LLAMA_CPP, indirect=True)
-def test_a_file_that_llama_cpp_quantised_gives_llama_cpps_logits(converted, tmp_path):
-    path, text = tmp_path / "model.gguf", "the tea is in the tin near the shore"
-    run(TREE / "build/bin/llama-quantize", "--pure", converted[1], path, "Q4_0", 1)
-    run(
-        TREE / "build/bin/llama-debug",
-        "-m",
-        path,
-        "-p",
-        text,
-        "-t",
-        1,
-        "--save-logits",
-        "--logits-output-dir",
-        tmp_path,
-    )
-    tokens = np.fromfile(tmp_path / "llamacpp-model-tokens.bin", np.int32).tolist()
-    theirs = np.fromfile(tmp_path / "llamacpp-model.bin", np.float32)
+def distance_from_llama_cpp(path):
+    """Both round activations to 8 bits, each in its own way, which moves these logits by up to 4%."""
+    options = ["-t", 1, "--save-logits", "--logits-output-dir", path.parent]
+    run(TREE / "build/bin/llama-debug", "-m", path, "-p", "the tea is in the tin near the shore", *options)
+    tokens = np.fromfile(path.with_name("llamacpp-model-tokens.bin"), np.int32).tolist()
+    theirs = np.fromfile(path.with_name("llamacpp-model.bin"), np.float32)
     with tiny.rig(path, CpuDevice(exact=True), "r") as rig:
         rig.record_logits()
         sequence = rig.submit(tokens, 1)
         rig.drain()
-    # It rounds activations to 8 bits, which moves these logits by up to 4%.
-    assert np.linalg.norm(rig.logits[sequence, 0].numpy() - theirs) < 0.1 * np.linalg.norm(theirs)
+    return np.linalg.norm(rig.logits[sequence, 0].numpy() - theirs) / np.linalg.norm(theirs)
+
+
+@pytest.mark.parametrize("converted", RUN_BY_LLAMA_CPP, indirect=True)
+def test_a_file_that_llama_cpp_quantised_gives_llama_cpps_logits(converted, tmp_path):
+    run(TREE / "build/bin/llama-quantize", "--pure", converted[1], tmp_path / "model.gguf", "Q4_0", 1)
+    assert distance_from_llama_cpp(tmp_path / "model.gguf") < 0.1
+
+
+@pytest.mark.parametrize("kind", ["IQ2_XS", "IQ3_S"])
+def test_a_file_of_codebook_types_gives_llama_cpps_logits(converter, tmp_path, kind):
+    model = tiny.write_model(tmp_path / "original", "llama", **WIDE)
+    for parameter in (own for own in model.parameters() if own.dim() == 2):
+        parameter.data /= 4  # So wide a model would otherwise blow up every rounding.
+    model.save_pretrained(tmp_path / "original")
+    add_tokenizer(tmp_path / "original", byte_level=False)
+    plain, path, matrix = converter(tmp_path / "original"), tmp_path / "model.gguf", tmp_path / "imatrix.gguf"
+    (text := tmp_path / "text").write_text("the tea is near " * 40)
+    run(TREE / "build/bin/llama-imatrix", "-m", plain, "-f", text, "-c", 32, "-t", 1, "-o", matrix)
+    run(TREE / "build/bin/llama-quantize", "--imatrix", matrix, plain, path, kind, 1)
+    assert read_local(path).tensors["blk.1.ffn_up.weight"].format.name == kind
+    assert distance_from_llama_cpp(path) < 0.05
+
+
+@pytest.mark.parametrize("converted", ["qwen2", "qwen3_5", "gemma4"], indirect=True)
+def test_a_file_with_fused_projections_gives_transformers_logits(converted, converter):
+    path = converter(converted[1].parent, "--fuse-qkv")
+    assert "blk.1.attn_qkv.weight" in read_local(path).tensors
+    assert_like_transformers(converted[0], path, 2e-4)
 
 
 def test_a_converted_checkpoint_gives_transformers_logits(converted):
-    theirs, path = converted
+    assert_like_transformers(*converted, 2e-4)
+
+
+def assert_like_transformers(theirs, path, tolerance):
     chat = chat_format(open_checkpoint(str(path), no_progress))
     assert "tea" in chat.backend.decode(chat.encode([Message("user", "tea")]))
     with tiny.rig(path, CpuDevice(exact=True), "rd") as rig:
@@ -165,7 +190,21 @@ def test_a_converted_checkpoint_gives_transformers_logits(converted):
     for sequence in sequences:
         ours = torch.stack([rig.logits[sequence, step] for step in range(4)])
         expected = tiny.reference(theirs, sequence.tokens[: sequence.prompt_tokens], 4)[1]
-        torch.testing.assert_close(ours, expected, atol=2e-4, rtol=0)
+        torch.testing.assert_close(ours, expected, atol=tolerance, rtol=0)
+
+
+def test_the_window_of_a_model_that_its_router_has_not_started_is_known(tmp_path):
+    write_gguf(tmp_path / "tiny.gguf", plain_llama(tmp_path / "original", vocab_size=len(TOKENS)))
+    port, log = free_port(), tmp_path / "log"
+    options = ["--models-dir", tmp_path, "--port", port, "-c", 256, "-np", 1, "-t", 1, "--offline"]
+    command = list(map(str, [TREE / "build/bin/llama-server", *options]))
+    with log.open("wb") as output, subprocess.Popen(command, stdout=output, stderr=output) as process:
+        try:
+            (child := Child(process, port, log)).wait_until_healthy()
+            with closing(RemoteGenerator.connect(child.url, None, "tiny", 8192)) as generator:
+                assert generator.max_context == 256
+        finally:
+            process.terminate()
 
 
 @pytest.mark.parametrize(
@@ -191,6 +230,13 @@ def test_real_vocabularies_give_the_expected_ids(name):
     texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     expected = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
     assert len(texts) > 40 and [tokenizer.encode(text).ids for text in texts] == expected
+
+
+def test_gemma_4_stops_at_the_tokens_at_which_llama_cpp_does():
+    path = TREE / "models/ggml-vocab-gemma-4.gguf"
+    command = [TREE / "build/bin/llama-tokenize", "-m", path, "-p", "a"]
+    listed = re.findall(r"EOG token += (\d+)", subprocess.run(command, capture_output=True, text=True).stderr)
+    assert gguf_vocabulary(read_local(path).metadata, "gemma-4").end_tokens == set(map(int, listed))
 
 
 @pytest.mark.parametrize(

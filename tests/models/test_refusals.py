@@ -42,6 +42,7 @@ def test_every_family_has_a_parity_test():
     ("change", "named"),
     [
         ({"model_type": "mamba"}, "mamba model, which is not supported"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "mistral4 model, which is not"),
         ({"model_type": "gpt_oss", "swiglu_limit": 3.0}, "swiglu_limit"),
         ({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}, "bidirectional"),
         ({"model_type": "mine", "auto_map": {"AutoConfig": "code.Config"}}, "mine model"),

@@ -12,7 +12,7 @@ from ragserve.models.source import ModelSource, chat_format
 from ragserve.records import no_progress
 from ragserve.weights import hub
 from ragserve.weights.fetching import open_checkpoint
-from ragserve.weights.gguf_names import choose_gguf
+from ragserve.weights.gguf_names import choose_gguf, split_tag
 from tests.models import thinkers
 from tests.tiny_gguf import plain_llama, write_gguf
 from tests.weights.mock_hub import serving
@@ -108,6 +108,48 @@ def test_a_wrong_name_is_refused_before_any_download(mock, name, message):
 )
 def test_a_tag_names_a_whole_quantisation(tag, files, chosen):
     assert choose_gguf("acme/model", files, tag) == files[chosen]
+
+
+GPT_OSS = ["eagle3-gpt-oss-20b-BF16.gguf", "eagle3-gpt-oss-20b-Q8_0.gguf", "gpt-oss-20b-MXFP4.gguf"]
+WITH_HEADS = [
+    f"{aid}Qwen3.6-27B-{form}.gguf"
+    for aid in ("dflash-", "dspark-", "mmproj-", "mtp-", "")
+    for form in ("Q8_0", "Q4_K_M")
+]
+UNSLOTH = [
+    "MTP/gemma-4-12b-it-Q8_0-MTP.gguf",
+    "gemma-4-12b-it-Q8_0.gguf",
+    "imatrix_unsloth.gguf",
+    "mtp-gemma-4-12b-it.gguf",
+]
+WITH_MATRICES = ["Nemo-imatrix.gguf", "Nemo-Q4_K_M-imatrix.gguf", "Nemo-IQ3_S_imat.gguf", "Nemo-f16.imatrix.gguf"]
+
+
+@pytest.mark.parametrize(
+    ("files", "tag", "chosen"),
+    [
+        (GPT_OSS, "", "gpt-oss-20b-MXFP4.gguf"),
+        (WITH_HEADS, "Q4_K_M", "Qwen3.6-27B-Q4_K_M.gguf"),
+        (UNSLOTH, "", "gemma-4-12b-it-Q8_0.gguf"),
+        (["m-Q8_0-MTP.gguf", "m-Q8_0.gguf"], "Q8_0", "m-Q8_0.gguf"),
+        (["m-MTP-Q8_0.gguf", "m-MTP-Q4_0.gguf"], "Q8_0", "m-MTP-Q8_0.gguf"),
+        (WITH_MATRICES, "Q4_K_M", "Nemo-Q4_K_M-imatrix.gguf"),
+        (WITH_MATRICES, "IQ3_S", "Nemo-IQ3_S_imat.gguf"),
+    ],
+)
+def test_draft_heads_and_importance_matrices_are_no_models(files, tag, chosen):
+    assert choose_gguf("acme/model", files, tag) == chosen
+
+
+@pytest.mark.parametrize(("files", "tag"), [(GPT_OSS, "Q8_0"), (WITH_MATRICES, "F16")])
+def test_a_quantisation_that_only_an_aid_has_is_refused(files, tag):
+    with pytest.raises(ModelError, match=f"has no {tag}; choose one of"):
+        choose_gguf("acme/model", files, tag)
+
+
+@pytest.mark.parametrize("place", [r"C:\models", "d:/models", "acme/model"])
+def test_a_drives_colon_begins_no_tag(place):
+    assert (split_tag(f"{place}:Q4_K_M"), split_tag(place)) == ((place, "Q4_K_M"), (place, ""))
 
 
 def test_a_refusal_speaks_of_gated_models_and_tokens(mock):
