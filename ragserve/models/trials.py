@@ -48,7 +48,6 @@ def _feeding(architecture: Architecture[TensorSpec], number: int) -> Iterator[Tr
     if experts := layer.experts:
         formats = tuple(matrix.format for matrix in architecture.experts[number][0].values())
         yield trials.Choosing(experts.count, experts.routing, "exp_probs_b" in config.family.layer_parts)
-        if all(format.layout or format.dtype for format in formats):
-            biased = config.family.expert_names.interleaved
-            yield trials.Feeding(formats, config.hidden_size, experts.size, config.activation, biased)
+        biased = config.family.expert_names.interleaved
+        yield trials.Feeding(formats, config.hidden_size, experts.size, config.activation, biased)
         yield trials.Summing(experts.routing.used, config.hidden_size)

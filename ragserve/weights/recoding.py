@@ -72,4 +72,4 @@ def _store(blocks: Bytes, field: Field, numbers: Bytes) -> None:
         for first in range(0, numbers.shape[1], bits.run):
             byte, shift = bits.place(first)
             blocks[:, byte : byte + bits.run] |= (numbers[:, first : first + bits.run] & 2**bits.width - 1) << shift
-        numbers = numbers >> bits.width
+        numbers = numbers >> np.uint8(bits.width)

@@ -29,8 +29,10 @@ from ragserve.models.vocabulary import Vocabulary
 from ragserve.records import Message, no_progress
 from ragserve.weights.fetching import open_checkpoint
 from ragserve.weights.gguf_file import read_local
+from ragserve.weights.ollama import as_llama_cpp
 from tests import tiny
 from tests.tiny_gguf import TOKENS, WIDE, plain_llama, write_gguf
+from tests.weights.go_templates import CHAT
 
 TREE = Path(os.environ.get("LLAMA_CPP", ""))
 CONVERTER = """
@@ -255,3 +257,21 @@ def test_real_templates_render_a_conversation(pattern):
     ]
     text = tokenizer.decode(chat.encode(turns))
     assert all(text.count(turn.content) == 1 for turn in turns)
+
+
+@pytest.mark.parametrize(
+    ("metadata", "pattern"),
+    [
+        ({"general.architecture": "gemma4", "ollama.renderer": "gemma4-large"}, "google-gemma-4-31B*"),
+        ({"general.architecture": "qwen35moe"}, "Qwen3.5-4B*"),
+    ],
+)
+@pytest.mark.parametrize("effort", ["none", "low"])
+def test_a_template_that_ollama_leaves_out_writes_the_publishers_prompt(metadata, pattern, effort):
+    tokenizer = gguf_vocabulary(read_local(TREE / "models/ggml-vocab-gpt-2.gguf").metadata, "gpt-2").tokenizer
+    published = next((TREE / "models/templates").glob(pattern)).read_text(encoding="utf-8")
+    ours, theirs = (
+        ChatFormat(Vocabulary(tokenizer, template, {"bos_token": "<bos>"}, frozenset(), None)).encode(CHAT, effort)
+        for template in (as_llama_cpp(metadata)["tokenizer.chat_template"], published)
+    )
+    assert tokenizer.decode(ours) == tokenizer.decode(theirs)
