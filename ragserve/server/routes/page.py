@@ -8,9 +8,10 @@ from typing import Any
 
 from aiohttp import web
 from markdown_it import MarkdownIt
-from markdown_it.tree import SyntaxTreeNode
 from pydantic import BaseModel
 
+from ragserve.server.http import limits
+from ragserve.server.http.errors import HttpError
 from ragserve.server.http.keys import caller_of
 from ragserve.server.http.wire import json_response, read_json
 from ragserve.server.routes.query import Text
@@ -34,7 +35,7 @@ _HEADERS = {
 
 # Links, pictures and HTML stay text, since a document could have put them in the model's mouth.
 _MARKDOWN = MarkdownIt("js-default", {"maxNesting": 20}).disable(["link", "image", "autolink", "reference", "entity"])
-_CHAR_BYTES, _SIGN_BYTES = 16, 4096  # While it is parsed. A sign, such as | or *, can make several tokens and nodes.
+_CHAR_BYTES, _SIGN_BYTES = 32, 2048  # While it is parsed. A sign, such as | or *, can make several tokens.
 
 
 class Markdown(BaseModel):
@@ -56,10 +57,10 @@ async def session(request: web.Request) -> web.Response:
 
 async def markdown(request: web.Request) -> web.Response:
     """An answer's Markdown as a tree of strings and [tag, properties, *children]."""
-    text = (await read_json(request, Markdown)).text
-    signs = sum(map(text.count, "\n*_`~>-+#")) + text.count("|") * 2
-    caller_of(request).hold(len(text) * _CHAR_BYTES + signs * _SIGN_BYTES)
-    return json_response(await asyncio.to_thread(lambda: _nodes(SyntaxTreeNode(_MARKDOWN.parse(text)))))
+    text = (await read_json(request, Markdown)).text.replace("\r\n", "\n").replace("\r", "\n")
+    cells = text.count("\n") * max(line.count("|") for line in text.split("\n"))  # Short rows are filled up.
+    caller_of(request).hold(len(text) * _CHAR_BYTES + (cells + sum(map(text.count, "\n*_`~>-+#.)\\"))) * _SIGN_BYTES)
+    return json_response(await asyncio.to_thread(_tree, text))
 
 
 async def add_protective_headers(request: web.Request, response: web.StreamResponse) -> None:
@@ -73,16 +74,20 @@ def _secret_of(key: str) -> list[int]:
     return list(pbkdf2_hmac("sha512", key.encode(errors="surrogateescape"), b"ragserve chats", 210_000 if key else 1))
 
 
-def _nodes(parent: SyntaxTreeNode) -> list[Any]:
-    nodes: list[Any] = []
-    for node in parent.children:
-        if node.type == "inline":
-            nodes += _nodes(node)
-        elif node.type in ("text", "softbreak", "hardbreak"):
-            nodes.append(node.content if node.type == "text" else "\n")
-        elif node.type in ("fence", "code_block"):
-            nodes.append(["pre", {}, node.content.removesuffix("\n")])
+def _tree(text: str) -> list[Any]:
+    open_nodes: list[list[Any]] = [[]]
+    for token in (each for block in _MARKDOWN.parse(text) for each in block.children or [block]):
+        if len(open_nodes) > limits.JSON_DEPTH:
+            raise HttpError(400, "text: it nests too deeply; show it as it is", param="text")
+        if token.nesting < 0:
+            open_nodes.pop()
+        elif token.tag in ("", "br"):
+            open_nodes[-1].append("\n" if token.tag else token.content)
+        elif token.tag == "code":
+            open_nodes[-1].append(["pre" if token.block else "code", {}, token.content.removesuffix("\n")])
         else:
-            start = {"start": node.attrs["start"]} if "start" in node.attrs else {}
-            nodes.append([node.tag, start, *([node.content] if node.type == "code_inline" else _nodes(node))])
-    return nodes
+            open_nodes[-1].append(
+                node := [token.tag, {"start": token.attrs["start"]} if "start" in token.attrs else {}]
+            )
+            open_nodes += [node] * token.nesting
+    return open_nodes[0]

@@ -55,7 +55,9 @@ function lockOldChats(keyName) {
     localStorage.removeItem(item);
     if (!item.startsWith(`chat ${location.pathname} ${JSON.stringify(keyName)} `)) continue;
     const [{ draft, savedAt, turns }, chat] = [JSON.parse(text), emptyChat()];
-    store(chat.id, { ...chat, draft, savedAt, turns: turns.map((turn) => ({ ...turn, id: newId(), changedAt: 0 })) });
+    for (const turn of turns)
+      Object.assign(turn, { id: newId(), changedAt: 0, state: turn.state.replace("running", "failed") });
+    store(chat.id, { ...chat, draft, savedAt, turns });
   }
 }
 

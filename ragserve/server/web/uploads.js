@@ -49,6 +49,7 @@ async function decision(item, others) {
 
 async function put(name, file, headers) {
   const report = await putFile(name, file, { headers, signal: batch.stop.signal, onSent: showProgress });
+  batch.names.add(name);
   batch.remarks.push(...report.warnings.map((warning) => [name, plain(warning.replace(`${name}: `, ""))]));
 }
 
@@ -94,7 +95,6 @@ async function work() {
     showProgress(0);
     try {
       item.outcome = await send(item);
-      if (item.outcome === "added") batch.names.add(item.name);
     } catch (error) {
       if (batch.stop.signal.aborted) {
         if (batch.sent < 1) break;

@@ -96,3 +96,8 @@ def test_the_openapi_document_describes_the_bodies_that_are_sent(fake):
     assert set(schemas["ServerStatus"]["properties"]) == set(fake.get("/status").json)
     top_k = schemas["QueryRequest"]["properties"]["top_k"]
     assert (top_k["maximum"], "default" in top_k) == (100, False)
+
+
+def test_markdown_that_nests_without_end_is_refused(fake):
+    assert fake.post("/web/markdown", {"text": "*a*"}).json == [["p", {}, ["em", {}, "a"]]]
+    assert "nests too deeply" in fake.post("/web/markdown", {"text": "*a " * 99 + "a* " * 99}).error
