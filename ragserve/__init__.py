@@ -16,7 +16,7 @@ from ragserve.errors import (
     RagserveError,
     UsageError,
 )
-from ragserve.records import Answer, IngestReport, Plan, Scope, Source
+from ragserve.records import Answer, Extracted, IngestReport, Plan, Scope, Source
 
 if TYPE_CHECKING:
     from ragserve.pipeline import RagPipeline
@@ -28,6 +28,7 @@ __all__ = [
     "BusyError",
     "CancelledError",
     "DeviceError",
+    "Extracted",
     "GeneratorError",
     "IngestReport",
     "KnowledgeBaseError",

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 
 SearchMode = Literal["hybrid", "dense", "keyword"]
 FinishReason = Literal["stop", "length"]
-QuestionKind = Literal["fact", "list", "aggregate", "summary", "rework", "documents", "greeting", "chat"]
+QuestionKind = Literal["fact", "list", "aggregate", "computed", "summary", "rework", "documents", "greeting", "chat"]
 TextBlock = tuple[int, int, Literal["list", "table", "rows", "code"]]
 """A character range of a passage that is not prose. A `table` starts with its header, and `rows` have none."""
 ExtentKind = Literal["section", "list", "table"]
@@ -19,6 +19,7 @@ FailedPart = Literal["generator", "retrieval", "index"]
 Quantization = Literal["int8", "int4"]
 Where = str | tuple[str, ...] | None
 """A glob on documents' paths, or several of which any may match."""
+CellValue = str | int | float | bool | None
 JsonSchema = dict[str, Any] | str
 """A JSON Schema, or its JSON text."""
 
@@ -123,6 +124,8 @@ class Sampling:
     reasoning_tokens: int = 0
     cache_salt: str = field(default="", kw_only=True)
     schema: JsonSchema | None = field(default=None, kw_only=True)
+    is_background: bool = field(default=False, kw_only=True)
+    """It gets only the room in each pass that other requests leave idle."""
 
 
 @dataclass(frozen=True)
@@ -160,6 +163,19 @@ class Answer:
     reasoning: str = ""
     parsed: Any = None
     refusal: str | None = None
+
+
+@dataclass(frozen=True)
+class Extracted:
+    """One document's row. Each field has its value, the passages that were read for it, and the words that state it.
+
+    Those words are in the first of the passages. What the document does not state is None, and has no quote.
+    """
+
+    name: str
+    values: dict[str, CellValue]
+    sources: dict[str, tuple[Source, ...]]
+    quotes: dict[str, str | None]
 
 
 @dataclass(frozen=True)

@@ -99,6 +99,17 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     add_url(place := ask.add_mutually_exclusive_group())
     place.add_argument("--docs", action="append", metavar="PATH", help="Ingest this first")
 
+    extract = command("extract", "Read the same fields from each document", [*_COMMON_SETTINGS, "api_key"])
+    extract.add_argument(
+        "--field",
+        action="append",
+        required=True,
+        metavar="NAME[:TYPE]=QUESTION",
+        help="TYPE is text (the default), integer, number, date, yes/no, or choices such as mutual|one-way",
+    )
+    extract.add_argument("--output", type=Path, metavar="FILE", help="A .csv or .xlsx file (default: the terminal)")
+    add_url(extract)
+
     command("serve", "Serve the web page and the HTTP API", [*_SERVER_SETTINGS, *_COMMON_SETTINGS])
 
     key = command("key", "Make, list or withdraw keys; a running server follows", ["index", "keys_file"])

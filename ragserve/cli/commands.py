@@ -180,6 +180,28 @@ def _ask(call: Invocation) -> Result:
     return Result(answer, "", failed=bool(answer.refusal) or answer.finish_reason == "length")
 
 
+def _extract(call: Invocation) -> Result:
+    from ragserve.computing import export
+    from ragserve.computing.fields import read_fields
+
+    fields, output = read_fields(call.arguments.field), call.arguments.output
+    form = output and export.format_for(output)
+    if call.arguments.url:
+        with call.client() as client:
+            body = {"fields": [field.model_dump() for field in fields], "where": call.settings.where}
+            rows = client.extract(body, call.progress)
+    else:
+        with call.pipeline() as rag:
+            rows = rag.extract(fields)
+    if output:
+        export.save(output, export.spreadsheet(fields, rows, form))
+        return Result({"rows": rows}, f"Wrote {render.count(len(rows), 'row')} to {output}.")
+    lines = [
+        (row.name, *(" ".join(export.shown(value).split()) or "-" for value in row.values.values())) for row in rows
+    ]
+    return Result({"rows": rows}, render.table([("Document", *(field.name for field in fields)), *lines]))
+
+
 def _serve(call: Invocation) -> Result:
     from ragserve.server.lifecycle import serve
 
@@ -306,6 +328,7 @@ _COMMANDS: dict[str, Callable[[Invocation], Result]] = {
     "reembed": _reembed,
     "search": _search,
     "ask": _ask,
+    "extract": _extract,
     "serve": _serve,
     "key": _key,
     "mcp": _mcp,

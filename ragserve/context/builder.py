@@ -4,24 +4,26 @@ Stored structure and scores decide. Nothing here depends on the load, so a quest
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from ragserve.compression import Compressor, kept_text, whole
 from ragserve.config import QuestionSettings
 from ragserve.context import reading
-from ragserve.context.choosing import Selection, choose
+from ragserve.context.choosing import Selection, choose, table_rows
 from ragserve.context.places import Place, listing, place_of
 from ragserve.context.ranking import PLAIN, Ranked, rank, spread
 from ragserve.index.words import ONLY_ENGLISH, absent_names, content_stems, held_stems, words
-from ragserve.records import Explanation, Message, Query, Scope, Source
+from ragserve.records import Explanation, Message, Query, Scope, Source, Where
 from ragserve.retrieval import IndexView, KnowledgeBase
-from ragserve.retrieval.finding import earlier_questions, find, key_of, searched, subject_of
+from ragserve.retrieval.finding import Subject, earlier_questions, find, key_of, searched, subject_of
 from ragserve.threads import Check, carry_on
 
 NOTHING_FOUND = "Nothing in the documents bears on this question."
 
 _CANDIDATES = 12
+_SEVERAL, _SPREAD_SHARE, _OWN_SHARE, _MOST_WORDS = 3, 0.5, 0.8, 24
 _ALONE = 0.5  # A message whose best passage has this relevance is understood without the turns before it.
 _WEAK = 0.35
 # Evidence is nearness and half of relevance. The more passages there are, the better the best matches by chance.
@@ -63,6 +65,9 @@ class Context:
 
     `is_whole` says that they are a whole list or text. They are those of the question `turns_back` before this message,
     which asks to rework the answer to it.
+
+    The evidence may be a `table`, given by one of its passages and the positions of all, or lie in a set among so many
+    documents as `may_be_a_set` says. Then what is `asked` may be answered by a result that is `computed`.
     """
 
     explanation: Explanation
@@ -73,6 +78,10 @@ class Context:
     absent: tuple[str, ...] = ()
     is_whole: bool = False
     turns_back: int = 0
+    asked: str = ""
+    table: tuple[Source, range] | None = None
+    may_be_a_set: int = 0
+    computed: str = ""
     is_name: Callable[[str], bool] = field(default=lambda word: False, compare=False)
     search_s: float = field(default=0.0, compare=False)
 
@@ -115,12 +124,21 @@ class ContextBuilder:
             ranked = rank(self._compressor, f"{earlier} {asked}", found.candidates, is_scored)
         evidence = found.nearness + (ranked.relevance if ranked.is_scored else found.nearness / 2) / 2
 
+        is_open = not (request.is_fixed or place.files or place.pages or place.wants_summary or subject.is_stated)
+        carried = earlier if earlier and alone.relevance < _ALONE else None
+        lead = Context(
+            Explanation("fact"),
+            asked=f"{carried} {asked}" if carried else subject.asked if subject.is_stated else question,
+            may_be_a_set=_set_size(view, question, settings.where, subject, ranked) if is_open else 0,
+        )
         into = Selection(self._compressor, request.room_tokens)
         if request.is_fixed or not reading.read_place(view, place, ranked, settings.where, bool(earlier), into):
             # Across languages even the answer is less near, so there the bar stays low.
             bar = _UNRELATED_AMONG_FEW + _RISE_PER_TENFOLD * math.log10(max(view.passages / 100, 1)) * ranked.is_scored
             if evidence < min(bar, _UNRELATED_AMONG_MANY) and not (place.pinned or earlier or subject.is_stated):
-                return _nothing()
+                return (
+                    replace(lead, reply=NOTHING_FOUND) if _names_several(view, question, settings.where) else _nothing()
+                )
             self._choose(view, request, asked, ranked, into)
             if request.is_fixed and (place.pages or place.wants_summary):
                 into.warnings.append("The model saw only a search's best passages; leave top_k and keep unset for more")
@@ -147,12 +165,27 @@ class ContextBuilder:
         warnings += [*into.warnings, *(f"No passage that the model saw mentions {name}" for name in absent)]
         where = place.shown(subject.documents if subject.is_stated else ())
         reasons = tuple(into.reasons[key_of(source)] for source in sources)
-        carried = earlier if earlier and alone.relevance < _ALONE else None
         explanation = Explanation(into.kind, carried, where, found.searches, reasons)
         retrieved = list({source.text for source in (*found.candidates[: settings.top_k], *sources)})
         tokens = sum(self._compressor.count_tokens(retrieved))
-        return Context(
-            explanation, sources, tuple(warnings), None, tokens, tuple(absent), into.kind in ("list", "summary")
+        # A year that no row has may be a bound, but a name that none has would be passed over.
+        may_compute = into.kind in ("fact", "aggregate") and not request.is_fixed and all(map(str.isdigit, absent))
+        best = (
+            sources
+            if into.kind == "aggregate"
+            else [s for s in sources if key_of(s) == key_of(ranked.passages[0])] or sources[:1]
+        )
+        table = next((source for source in best if may_compute and table_rows(source)), None)
+        return replace(
+            lead,
+            explanation=explanation,
+            sources=sources,
+            warnings=tuple(warnings),
+            retrieved_tokens=tokens,
+            absent=tuple(absent),
+            is_whole=into.kind in ("list", "summary"),
+            table=table
+            and (table, view.extents(*key_of(table)).get("table", range(table.position, table.position + 1))),
         )
 
     def _converse(
@@ -178,7 +211,8 @@ class ContextBuilder:
         question = searched(history[last].content)
         context = self._build(view, replace(request, question=question, history=history[:last]), reworks - 1)
         explanation = replace(context.explanation, kind="rework", subject=context.explanation.subject or question)
-        return replace(context, explanation=explanation, turns_back=context.turns_back + 1) if context.sources else None
+        context = replace(context, explanation=explanation, table=None, may_be_a_set=0)
+        return replace(context, turns_back=context.turns_back + 1) if context.sources else None
 
     def _choose(self, view: IndexView, request: ContextRequest, asked: str, ranked: Ranked, into: Selection) -> None:
         keep, passages = request.settings.keep, ranked.passages
@@ -190,6 +224,38 @@ class ContextBuilder:
             sureness = None if earlier_questions(request.history) else ranked.relevance
             ranked = ranked if request.is_fixed else spread(view, asked, request.settings.where, ranked)
             choose(view, asked, ranked, into, may_grow=not request.is_fixed, sureness=sureness)
+
+
+def passages_in(
+    view: IndexView, compressor: Compressor, document: str, question: str, room_tokens: int
+) -> list[Source]:
+    """The context for a question that is put to one document, the best passage first."""
+    found = find(view, Query(question, documents=(document,)), Subject((), question), (), _CANDIDATES)
+    if not found.candidates:
+        return []
+    is_scored = not view.is_foreign(question) or compressor.reads_across_languages
+    ranked = spread(view, question, None, rank(compressor, question, found.candidates, is_scored))
+    ranked = replace(ranked, passages=[source for source in ranked.passages if source.document == document])
+    choose(view, question, ranked, into := Selection(compressor, room_tokens), may_grow=True, sureness=ranked.relevance)
+    return list(into.kept.values())
+
+
+def _set_size(view: IndexView, question: str, where: Where, subject: Subject, ranked: Ranked) -> int:
+    """How many documents there are, if several share the evidence, or if the question or `where` names several."""
+    shares = defaultdict[str, float](float)
+    for source in ranked.passages:
+        shares[source.document] += source.score
+    if (count := view.count(where)) < 2 or not shares:
+        return 0
+    share = shares[best := max(shares, key=shares.__getitem__)]
+    is_about_one = share > _OWN_SHARE and [best] == [entry.document for entry in subject.documents]
+    is_spread = share < _SPREAD_SHARE and len(shares) >= _SEVERAL
+    return count if is_spread or (not is_about_one and (where or _names_several(view, question, where))) else 0
+
+
+def _names_several(view: IndexView, question: str, where: Where) -> bool:
+    said = [word for word in words(question) if content_stems(word) and not word.isdigit()][:_MOST_WORDS]
+    return any(len(view.about(word, where, openings=False)) >= _SEVERAL for word in said)
 
 
 def _nothing(*warnings: str) -> Context:

@@ -63,7 +63,7 @@ def choose(
     best, *others = ranked.passages
     extents = view.extents(*key_of(best))
     settled = _keep_best(view, question, best, extents if may_grow else {}, into)
-    for table in [source for source in others if _table_rows(source) and may_grow and not _table_rows(best)][:1]:
+    for table in [source for source in others if table_rows(source) and may_grow and not table_rows(best)][:1]:
         bounds = view.extents(*key_of(table))
         rows = bounds.get("table", ())
         if sum(s.score for s in others if s.document == table.document and s.position in rows) > best.score:
@@ -94,7 +94,7 @@ def _keep_best(
     view: IndexView, question: str, best: Source, extents: dict[ExtentKind, range], into: Selection
 ) -> set[Key]:
     """Keeps it with the rest of its table or list. Returns the passages that need no more thought."""
-    is_table, alone = "table" in extents or bool(_table_rows(best)), range(best.position, best.position + 1)
+    is_table, alone = "table" in extents or bool(table_rows(best)), range(best.position, best.position + 1)
     extent, reach = (
         (extents.get("table", alone), _TABLE_PASSAGES) if is_table else (extents.get("list", alone), _LIST_PASSAGES)
     )
@@ -134,7 +134,7 @@ def _keep_rows(question: str, passages: list[Source], is_all: bool, into: Select
         own = row.header and source.text[slice(*row.header)]
         spans[source] += row.spans if own != header else [row.span]
         header = own or header
-    total, is_part = sum(map(_table_rows, passages)), len(chosen) < len(rows) or not is_all
+    total, is_part = sum(map(table_rows, passages)), len(chosen) < len(rows) or not is_all
     count = f"{min(len(chosen), total):,} of " * is_part + "more than " * (not is_all) + f"{total:,} rows"
     label = f"{passages[0].label} ({count})" if is_long else passages[0].label
     kept = [replace(with_kept(source, own), label=label) for source, own in spans.items()]
@@ -149,7 +149,7 @@ def _keep_rows(question: str, passages: list[Source], is_all: bool, into: Select
         )
 
 
-def _table_rows(source: Source) -> int:
+def table_rows(source: Source) -> int:
     """A line with only its first cell filled, where there are more, is a section's name or a note."""
     lines = (
         source.text[a:b].split("\n")[kind == "table" :] for a, b, kind in source.blocks if kind in ("table", "rows")

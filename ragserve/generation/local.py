@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 class LocalGenerator(Generator):
     """It is also the `Lender` from which the rest of the pipeline borrows RAM."""
 
+    background_requests = 24
+
     def __init__(self, chat: ChatFormat, engine: Engine, runner: DeviceRunner) -> None:
         self.engine = engine
         self.max_context = engine.adapter.context_limit

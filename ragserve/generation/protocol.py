@@ -51,6 +51,8 @@ class Generator(Protocol):
     """Any thread may call it. The defaults suit one whose queue is out of sight."""
 
     max_context: int
+    background_requests: int = 2
+    """How many such to give it at once. One that cannot put them last would keep people waiting behind more."""
 
     def status(self) -> GeneratorStatus:
         return GeneratorStatus()

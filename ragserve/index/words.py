@@ -17,8 +17,8 @@ UNSPACED = (
 FUNCTION_WORDS = frozenset(
     """a about also am an and any anything are as at be been being but by can could d did do does for from had has
     have he her him his how i if in into is it its ll m me my of on or our please re s she should so some something t
-    tell than that the their them then there these they this those to ve was we were what when where which who whom
-    whose why will with would you your""".split()  # noqa: SIM905
+    tell than that the their them then there these they this those to ve was we were what whats when where which who
+    whom whose why will with would you your""".split()  # noqa: SIM905
 )
 ONLY_ENGLISH = frozenset(word for word in FUNCTION_WORDS if word.startswith(("th", "wh"))) | {"how", "does", "and"}
 """Function words that other languages do not have by chance, as German has "was"."""

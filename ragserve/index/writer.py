@@ -17,6 +17,7 @@ from operator import ne
 from sqlite3 import Connection
 
 from ragserve.documents import Passage
+from ragserve.index import cells
 from ragserve.index.clustering import UNASSIGNED, Clustering
 from ragserve.index.database import Vectors, commit, count_passages, get_meta, new_version, pack, set_meta
 from ragserve.index.embedder import Embedder
@@ -263,11 +264,14 @@ class Writer:
 
     def _commit(self, is_last: bool = False) -> None:
         started = time.monotonic()
-        if self._changed or (is_last and self._has_arrears()):
+        has_changed = self._changed
+        if has_changed or (is_last and self._has_arrears()):
             self._clustering.rebalance(is_last, self.is_awaited)
             set_meta(self._db, "version", new_version())
             self._changed = False
         commit(self._db)
+        if has_changed:
+            cells.prune(self._index.folder, self._db)
         # A commit touches more pages as the index grows, so they are spaced out to take about a tenth of the time.
         now = time.monotonic()
         self._commit_due = now + max(COMMIT_INTERVAL_S, 10 * min(now - started, COMMIT_INTERVAL_S))

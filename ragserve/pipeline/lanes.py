@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -25,12 +25,16 @@ _HEAVY_TURN_S = 0.02  # However many light jobs come, the heavy one gets this lo
 
 @dataclass(frozen=True)
 class Job:
-    """`work` ends `future` or passes it on, and returns how many of `size_bytes` stay in use until it ends."""
+    """`work` ends `future` or passes it on, and returns how many of `size_bytes` stay in use until it ends.
+
+    A later step of some work has that work's `asked_at`, and so goes before all that was asked for since.
+    """
 
     future: Future[Any]
     work: Callable[[Check], int]
     size_bytes: int
     is_heavy: bool = False
+    asked_at: float = field(default_factory=time.perf_counter)
 
 
 class Lanes:
@@ -39,7 +43,7 @@ class Lanes:
     def __init__(self, account: Account, tend: Callable[[int], None]) -> None:
         self.failure: RagserveError | None = None
         self._account, self._tend = account, tend
-        self._jobs: dict[Future[Any], Job] = {}  # Waiting or running, in order of arrival.
+        self._jobs: dict[Future[Any], Job] = {}  # Waiting or running.
         self._lock = threading.Lock()
         self._light_is_idle = threading.Event()
         self._light_is_idle.set()
@@ -78,7 +82,8 @@ class Lanes:
 
     def _step(self, is_heavy: bool) -> bool:
         with self._lock:
-            job = next((job for job in self._jobs.values() if job.is_heavy == is_heavy), None)
+            own = (job for job in self._jobs.values() if job.is_heavy == is_heavy)
+            job = min(own, key=lambda job: job.asked_at, default=None)
         if job is not None:
             try:
                 self._run(job)

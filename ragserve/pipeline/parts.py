@@ -111,8 +111,10 @@ class Components:
                 generator, model = self._connect() if self._settings.generator_url else self._load(knowledge)
                 self._closing.callback(generator.close)
                 prompt = self._settings.system_prompt
-                self.running = RetrievalStage(knowledge.index, self.builder, generator, model, prompt, self.memory)
-                self._closing.callback(self.running.lanes.close)
+                self.running = RetrievalStage(
+                    knowledge, self.compressor, self.builder, generator, model, prompt, self.memory
+                )
+                self._closing.callback(self.running.close)
             return self.running
 
     def close(self) -> None:

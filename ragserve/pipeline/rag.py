@@ -5,7 +5,9 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent import futures
 from concurrent.futures import Future
+from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,6 +16,7 @@ from typing import IO, Any, Self
 
 from pydantic import BaseModel
 
+from ragserve.computing.fields import Fields, read_fields
 from ragserve.config import QuestionSettings, Settings, validated
 from ragserve.context import Context
 from ragserve.errors import CancelledError, UsageError
@@ -22,14 +25,17 @@ from ragserve.index.database import DATABASE_FILE
 from ragserve.ingest import Editor, SyncOptions, preview
 from ragserve.memory.heap import rss_bytes
 from ragserve.memory.shares import retrieving_bytes
+from ragserve.pipeline.extraction import Extraction
 from ragserve.pipeline.lookups import Lookups
 from ragserve.pipeline.parts import Components
 from ragserve.pipeline.request import History, Request, read_history
+from ragserve.pipeline.steps import Steps
 from ragserve.records import (
     EVERYTHING,
     Answer,
     Backlog,
     DocumentInfo,
+    Extracted,
     IndexInfo,
     IngestReport,
     JsonSchema,
@@ -39,6 +45,7 @@ from ragserve.records import (
     SearchMode,
     Source,
     Status,
+    Task,
     Where,
     no_progress,
 )
@@ -233,6 +240,37 @@ class RagPipeline:
         future.add_done_callback(lambda _: pieces.put(None))
         return AnswerStream(pieces, future)
 
+    def extract(self, fields: Fields, where: Where | list[str] = None, *, scope: Scope = EVERYTHING) -> list[Extracted]:
+        """A row for each document, with a value for each field. It runs behind questions, and resumes if stopped.
+
+        `fields` are like `["law=Which law governs it?", "years:integer=How many years does it last?"]`.
+        """
+
+        async def collect() -> list[Extracted]:
+            extraction, rows = await self.extraction(asked, where, scope=scope), list[Extracted]()
+            self._progress("Reading the documents", 0, extraction.documents)
+            async with aclosing(extraction.rows()) as reading:
+                async for row in reading:
+                    rows.append(row)
+                    task = Task("Reading the documents", row.name, extraction.left_s)
+                    self._progress(task, extraction.done, extraction.documents)
+            return rows
+
+        asked = read_fields(fields)
+        try:
+            return self.parts.start(create_index=False).loop.run(collect())
+        except futures.CancelledError:
+            raise CancelledError("the pipeline has been closed") from None
+
+    async def extraction(
+        self, fields: Fields, where: Where | list[str] = None, *, scope: Scope = EVERYTHING
+    ) -> Extraction:
+        """The same, for any event loop: its `rows()` come one by one."""
+        asked, where = read_fields(fields), self.settings.for_question({"where": where}).where
+        await self.ready()
+        steps = Steps(self.parts.start(create_index=False), _scope_in({"scope": scope}), time.perf_counter())
+        return await Extraction.of(steps, asked, where)
+
     def status(self) -> Status:
         running, knowledge = self.parts.running, self.parts.open_knowledge
         generating = running.generator.status() if running else GeneratorStatus()
@@ -299,10 +337,10 @@ class AnswerStream:
         return self._future.result()
 
 
-def _results(futures: Iterable[Future[Answer]]) -> list[Answer]:
+def _results(asked: Iterable[Future[Answer]]) -> list[Answer]:
     started = []
     try:
-        for future in futures:
+        for future in asked:
             started.append(future)
         return [future.result() for future in started]
     finally:

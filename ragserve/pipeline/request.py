@@ -19,7 +19,7 @@ from ragserve.generation.schema import closed, grammar_bytes, read_schema
 from ragserve.pipeline.citations import cite
 from ragserve.pipeline.counting import counts_within
 from ragserve.pipeline.prompt import Prompt, room_for_passages
-from ragserve.records import Answer, JsonSchema, Message, Sampling, Scope, Source, Timings, Usage
+from ragserve.records import Answer, Citation, JsonSchema, Message, Sampling, Scope, Source, Timings, Usage
 from ragserve.retrieval.finding import searched
 
 History = Iterable[Message | Mapping[str, str]]
@@ -49,6 +49,8 @@ class Request:
     kept_tokens: int = 0
     schema: dict[str, Any] | None = None
     parse: Callable[[str], Any] = json.loads
+    forms: list[Completion] = field(default_factory=list)
+    """What the model filled in on the way to the answer."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.question, str) or not self.question.strip():
@@ -121,11 +123,12 @@ class Request:
 
     def _answer(self, context: Context, prompt: Prompt, completion: Completion) -> Answer:
         now = time.perf_counter()
+        replies = [*self.forms, completion]
         usage = Usage(
             context.retrieved_tokens,
-            completion.prompt_tokens,
-            completion.completion_tokens,
-            completion.passes,
+            sum(each.prompt_tokens for each in replies),
+            sum(each.completion_tokens for each in replies),
+            sum(each.passes for each in replies),
             self.kept_tokens,
         )
         timings = Timings(
@@ -140,6 +143,10 @@ class Request:
             cure = "raise max_tokens" if completion.finish_reason == "length" else "ask again"
             warnings += (f"The model stopped while it was still reasoning; {cure}, or lower reasoning_effort",)
         explanation = replace(context.explanation, reasons=context.explanation.reasons[: len(sources)])
+        if context.reply and context.computed and sources:  # The result is the first paragraph.
+            citations: tuple[Citation, ...] = (Citation(0, text.index("\n\n"), tuple(range(len(sources)))),)
+        else:
+            citations = cite(text, sources, context.is_name)
         return Answer(
             text,
             sources,
@@ -147,7 +154,7 @@ class Request:
             warnings,
             usage,
             timings,
-            cite(text, sources, context.is_name) if self.schema is None else (),
+            citations if self.schema is None else (),
             explanation,
             completion.reasoning,
         )

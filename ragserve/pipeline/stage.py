@@ -1,26 +1,30 @@
 """The retrieval stage finds each question's passages, and hands its prompt to the generator. Any thread may submit."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from ragserve.compression import kept_text
+from ragserve.compression import Compressor, kept_text
 from ragserve.context import Context, ContextBuilder, ContextRequest
-from ragserve.errors import KnowledgeBaseError
+from ragserve.errors import CancelledError, KnowledgeBaseError
 from ragserve.generation.protocol import Generator
-from ragserve.index.folder import Index
 from ragserve.memory import Account
 from ragserve.memory.shares import generating_bytes, retrieving_bytes
+from ragserve.pipeline.computed import Computation
 from ragserve.pipeline.lanes import Job, Lanes
 from ragserve.pipeline.prompt import INSTRUCTIONS, Prompt, fit_prompt
 from ragserve.pipeline.request import Request
+from ragserve.pipeline.steps import Steps
 from ragserve.placement.adaptation import Upstream
 from ragserve.records import Explanation, FailedPart
-from ragserve.threads import Check, relay, settle
+from ragserve.retrieval import KnowledgeBase
+from ragserve.threads import Check, LoopThread, relay, settle
 
 log = logging.getLogger(__name__)
 
@@ -30,20 +34,21 @@ INDEX_CHECK_S = 2.0
 
 
 class RetrievalStage:
-    """`model` is the generator's name."""
+    """`model` is the generator's name. Work of several steps runs as a coroutine on `loop`."""
 
     def __init__(
         self,
-        index: Index,
+        knowledge: KnowledgeBase,
+        compressor: Callable[[Check], Compressor],
         builder: Callable[[Check], ContextBuilder],
         generator: Generator,
         model: str,
         system_prompt: str | None,
         account: Account,
     ) -> None:
-        self.generator, self.model = generator, model
-        self._index, self._builder, self._system_prompt = index, builder, system_prompt
-        self._shape, self._index_checked_at = index.shape(), time.monotonic()
+        self.knowledge, self.compressor, self.generator, self.model = knowledge, compressor, generator, model
+        self._builder, self._system_prompt, self.loop = builder, system_prompt, LoopThread("the pipeline")
+        self._shape, self._index_checked_at = knowledge.index.shape(), time.monotonic()
         self._index_failure: str | None = None  # It lasts only while the index cannot be read.
         self.lanes = Lanes(account, self._tend)
 
@@ -83,10 +88,14 @@ class RetrievalStage:
         self.lanes.add(Job(future, run, size_bytes, is_heavy))
         return future
 
+    def close(self) -> None:
+        self.lanes.close()
+        self.loop.close()
+
     def prompt_for(self, request: Request, context: Context) -> Prompt:
         """The messages that the model reads for this context."""
         if context.reply is not None:
-            return Prompt([], (), ())
+            return Prompt([], context.sources, ())
         instructions = self._system_prompt or (INSTRUCTIONS if request.retrieve else None)
         history, max_tokens = request.history, request.settings.reply_tokens
         return fit_prompt(self.generator, instructions, history, context, request.question, max_tokens)
@@ -96,9 +105,29 @@ class RetrievalStage:
         started = time.perf_counter()
         request.wait_s = started - request.submitted_at
         context = self._builder(check).build(need) if request.retrieve else Context(Explanation())
+        request.retrieve_s, request.compress_s = context.search_s, time.perf_counter() - started - context.search_s
+        if not (context.table or context.may_be_a_set):
+            return self._reply(request, context, check)
+        computing = self.loop.submit(self._compute(request, context))
+        request.future.add_done_callback(lambda _: computing.cancel())
+        return 0
+
+    async def _compute(self, request: Request, context: Context) -> None:
+        try:
+            steps = Steps(self, request.scope, request.submitted_at, on_filled=request.forms.append)
+            reply = partial(self._reply, request, await Computation(steps, context, request.settings.where).run())
+            size_bytes = retrieving_bytes(self.generator.max_context)
+            self.lanes.add(Job(request.future, reply, size_bytes, asked_at=request.submitted_at))
+        except Exception as error:
+            settle(request.future, error)
+        except asyncio.CancelledError:
+            settle(request.future, CancelledError("the request was cancelled"))
+
+    def _reply(self, request: Request, context: Context, check: Check) -> int:
+        if context.computed and request.sampling.schema is None:
+            context = replace(context, reply=context.computed)
         prompt = self.prompt_for(request, context)
         request.kept_tokens = sum(self.generator.count_tokens([kept_text(source) for source in prompt.sources]))
-        request.retrieve_s, request.compress_s = context.search_s, time.perf_counter() - started - context.search_s
         check()
         self._check_generator()
         self._publish(max(len(self.lanes) - 1, 0))
@@ -122,7 +151,7 @@ class RetrievalStage:
             return
         self._index_checked_at = time.monotonic()
         try:
-            self._shape = self._index.shape()
+            self._shape = self.knowledge.index.shape()
         except KnowledgeBaseError as error:
             if self._index_failure is None:
                 log.error("The index cannot be read: %s", error)

@@ -33,7 +33,7 @@ def simulate(planner: Planner, exchanges: Sequence[Exchange], arrivals: Sequence
     retrievals, free_at = [], 0.0
     for arrival, exchange in requests:
         retrievals.append((max(arrival, free_at), free_at := max(arrival, free_at) + exchange.retrieve_s))
-    runner = _VirtualRunner(planner, retrievals if planner.budget.gpu_bytes is None else [])
+    runner = VirtualRunner(planner, retrievals if planner.budget.gpu_bytes is None else [])
     engine = Engine(runner, Scheduler(planner.model, None, planner.tuning), Adapter(planner), lambda: runner.now)
     engine.load(no_progress)
     runner.now = 0.0
@@ -65,7 +65,7 @@ def simulate(planner: Planner, exchanges: Sequence[Exchange], arrivals: Sequence
             runner.now = max(runner.now, min(retrievals[handed][1], runner.now + 1.0))
 
 
-class _VirtualRunner:
+class VirtualRunner:
     """`retrievals` are the spans in which retrieval takes the cores that a pass computes on."""
 
     def __init__(self, planner: Planner, retrievals: list[tuple[float, float]]) -> None:

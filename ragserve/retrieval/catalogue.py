@@ -145,6 +145,12 @@ class Catalogue:
                     WHERE {wanted} AND position % {step} = 0 ORDER BY position"""
         return [Outlined(*row) for row in self.db.execute(query, given)]
 
+    def edition(self, document: str) -> tuple[int, bytes, str, int] | None:
+        """Its size and digest, and the reader's version and count of passages: all that its passages depend on."""
+        inside, parameters = self._fence.documents()
+        query = f"SELECT size_bytes, digest, reader_version, passages FROM documents WHERE uid = ? AND {inside}"
+        return self.db.execute(query, (document, *parameters)).fetchone()
+
     def last_page(self, document: str) -> int:
         """The last with any text, or 0 if the document has no pages."""
         inside, parameters = self._fence.documents()

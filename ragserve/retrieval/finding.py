@@ -63,6 +63,7 @@ def searched(question: str) -> str:
 
 def subject_of(view: IndexView, question: str, where: Where) -> Subject:
     """Words that have chosen a document say nothing of where in it the answer is, so they are not asked for again."""
+    stated: list[tuple[float, Subject]] = []
     for end in reversed(list(_CLAUSE_END.finditer(question))[:4]):
         opening, rest = question[: end.start()], question[end.end() :]
         documents = likeliest(view, opening, where) if content_stems(rest) else ()
@@ -70,8 +71,10 @@ def subject_of(view: IndexView, question: str, where: Where) -> Subject:
         for first in (passage for entry in documents[:3] for passage in view.read(entry.document, [0])):
             # A comma also parts two questions, or the items of a list, so only a name will do before one.
             known = first.name if end[0][0] in ",，" else f"{first.name} {first.title} {first.text}"
-            if len(said & stems(known)) >= _ADDRESS_SHARE * len(said):
-                return Subject(documents, rest, is_stated=True)
+            if (surplus := len(said & stems(known)) - _ADDRESS_SHARE * len(said)) >= 0:
+                stated.append((surplus, Subject(documents, rest, is_stated=True)))
+    if stated:
+        return max(stated, key=lambda each: each[0])[1]
     documents = likeliest(view, proper := " ".join(view.names(question)), where)
     named = stems(proper) & stems(" ".join(entry.name for entry in documents[:3]))
     rest = re.sub(r"\w+(?:['’]s)?", lambda word: "" if stems(word[0]) & named else word[0], question)

@@ -20,7 +20,7 @@ from ragserve.units import KIB
 
 HEARTBEAT_S = 15.0
 _PASSAGE_BYTES, _PIECE_BYTES = 8 * KIB, 100  # Of a response, for as long as a slow reader has not read it.
-_NEED_NO_SOURCES = ("chat", "greeting", "documents")
+_NEED_NO_SOURCES = ("chat", "greeting", "documents", "computed")
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ from ragserve.server.openai.responses import Response, ResponseRequest
 from ragserve.server.question_log import QuestionLog
 from ragserve.server.routes import page
 from ragserve.server.routes.documents import Document, DocumentRoutes, Removal
+from ragserve.server.routes.extract import ExtractedRows, ExtractRequest, ExtractRoutes
 from ragserve.server.routes.feedback import Feedback, FeedbackRoutes, Receipt
 from ragserve.server.routes.monitoring import Health, MonitoringRoutes, ServerStatus
 from ragserve.server.routes.originals import OriginalRoutes
@@ -64,6 +65,7 @@ def build_app(
         Route("POST", "/query", queries.query, Answer, takes=QueryRequest),
         Route("POST", "/search", queries.search, list[Source], takes=SearchRequest),
         Route("POST", "/feedback", FeedbackRoutes(log).feedback, Receipt, takes=Feedback),
+        Route("POST", "/extract", ExtractRoutes(pipeline, log).extract, ExtractedRows, takes=ExtractRequest),
         Route("GET", "/documents", documents.documents, list[Document]),
         Route("GET", "/documents/{name}", originals.original, bytes, example_name="notes.txt"),
         Route("PUT", "/documents/{name}", documents.upload, IngestReport, takes=bytes, example_name="notes.txt"),

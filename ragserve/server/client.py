@@ -14,12 +14,12 @@ import aiohttp
 from pydantic import TypeAdapter
 
 from ragserve.errors import GeneratorError, RagserveError, UsageError
-from ragserve.records import Answer, Source
+from ragserve.records import Answer, Extracted, Progress, Source, Task
 from ragserve.threads import LoopThread
 
 log = logging.getLogger(__name__)
 
-_ANSWER, _SOURCES = TypeAdapter(Answer), TypeAdapter(list[Source])
+_ANSWER, _SOURCES, _ROW = TypeAdapter(Answer), TypeAdapter(list[Source]), TypeAdapter(Extracted)
 _CONNECT_TIMEOUT_S = 30
 # An overloaded server with a streamed model can be silent for many minutes and still answer.
 _SILENCE_TIMEOUT_S = 3600
@@ -54,6 +54,9 @@ class Client:
 
     def search(self, question: str, **options: Any) -> list[Source]:
         return self._loop.run(self._search({"question": question, **options}))
+
+    def extract(self, body: Mapping[str, Any], progress: Progress) -> list[Extracted]:
+        return self._loop.run(self._extract(body, progress))
 
     def gpu_energy_j(self) -> float | None:
         """What the server's GPU has used since it started. None if it cannot say, or does not say it to this key."""
@@ -120,6 +123,21 @@ class Client:
             if warning := response.headers.get("Ragserve-Warning"):
                 log.warning("%s", warning)
             return _SOURCES.validate_json(await response.read())
+
+    async def _extract(self, body: Mapping[str, Any], progress: Progress) -> list[Extracted]:
+        rows, documents = list[Extracted](), 0
+        async with self._post("/extract", {**body, "stream": True}) as response:
+            async for event, data in _events(response.content):
+                if event == "start":
+                    progress("Reading the documents", 0, documents := json.loads(data)["documents"])
+                elif event == "row":
+                    rows.append(_ROW.validate_python(row := json.loads(data)))
+                    progress(Task("Reading the documents", row["name"], row["left_s"]), row["done"], documents)
+                elif event == "error":
+                    raise GeneratorError(_message(data))
+                elif event == "done":
+                    return rows
+        raise GeneratorError("the stream ended before the last row; run it again, and it goes on from there")
 
     async def _ask(self, question: str, on_text: Callable[[str], None], settings: Mapping[str, Any]) -> Answer:
         answer = None

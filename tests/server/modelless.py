@@ -1,5 +1,6 @@
 """The real server, pipeline and store, with arithmetic in place of the three models."""
 
+import json
 import threading
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -11,8 +12,9 @@ from harness.client import Client
 from harness.embedders import WordEmbedder
 from ragserve import GeneratorError, RagPipeline
 from ragserve.context import Context
-from ragserve.generation.protocol import Completion, Generator, GeneratorStatus, estimate_tokens
+from ragserve.generation.protocol import Completion, Generator, GeneratorStatus, estimate_tokens, unheard
 from ragserve.generation.remote.generator import RemoteGenerator
+from ragserve.generation.schema import check_reply, read_schema
 from ragserve.index import folder as index_folder
 from ragserve.index.words import content_stems
 from ragserve.pipeline import parts
@@ -49,13 +51,17 @@ class Embedder(WordEmbedder):
 
 
 class Parrot(Generator):
-    """Says `reply`, or else its whole prompt. While `speaking` is clear, it pauses after the first word."""
+    """Says `reply`, or else its whole prompt. While `speaking` is clear, it pauses after the first word.
+
+    It fills in a form with what `fill` gives for its last message. If that is None, the form is cut short.
+    """
 
     model, max_context = "parrot", 4096
     count_tokens = staticmethod(estimate_tokens)
 
     def __init__(self):
         self.reply = self.error = None
+        self.fill, self.forms = lambda asked: None, []
         self.calls, self.futures, self.counters = [], [], COUNTERS
         self.speaking = threading.Event()
         self.speaking.set()
@@ -67,7 +73,9 @@ class Parrot(Generator):
         first, space, rest = (self.reply or "\n".join(message.content for message in messages)).partition(" ")
         return [first, space + rest]
 
-    def submit(self, messages, sampling, on_text, on_reasoning):
+    def submit(self, messages, sampling, on_text, on_reasoning=unheard):
+        if on_text is unheard:
+            return self._filled(messages[-1].content, sampling)
         self.calls.append((messages, sampling))
         self.futures.append(future := Future())
         pieces, reasoning = self.pieces(messages), "Let me see." * (sampling.reasoning_effort != "none")
@@ -85,6 +93,14 @@ class Parrot(Generator):
             )
 
         threading.Thread(target=speak, daemon=True).start()
+        return future
+
+    def _filled(self, asked, sampling):
+        self.forms.append((asked, sampling))
+        future, reply = Future(), self.fill(asked)
+        if reply is not None:
+            check_reply(json.dumps(reply), read_schema(sampling.schema))  # A grammar would admit nothing else.
+        future.set_result(Completion(json.dumps(reply), "length" if reply is None else "stop", 0, 0, 0, 0.0))
         return future
 
     def fail(self, reason):

@@ -209,6 +209,7 @@ class Trial:
             "history": history,
             "documents": [earlier, question],
             "messages": [*history, {"role": "user", "content": question}],
+            "fields": [{"name": "it", "question": question, "type": "yes/no"}],
             "model": "ragserve",
             "rating": "up",
             "name": draw.choice(names),

@@ -67,6 +67,17 @@ def long_prompt_slice(cached_tokens: int, room: int, costs: PassCosts) -> int:
     return max([thrifty, *(tokens for tokens in sizes if pass_s(tokens) <= short_s)])
 
 
+def idle_tokens(tokens: int, costs: PassCosts) -> int:
+    """How much background work a pass may carry beside `tokens` of people's: what hardly makes it longer.
+
+    By itself, it takes as long as a short prompt does, since whoever asks meanwhile must wait for that pass.
+    """
+    room = costs.placement.pass_tokens - tokens
+    most_s = _SLICING_LOSS * costs.pass_s(Work(tokens or _SHORT_PROMPT_TOKENS))
+    sizes = (min(2**power, room) for power in range(room.bit_length() + 1))
+    return max((more for more in sizes if costs.pass_s(Work(tokens + more)) <= most_s), default=0)
+
+
 def guess_gain_s(chance: float, work: Work, requests: int, prefill_waits: bool, costs: PassCosts) -> float:
     """The waiting saved by adding a guessed token, right with probability `chance`, to a pass that holds `work`.
 

@@ -1,12 +1,13 @@
 """Chooses what each pass computes, and records what it gave. The generation thread owns it.
 
 There is one rule for prefill and decode: each sequence has tokens outstanding, and a pass spends a budget on them.
+Background work gets the room that is then left idle, and gives up its pages to whoever asks.
 """
 
 import secrets
 from dataclasses import replace
 
-from ragserve.generation.scheduling.batching import Remaining, due_at, long_prompt_slice, prefill_budget
+from ragserve.generation.scheduling.batching import Remaining, due_at, idle_tokens, long_prompt_slice, prefill_budget
 from ragserve.generation.scheduling.sequence import Chunk, Sequence
 from ragserve.generation.scheduling.state import SequenceStates
 from ragserve.generation.speculation.draft_model import DraftModel
@@ -73,54 +74,66 @@ class Scheduler:
 
     def schedule(self, costs: PassCosts, typical_output: float, upstream: int) -> list[Chunk]:
         """The next pass, with its pages allocated. `upstream` more requests are on their way."""
-        placement = costs.placement
-        self.sequences.sort(
-            key=lambda sequence: (not sequence.pages or self._is_long_prefill(sequence), sequence.due_at)
-        )
-        chunks: list[Chunk] = []
-        for sequence in self.sequences:
-            count = min(sequence.outstanding, placement.pass_tokens - sum(chunk.count for chunk in chunks))
-            if (
-                len(chunks) < placement.pass_rows
-                and count
-                and sequence.decoding
-                and self._grow(sequence, count, chunks)
-            ):
-                chunks.append(Chunk(sequence, count, []))
-
-        prefilling = self._prefillable(typical_output, placement.pass_rows - len(chunks))
-        budget = placement.pass_tokens - sum(chunk.count for chunk in chunks)
-        if prefilling and budget > 0 and not self._tuning.batch:
-            jobs = [self._job(sequence, typical_output) for sequence in [*(c.sequence for c in chunks), *prefilling]]
-            budget = prefill_budget(jobs, upstream + len(self.sequences) - len(jobs), budget, costs)
-        for sequence in prefilling:
-            if budget <= 0 or (
-                self._is_long_prefill(sequence) and any(not chunk.sequence.decoding for chunk in chunks)
-            ):
-                break
-            if not sequence.pages:
-                self.states.reuse(sequence)
-                self._count(prefix_hit_tokens=sequence.cached)
-            if self._is_long_prefill(sequence):
-                budget = long_prompt_slice(sequence.cached, budget, costs)
-            if self._grow(sequence, count := min(budget, sequence.outstanding), chunks):
-                chunks.append(Chunk(sequence, count, []))
-                budget -= count
+        self.sequences.sort(key=lambda s: (s.sampling.is_background, not s.pages or self._is_long_prefill(s), s.due_at))
+        asked = [sequence for sequence in self.sequences if not sequence.sampling.is_background]
+        chunks, room = list[Chunk](), costs.placement.pass_tokens
+        prefill_waits = self._fill(chunks, asked, room, costs, typical_output, upstream)
+        if behind := self.sequences[len(asked) :]:
+            room = idle_tokens(sum(chunk.count for chunk in chunks), costs)
+            prefill_waits |= self._fill(chunks, behind, room, costs, typical_output, None) and not asked
         for chunk in chunks:
             chunk.carry = self.states.carry(chunk)
 
         if self._tuning.speculation:
-            prefill_waits = sum(s.outstanding for s in prefilling) > sum(
-                c.count for c in chunks if c.sequence in prefilling
-            )
-            most, requests = {c.sequence: self._longest_draft(c) for c in chunks}, len(self.sequences) + upstream
-            guessing = Guessing(chunks, most, self.states.grow, self._odds, costs, requests, prefill_waits)
+            first = asked or behind
+            most = {c.sequence: self._longest_draft(c) * (c.sequence in first) for c in chunks}
+            guessing = Guessing(chunks, most, self.states.grow, self._odds, costs, len(first) + upstream, prefill_waits)
             try:
                 guessing.add(self._draft_model, typical_output * self._decode_passes / self._decoded)
             except BaseException:
                 self.abandon(chunks)
                 raise
         return chunks
+
+    def _fill(
+        self,
+        chunks: list[Chunk],
+        sequences: list[Sequence],
+        room: int,
+        costs: PassCosts,
+        typical_output: float,
+        upstream: int | None,
+    ) -> bool:
+        """Adds up to `room` tokens of these sequences, and all that fit if nobody waits for them (`upstream` is None).
+
+        Returns whether a prompt that could have gone in is left waiting.
+        """
+        most_rows, before = costs.placement.pass_rows, len(chunks)
+        for sequence in sequences:
+            count = min(sequence.outstanding, room)
+            if len(chunks) < most_rows and count and sequence.decoding and self._grow(sequence, count, chunks):
+                chunks.append(Chunk(sequence, count, []))
+                room -= count
+
+        prefilling = self._prefillable(sequences, typical_output, most_rows - len(chunks))
+        if prefilling and room > 0 and upstream is not None and not self._tuning.batch:
+            jobs = [self._job(sequence, typical_output) for sequence in [*(c.sequence for c in chunks), *prefilling]]
+            room = prefill_budget(jobs, upstream + len(sequences) - len(jobs), room, costs)
+        waiting_tokens = sum(sequence.outstanding for sequence in prefilling)
+        for sequence in prefilling:
+            is_long = self._is_long_prefill(sequence)
+            if room <= 0 or (is_long and any(not chunk.sequence.decoding for chunk in chunks[before:])):
+                break
+            if not sequence.pages:
+                self.states.reuse(sequence)
+                self._count(prefix_hit_tokens=sequence.cached)
+                waiting_tokens -= sequence.cached
+            if is_long:
+                room = long_prompt_slice(sequence.cached, room, costs)
+            if self._grow(sequence, count := min(room, sequence.outstanding), chunks):
+                chunks.append(Chunk(sequence, count, []))
+                room, waiting_tokens = room - count, waiting_tokens - count
+        return waiting_tokens > 0
 
     def record(self, chunk: Chunk, sampled: list[int]) -> FinishReason | None:
         """Takes the tokens sampled at the chunk's rows, for as long as they confirm its guesses.
@@ -157,13 +170,15 @@ class Scheduler:
         sequence.append(token)
         return "stop" if sequence.report() else None if self._room(sequence) else "length"
 
-    def _prefillable(self, typical_output: float, most: int) -> list[Sequence]:
+    def _prefillable(self, sequences: list[Sequence], typical_output: float, most: int) -> list[Sequence]:
         """The sequences with a prompt to compute, as far as the cache could see them all to their likely end."""
         chosen, spare, limit = [], self.states.available(), self._tuning.batch
-        running = sum(bool(sequence.pages) for sequence in self.sequences)
-        in_the_way = sum(bool(sequence.pages) and self._is_long_prefill(sequence) for sequence in self.sequences)
+        running = sum(bool(sequence.pages) for sequence in sequences)
+        in_the_way = sum(bool(sequence.pages) and self._is_long_prefill(sequence) for sequence in sequences)
+        if sequences and not sequences[0].sampling.is_background:
+            in_the_way += sum(bool(sequence.pages) for sequence in self.sequences[len(sequences) :])
         is_full = False
-        for sequence in self.sequences:
+        for sequence in sequences:
             likely_end = len(sequence.tokens) + min(self._room(sequence), self._likely_rest(sequence, typical_output))
             for kind, count in self.states.lacking(sequence, likely_end, 1).items():
                 spare[kind] -= count
@@ -202,7 +217,7 @@ class Scheduler:
         while not self.states.grow(sequence, sequence.cached + count):
             busy = {sequence, *(chunk.sequence for chunk in scheduled)}
             victim = next((other for other in reversed(self.sequences) if other.pages and other not in busy), None)
-            if victim is None:
+            if victim is None or victim.sampling.is_background < sequence.sampling.is_background:
                 return False
             self._preempt(victim)
         return True

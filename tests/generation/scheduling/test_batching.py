@@ -5,11 +5,16 @@ from statistics import fmean
 import pytest
 
 from ragserve.evaluation import poisson
+from ragserve.generation.engine import Engine
 from ragserve.generation.scheduling.batching import Remaining, guess_gain_s, prefill_budget
+from ragserve.generation.scheduling.scheduler import Scheduler
+from ragserve.generation.scheduling.sequence import Sequence
+from ragserve.placement.adaptation import Adapter
 from ragserve.placement.costs import PassCosts, Work
 from ragserve.placement.forecast import Workload
 from ragserve.placement.layout import ExpertShape, Tuning
-from ragserve.profiler.simulation import simulate
+from ragserve.profiler.simulation import VirtualRunner, simulate
+from ragserve.records import Sampling
 from ragserve.units import MIB
 from tests.placement.shapes import MODEL, invented, on_cpu, on_gpu
 
@@ -74,3 +79,42 @@ def test_the_adaptive_policy_keeps_up_with_every_fixed_batch_size(planner, rate)
         for batch in (None, 1, 4, 32)
     }
     assert means[None] <= 1.05 * min(means.values()) and means[None] < 0.9 * max(means.values())
+
+
+def first_word_s(planner, background):
+    """Of a question that comes as a pass begins, and the background tokens that shared its passes."""
+    runner = VirtualRunner(planner, [])
+    engine = Engine(runner, Scheduler(planner.model, None, planner.tuning), Adapter(planner), lambda: runner.now)
+    engine.load()
+    work = exchanges(*[(700, 9)] * background, (260, 30))
+    *behind, asked = [
+        Sequence(each.prompt, Sampling(len(each.answer), is_background=each is not work[-1]), lambda _: False)
+        for each in work
+    ]
+    runner.answers |= {sequence: each.answer for sequence, each in zip([*behind, asked], work, strict=True)}
+    for sequence in behind:
+        engine.submit(sequence)
+    for _ in range(3):
+        asked_at = runner.now
+        engine.step()
+    engine.submit(asked)
+    before = engine.counters.pass_tokens
+    while not asked.output_tokens:
+        engine.step()
+    waited_s = runner.now - asked_at
+    while not asked.future.done():
+        engine.step()
+    shared = engine.counters.pass_tokens - before - len(asked.tokens)
+    while engine.step():
+        pass
+    assert [sequence.output for sequence in behind] == [each.answer for each in work[:-1]]
+    return waited_s, shared
+
+
+@pytest.mark.parametrize("planner", [on_cpu(32), on_gpu(4, 4), on_gpu(24, 32)], ids=["cpu", "streamed", "resident"])
+def test_beside_background_work_a_question_starts_within_twice_its_time_alone(planner):
+    assert first_word_s(planner, 24)[0] <= 2.1 * first_word_s(planner, 0)[0]
+
+
+def test_background_work_fills_the_passes_that_wait_on_weights():
+    assert first_word_s(on_gpu(4, 4), 24)[1] > 10 * first_word_s(on_cpu(32), 24)[1]

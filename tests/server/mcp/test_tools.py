@@ -63,6 +63,7 @@ def test_every_tool_works_inside_the_keys_folders(office, transport):
                 "read",
                 "list_documents",
                 "ask",
+                "extract",
             }
             assert sorted((await text_of(client, "list_documents")).split("\n")) == [
                 "Documents: 2",

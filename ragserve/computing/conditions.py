@@ -1,0 +1,189 @@
+"""Finds what a question mentions of a table's values, and the conditions that each mention could stand for."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
+
+from ragserve.computing.rows import Column, Rows
+from ragserve.computing.values import UNKNOWN, Notation, in_digits
+from ragserve.index.words import FUNCTION_WORDS, content_stems, fold, stem, stems, words
+
+_MOST_MENTIONS, _MOST_WORDS, _FEW_VALUES, _MOST_SPELLINGS = 6, 80, 6, 50
+_OF_NUMBERS = {"is": "=", "is over": ">", "is under": "<", "is at least": ">=", "is at most": "<=", "is not": "!="}
+_OF_DATES = {"is": "=", "is before": "<", "is after": ">", "is at least": ">=", "is at most": "<=", "is not": "!="}
+_OF_YEARS = _OF_NUMBERS | _OF_DATES
+_YEARS = range(1000, 2200)
+# A small model would otherwise often take the opposite of what was asked.
+_NEGATION = re.compile(
+    r"(?i)n['’]t\b|\b(?:not?|non|never|except|excluding|other than|besides|apart|without|outside|"
+    r"nicht|kein\w*|ohne|außer|pas|sauf|sans|sin|excepto)\b|[不没非除]"
+)
+
+
+@dataclass(frozen=True)
+class Condition:
+    """`sql` is made here alone. What comes from a question or a cell is among its `parameters`."""
+
+    column: Column
+    relation: str
+    shown: str
+    sql: str
+    parameters: tuple[object, ...]
+
+    def __str__(self) -> str:
+        return f"{self.column.name} {self.relation} {self.shown}"
+
+    @property
+    def is_match(self) -> bool:
+        """Several such on one column are alternatives."""
+        return self.relation in ("is", "has")
+
+
+@dataclass(frozen=True)
+class Mention:
+    """An answer that passes over one that `matters` would be to another question."""
+
+    text: str
+    conditions: Sequence[Condition]
+    matters: bool
+
+
+def mentions(question: str, rows: Rows, label: str) -> list[Mention]:
+    """`label` names the table. Its words and those of the header describe every row, so they need choose none."""
+    rows.db.create_function("stems", 1, lambda cell: f" {' '.join(map(stem, words(cell)))} ")
+    everywhere = stems(" ".join([label, *rows.columns]))
+    found = list(_of_dates(question, rows, everywhere))
+    found += _of_words(_without(question, found), rows, everywhere)
+    found += _of_numbers(_without(question, found), rows, everywhere)
+    is_negated = bool(_NEGATION.search(question))
+    found = [
+        replace(each, conditions=[c for c in each.conditions if is_negated or c.relation not in ("is not", "lacks")])
+        for each in found
+        if not _is_in_a_name(each, question, rows)
+    ]
+    for column in rows.of_kind("text"):  # As "paid" stands for Paid is Yes.
+        cells, is_used = list(rows.cells(column, 3)), any(c.column == column for m in found for c in m.conditions)
+        if len(cells) == 2 and not is_used and content_stems(column.name) & content_stems(question):
+            found.append(Mention(column.name, [_is(column, [cell]) for cell in cells], False))
+    return list({mention.text: mention for mention in found}.values())[:_MOST_MENTIONS]
+
+
+def as_sql(conditions: Sequence[Condition]) -> tuple[str, list[object]]:
+    groups = _grouped(conditions)
+    sql = " AND ".join(f"({' OR '.join(each.sql for each in group)})" for group in groups)
+    return sql or "1", [value for group in groups for each in group for value in each.parameters]
+
+
+def as_words(conditions: Sequence[Condition]) -> str:
+    return " and ".join(" or ".join(map(str, group)) for group in _grouped(conditions))
+
+
+def _grouped(conditions: Sequence[Condition]) -> list[list[Condition]]:
+    groups = defaultdict[object, list[Condition]](list)
+    for each in conditions:
+        groups[each.column if each.is_match else each].append(each)
+    return list(groups.values())
+
+
+def _is_in_a_name(mention: Mention, question: str, rows: Rows) -> bool:
+    """Whether it is a column's name, or part of one that the question gives more of, as 1 is of "Class 1"."""
+    said, asked = stems(mention.text), content_stems(question)
+    return any(said == stems(name) or said < stems(name) & (asked | said) for name in rows.columns)
+
+
+def _without(question: str, found: Sequence[Mention]) -> str:
+    for mention in found:
+        question = re.sub(rf"(?i)\b{'[^a-z0-9]*'.join(map(re.escape, words(mention.text)))}\b", ",", question)
+    return question
+
+
+def _of_words(question: str, rows: Rows, everywhere: frozenset[str]) -> list[Mention]:
+    """The longest runs of the question's words that stand in a cell. A whole cell beats a part of one."""
+    said = words(question)[:_MOST_WORDS]
+    asked, capitals = list(map(stem, said)), {fold(word) for word in re.findall(r"(?<=\s)[A-Z]+\b", question)}
+    telling = [word not in FUNCTION_WORDS or word in capitals for word in said]
+    starts = {word[: max(len(root) - 1, 1)] for word, root, tells in zip(said, asked, telling, strict=True) if tells}
+    may_match = re.compile("|".join(map(re.escape, starts)) or "(?!)").search
+    matcher = SequenceMatcher(None, [], asked, autojunk=False)
+    runs = defaultdict[tuple[int, int], dict[Column, list[str]]](dict)  # With the cells that are just that run.
+    for column in rows.columns.values():
+        for cell in rows.cells(column):
+            if not may_match(fold(cell)) or (column.kind != "text" and column.read(cell) is not None):
+                continue
+            matcher.set_seq1(own := list(map(stem, words(cell)[:_MOST_WORDS])))
+            for _, start, size in matcher.get_matching_blocks():
+                kept = [at for at in range(start, start + size) if telling[at]]
+                if kept and size == len(own):
+                    runs[start, start + size].setdefault(column, []).append(cell)
+                elif any(asked[at] not in everywhere for at in kept):
+                    runs[kept[0], kept[-1] + 1].setdefault(column, [])
+    found = []
+    for (start, stop), columns in sorted(runs.items()):
+        text, is_whole = " ".join(said[start:stop]), any(columns.values())
+        is_inside = any(a <= start and stop <= b and b - a > stop - start for a, b in runs)
+        if not is_inside and (is_whole or not text.isdigit() or not rows.of_kind("number", "date") or len(text) == 4):
+            options = [
+                _is(column, cells, text) if cells else _has(column, text)
+                for column, cells in columns.items()
+                if cells or not is_whole
+            ]
+            matters = is_whole and not stems(text) <= everywhere
+            found.append(Mention(text, [*options, *map(_opposite, options)], matters))
+    return found
+
+
+def _is(column: Column, cells: Sequence[str], typed: str = "") -> Condition:
+    """Stems find "Failures" for "failure", but where a cell has the very words, only that one is meant."""
+    cells = ([cell for cell in cells if words(cell) == words(typed)] or cells)[:_MOST_SPELLINGS]
+    return Condition(column, "is", cells[0], f"{column.cell} IN ({', '.join('?' * len(cells))})", tuple(cells))
+
+
+def _has(column: Column, text: str) -> Condition:
+    return Condition(column, "has", text, f"instr(stems({column.cell}), stems(?))", (text,))
+
+
+def _opposite(of: Condition) -> Condition:
+    return Condition(of.column, "is not" if of.relation == "is" else "lacks", of.shown, f"NOT {of.sql}", of.parameters)
+
+
+def _of_dates(question: str, rows: Rows, everywhere: frozenset[str]) -> Iterator[Mention]:
+    columns = rows.of_kind("date")
+    for found, date in columns[0].notation.dates_in(question) if columns else ():
+        options = [each for column in columns for each in _when(column, found[0], date)]
+        yield Mention(found[0], options, found[0] != "may" and not stems(found[0]) <= everywhere)
+
+
+def _when(column: Column, shown: str, date: str) -> list[Condition]:
+    """Only the parts that the question gives are compared, so "March" is that of any year."""
+    known = date.strip(f"{UNKNOWN}-")
+    part = f"substr({column.value}, {date.index(known) + 1}, {len(known)})"
+    return [Condition(column, relation, shown, f"{part} {sign} ?", (known,)) for relation, sign in _OF_DATES.items()]
+
+
+def _of_numbers(question: str, rows: Rows, everywhere: frozenset[str]) -> Iterator[Mention]:
+    """A number can be a value in a column that holds it, and a bound in one that spans it or that is named."""
+    for found, number in Notation().numbers_in(in_digits(question)):
+        text, options = found[0], list[Condition]()
+        is_year, is_ordinal = len(text) == 4 and number in _YEARS, text.endswith(("st", "nd", "rd", "th"))
+        is_idle = number == 1 and text not in question  # As in "which one" and "the first".
+        for column in rows.of_kind("number"):
+            query = f"SELECT min({column.value}), max({column.value}), max({column.value} = ?) FROM rows"
+            [(least, most, is_held)] = rows.all(query, (number,))
+            has_years, is_named = column.is_time, content_stems(column.name) & stems(question)
+            is_bound = is_year if has_years else bool(is_named or (least <= number <= most and not is_year))
+            is_held = text in rows.cells(column, _MOST_SPELLINGS) and is_ordinal if is_idle else is_held
+            for relation, sign in (_OF_YEARS if has_years else _OF_NUMBERS).items():
+                if (
+                    (is_held or (has_years and is_year))
+                    if sign in ("=", "!=")
+                    else is_bound and not (is_ordinal or is_idle)
+                ):
+                    options.append(Condition(column, relation, text, f"{column.value} {sign} ?", (number,)))
+        for column in rows.of_kind("date") if is_year else ():
+            options = [*_when(column, text, text), *options]
+        options = [each for each in options if is_year and each.column.is_time] or options
+        matters = not is_idle and not stems(text) <= everywhere
+        if options or matters:
+            yield Mention(text, options, matters)

@@ -1,0 +1,128 @@
+"""What to read from each document, and the form in which the model gives one value from one document's passages."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, StringConstraints, model_validator
+from pydantic import Field as Bounds
+
+from ragserve.computing.forms import Form, Json, one_of, record
+from ragserve.computing.values import Notation, in_digits
+from ragserve.config import validated
+from ragserve.errors import UsageError
+from ragserve.index.words import content_stems, stems
+from ragserve.records import CellValue, Message
+
+FieldType = Literal["text", "integer", "number", "date", "yes/no", "choice"]
+MOST_FIELDS = 32
+
+_SPELLINGS = {"string": "text", "str": "text", "int": "integer", "float": "number"} | dict.fromkeys(
+    ("bool", "boolean", "yesno", "yes-no", "yes_no"), "yes/no"
+)
+_SPEC = re.compile(r"(?P<name>[^:=]*)(?::(?P<type>[^=]*))?=(?P<question>.*)", re.DOTALL)
+_INSTRUCTIONS = "Answer the question from the passages of one document, in JSON. If they do not say, give null."
+_WANTED = {
+    "text": "Answer with a few words from the passages.",
+    "integer": "Answer with a whole number.",
+    "number": "Answer with a number.",
+    "date": "Answer with a date, as YYYY-MM-DD.",
+    "yes/no": "Answer yes or no.",
+}
+_SCHEMAS: dict[str, Json] = {
+    "text": {"type": "string", "maxLength": 160},
+    "integer": {"type": "integer", "minimum": -(10**15), "maximum": 10**15},
+    "number": {"type": "number"},
+    "date": {"type": "string", "format": "date"},
+    "yes/no": one_of("yes", "no"),
+}
+_REPLY_TOKENS = 256
+_SAME_LENGTH = (1, 12, 1 / 12)  # A document may give in months what is asked in years.
+
+Line = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=100)]
+
+
+class Field(BaseModel):
+    """One column: a question that is put to each document."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    name: Line
+    question: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=1000)]
+    type: Annotated[FieldType, BeforeValidator(lambda given: _SPELLINGS.get(str(given), given))] = "text"
+    choices: tuple[Line, ...] = Bounds(default=(), max_length=100, description="For the type choice")
+
+    @model_validator(mode="after")
+    def _has_its_choices(self) -> Self:
+        if (self.type == "choice") != (len(self.choices) > 1):
+            raise ValueError("the type choice needs two or more choices, and no other type takes any")
+        return self
+
+    @classmethod
+    def parse(cls, spec: str) -> Self:
+        """From `name=question`, `name:type=question` or `name:one|other=question`."""
+        if not (found := _SPEC.fullmatch(spec)):
+            raise UsageError(f"the field {spec[:80]!r} has no question; write it as 'years:integer=How many years?'")
+        kind, given = (found["type"] or "text").strip(), {"name": found["name"], "question": found["question"]}
+        if len(choices := re.split(r"[|,]", re.sub(r"^choice[:(\[](.*?)[)\]]?$", r"\1", kind))) > 1:
+            return validated(cls, given | {"type": "choice", "choices": choices})
+        return validated(cls, given | {"type": kind.lower()})
+
+    def __str__(self) -> str:
+        return f"{self.name}:{'|'.join(self.choices) or self.type}={self.question}"
+
+
+Fields = Mapping[str, str] | Iterable[Field | str | Mapping[str, Any]]
+
+
+def read_fields(given: Fields) -> list[Field]:
+    specs = [f"{name}={question}" for name, question in given.items()] if isinstance(given, Mapping) else given
+    fields = [
+        each if isinstance(each, Field) else validated(Field, each) if isinstance(each, Mapping) else Field.parse(each)
+        for each in ([specs] if isinstance(specs, str) else specs)
+    ]
+    if not 0 < len(fields) <= MOST_FIELDS or len({field.name for field in fields}) < len(fields):
+        raise UsageError(f"give from 1 to {MOST_FIELDS} fields, each with a name of its own")
+    return fields
+
+
+@dataclass(frozen=True)
+class Quote:
+    """A sentence of the passage at `position`."""
+
+    position: int
+    text: str
+
+
+def value_form(field: Field, passages: str, sentences: Sequence[Quote]) -> Form[tuple[CellValue, Quote | None]]:
+    """`sentences` are those of the `passages`, the most relevant first. A value that none of them states is null."""
+
+    def read(reply: Json | None) -> tuple[CellValue, Quote | None]:
+        value = reply["answer"] if reply else None
+        support = [0.0 if value is None else _support(field, value, each.text) for each in sentences]
+        if not any(support):
+            return None, None
+        return value == "yes" if field.type == "yes/no" else value, sentences[support.index(max(support))]
+
+    wanted = _WANTED.get(field.type) or f"Answer with one of: {'; '.join(field.choices)}."
+    schema = record({"answer": {"anyOf": [_SCHEMAS.get(field.type) or one_of(*field.choices), {"type": "null"}]}})
+    asked = Message("user", f"{passages}\n\nQuestion: {field.question}\n{wanted}")
+    return Form([Message("system", _INSTRUCTIONS), asked], schema, read, _REPLY_TOKENS)
+
+
+def _support(field: Field, value: Any, sentence: str) -> float:
+    """How far the sentence states the value. A yes, a no or a choice is a judgement, which it need not spell out."""
+    if field.type in ("integer", "number"):
+        notations = (Notation(has_decimal_comma=False), Notation(has_decimal_comma=True))
+        stated = {abs(number) for each in notations for _, number in each.numbers_in(in_digits(sentence))}
+        factors = _SAME_LENGTH if stems("month year") & stems(field.question) else (1,)
+        return max((1 / (1 + (by != 1)) for by in factors if round(abs(value) * by, 6) in stated), default=0)
+    if field.type == "date":
+        notations = (Notation(is_day_first=False), Notation(is_day_first=True))
+        return float(any(date == value for each in notations for _, date in each.dates_in(sentence)))
+    if field.type == "text":
+        said = content_stems(value) - content_stems(field.question) or stems(value)
+        share = len(said & stems(sentence)) / (len(said) or 1)
+        return share if share >= 0.5 else 0.0
+    return 1.0

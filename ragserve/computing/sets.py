@@ -1,0 +1,122 @@
+"""Questions about a set of documents: whether this is one, which documents it concerns, and what to read of each."""
+
+import glob
+import re
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ragserve.computing.fields import Field
+from ragserve.computing.forms import Form, Json, by_example, one_of, record
+from ragserve.index.words import content_stems, stems
+from ragserve.records import Query, Where
+from ragserve.retrieval import Entry, IndexView
+
+MOST_READ = 24
+"""Documents that are read for one question. Those whose value is kept from before do not count."""
+
+_MOST_MEMBERS, _MOST_WORDS, _RANKED_PASSAGES = 2000, 24, 100
+_ANY_KIND = stems("documents docs files")
+_INSTRUCTIONS = (
+    "A firm has many documents. Say in JSON whether one passage can answer the question, or whether every document of "
+    "one kind must be read. In that case, give the question to put to each of them."
+)
+_ONE: Json = {"read": "one passage"}
+
+
+def _every(kind: str, column: str | None = None, ask: str = "", type: str = "") -> Json:
+    return {"read": "every document", "kind": kind, "column": column} | ({"ask": ask, "type": type} if column else {})
+
+
+_EXAMPLES: Sequence[tuple[str, Json]] = [
+    ("What is the notice period in the Harlow lease?", _ONE),
+    ("Which leases cost more than 900 a month?", _every("leases", "rent", "What is the monthly rent?", "number")),
+    ("Which forms do I need to claim travel costs?", _ONE),
+    ("How many days of holiday do employees get?", _ONE),
+    ("How many invoices do we have?", _every("invoices")),
+    ("What are the steps to reset the printer?", _ONE),
+    ("How many CVs mention Python?", _every("CVs", "Python", "Does it mention Python?", "yes/no")),
+    ("What types of loans are available to students?", _ONE),
+    ("What is the total of all receipts?", _every("receipts", "total", "What is the total amount?", "number")),
+    ("Does the policy allow working from home?", _ONE),
+    ("Which of our contracts are with Hexa?", _every("contracts", "party", "Who is it with?", "text")),
+    ("Which countries signed the treaty?", _ONE),
+    ("Which permit expires first?", _every("permit", "expiry", "When does it expire?", "date")),
+    ("Tell me more about the safety rules.", _ONE),
+]
+
+
+@dataclass(frozen=True)
+class SetQuestion:
+    """`kind` is the question's word for the documents. Without a `field`, it asks only which there are."""
+
+    kind: str
+    field: Field | None
+
+
+@dataclass(frozen=True)
+class Members:
+    """The documents that are `named` as of the kind, and the `others` in folders where many are. `where` has both."""
+
+    named: Sequence[Entry]
+    others: Sequence[Entry]
+    where: Where
+
+
+def set_form(question: str) -> Form[SetQuestion | None]:
+    kinds = [word for word in re.findall(r"\w+", question) if content_stems(word)][:_MOST_WORDS] or ["documents"]
+    every = {"read": {"const": "every document"}, "kind": one_of(*kinds)}
+    field = {
+        "column": {"type": "string", "pattern": r"^\w[\w ]{0,23}$"},
+        "ask": {"type": "string", "pattern": r"^\w[^?\n]{4,100}\?$"},
+        "type": one_of("text", "number", "date", "yes/no"),
+    }
+    shapes: list[Json] = [{"read": {"const": _ONE["read"]}}, every | {"column": {"type": "null"}}, every | field]
+
+    def read(reply: Json | None) -> SetQuestion | None:
+        if reply is None or reply == _ONE:
+            return None
+        asked = reply["column"] and Field(name=reply["column"], question=reply["ask"], type=reply["type"])
+        return SetQuestion(reply["kind"], asked)
+
+    return Form(by_example(_INSTRUCTIONS, _EXAMPLES, question), {"anyOf": [*map(record, shapes)]}, read)
+
+
+def members(view: IndexView, about: SetQuestion, where: Where) -> Members | None:
+    """The likeliest to have the field come first. None if nothing says which documents are meant, or they are many."""
+    if (count := view.count(where)) > _MOST_MEMBERS and stems(about.kind) <= _ANY_KIND:
+        return None
+    everything = view.entries(where, _MOST_MEMBERS)
+    named = {*view.about(about.kind, where, openings=False), *view.about(about.kind, where, openings=True)}
+    if stems(about.kind) <= _ANY_KIND or (where and len(named) < 2 and count <= _MOST_MEMBERS):
+        named = set(everything)
+    if len(named) < 2:
+        return None
+    sizes, shares = Counter(map(_folder, everything)), Counter(map(_folder, named))
+    others = [
+        entry for entry in everything if entry not in named and 2 * shares[_folder(entry)] >= sizes[_folder(entry)]
+    ]
+    chosen = tuple(entry.document for entry in (*named, *others))
+    [found] = view.find(
+        [Query(about.field.question if about.field else about.kind, _RANKED_PASSAGES, documents=chosen)]
+    )
+    ranks = {source.document: rank for rank, source in reversed(list(enumerate(found.sources)))}
+
+    def likeliest(entries: Sequence[Entry]) -> list[Entry]:
+        return sorted(entries, key=lambda entry: (ranks.get(entry.document, len(found.sources)), entry.name))
+
+    folders = () if "" in shares else tuple(f"{glob.escape(folder)}/*" for folder in sorted(shares))
+    return Members(likeliest(list(named)), likeliest(others), where or folders or None)
+
+
+def command_for(field: Field, where: Where) -> str:
+    """What reads them all."""
+    globs = [where] if isinstance(where, str) else where or ()
+    return shlex.join(
+        ["ragserve", "extract", *(part for each in globs for part in ("--where", each)), "--field", str(field)]
+    )
+
+
+def _folder(entry: Entry) -> str:
+    return entry.name.rpartition("/")[0]

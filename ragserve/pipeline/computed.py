@@ -1,0 +1,173 @@
+"""Answers a question about a table or a set of documents by computing, where the model finds that it is one."""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+
+from ragserve.compression import with_kept
+from ragserve.computing.conditions import mentions
+from ragserve.computing.export import shown
+from ragserve.computing.fields import Field
+from ragserve.computing.forms import Form, known
+from ragserve.computing.queries import LOOK_UP, MOST_CITED_ROWS, Result, TableQuery, compute, finds_in, query_form
+from ragserve.computing.rows import Line, Rows
+from ragserve.computing.sets import MOST_READ, Members, SetQuestion, command_for, members, set_form
+from ragserve.context import Context
+from ragserve.errors import GeneratorError, UsageError
+from ragserve.pipeline.extraction import Extraction
+from ragserve.pipeline.steps import Steps
+from ragserve.records import Extracted, Source, Where
+from ragserve.retrieval.finding import path_of
+from ragserve.threads import Check
+
+log = logging.getLogger(__name__)
+
+_NOT_COMPUTED = "Nothing was computed, so a count or a total may be wrong"
+_LIGHT_PASSAGES, _READ_PASSAGES, _LOOKED_UP_ROWS = 256, 64, 12
+_SHEET = re.compile(r"(?i)\.(?:[ct]sv|xls[xm]?|ods)$")
+_DOCUMENT = "Document"
+
+
+@dataclass(frozen=True)
+class Computation:
+    steps: Steps
+    context: Context
+    where: Where
+
+    async def run(self) -> Context:
+        """The context with what was `computed`, or else with a warning if something should have been."""
+        try:
+            return await self._run()
+        except (GeneratorError, UsageError) as error:  # Another server may not hold a reply to a schema.
+            log.warning("Nothing could be computed: %s", error)
+            return _warned(self.context, _NOT_COMPUTED)
+
+    async def _run(self) -> Context:
+        context, table = self.context, self.context.table
+        if context.may_be_a_set and (about := await self.steps.fill(lambda _: set_form(context.asked))):
+            is_in_a_sheet = table is not None and about.field is not None and _SHEET.search(table[0].name)
+            if not is_in_a_sheet and (answered := await self._across(about)):
+                return answered
+            seen = 1 if is_in_a_sheet else len({source.document for source in context.sources})
+            context = _warned(
+                context,
+                f"Only {seen} of {context.may_be_a_set:,} documents were read; to ask each one, use ragserve extract",
+            )
+        if table is None or (context.explanation.kind == "fact" and not finds_in(context.asked)):
+            return context
+        return await replace(self, context=context)._on_table(*table)
+
+    async def _on_table(self, like: Source, extent: range) -> Context:
+        context, rows, is_heavy = self.context, Rows(), len(extent) > _LIGHT_PASSAGES
+
+        def prepare(check: Check) -> Form[TableQuery | None]:
+            with self.steps.view(check) as view:
+                parts = (extent[at : at + _READ_PASSAGES] for at in range(0, len(extent), _READ_PASSAGES))
+                is_table = rows.add_passages(each for part in parts for each in view.read(like.document, part))
+            return (
+                query_form(context.asked, rows, mentions(context.asked, rows, like.label)) if is_table else known(None)
+            )
+
+        def finish(check: Check) -> Context:
+            if query is None or (result := compute(rows, query)) is None:
+                return _warned(context, _NOT_COMPUTED)
+            sources = rows.sources(result.ids, like)
+            # What was said of the rows that fit the window no longer holds.
+            warnings = tuple(each for each in context.warnings if like.name not in each)
+            if query.make != LOOK_UP:
+                return _answered(replace(context, warnings=warnings), result, sources, f"from {path_of(like)}")
+            if len(extent) == 1 or not query.conditions or result.count > _LOOKED_UP_ROWS:
+                return context
+            sources += [
+                each for each in context.sources if each.document != like.document or each.position not in extent
+            ]
+            explanation = replace(context.explanation, kind="fact", reasons=(result.how,) * len(sources))
+            return replace(context, sources=tuple(sources), warnings=warnings, explanation=explanation)
+
+        query = await self.steps.fill(prepare, is_heavy=is_heavy)
+        return await self.steps.work(finish, is_heavy=is_heavy)
+
+    async def _across(self, about: SetQuestion) -> Context | None:
+        """Reads one value from each document, and computes on those. None if no document has one."""
+
+        def find(check: Check) -> Members | None:
+            with self.steps.view(check) as view:
+                return members(view, about, self.where)
+
+        if (found := await self.steps.work(find)) is None:
+            return None
+        kind, total = about.kind, len(found.named) + len(found.others)
+        field = about.field or Field(name=kind, question=f"Is this document one of the {kind}?", type="yes/no")
+        known = [] if about.field else [Extracted(e.name, {field.name: True}, {}, {}) for e in found.named]
+        unknown = [*found.named, *found.others][len(known) :]
+        async with aclosing(Extraction(self.steps, [field], unknown, MOST_READ).rows()) as reading:
+            read = [replace(row, sources={field.name: _quoted(row, field)}) async for row in reading]
+        stated = [row for row in (*known, *read) if row.values[field.name] is not None]
+        if not stated:
+            return None
+        result = await self._on_values(about, field, stated)
+        notes = [f"{len(known):,} of {total:,} documents are {kind} by their name, folder or opening."] * bool(known)
+        if unknown:
+            silent = len(known) + len(read) - len(stated)
+            notes.append(f"Read {len(read):,} of {len(unknown):,} {'others' if known else 'documents'}")
+            notes[-1] += f' for "{field.question}"' + f"; {silent:,} did not say" * bool(silent) + "."
+        if len(read) < len(unknown):
+            notes.append(f"So this is only a part. To read all:\n\n    {command_for(field, found.where)}")
+        sources = [each for row in result.ids for each in stated[row - 1].sources.get(field.name, ())]
+        context = _answered(replace(self.context, warnings=(), absent=()), result, sources, "across documents")
+        return replace(context, computed=f"{context.computed} {' '.join(notes)}")
+
+    async def _on_values(self, about: SetQuestion, field: Field, stated: Sequence[Extracted]) -> Result:
+        """A yes or no needs no query. Where none fits, each document is listed with its value."""
+        if field.type == "yes/no":
+            ids = [number for number, row in enumerate(stated, 1) if row.values[field.name]]
+            names = sorted(f"- {stated[each - 1].name}" for each in ids)
+            more = [f"- and {len(ids) - MOST_CITED_ROWS:,} more"] * (len(ids) > MOST_CITED_ROWS)
+            text = "\n".join(
+                [
+                    f"{len(ids):,} of {len(stated):,}" if about.field else f"{len(ids):,}",
+                    *names[:MOST_CITED_ROWS],
+                    *more,
+                ]
+            )
+            return Result(text, f"count of documents where {field.name} is yes", ids[:MOST_CITED_ROWS], len(ids))
+        rows, question = Rows(), self.context.asked
+
+        def lines() -> Iterator[Line]:
+            return (Line({_DOCUMENT: row.name, field.name: shown(row.values[field.name])}, 0) for row in stated)
+
+        def prepare(check: Check) -> Form[TableQuery | None]:
+            rows.add(lines(), has_totals=False)
+            return query_form(question, rows, mentions(question.replace(about.kind, ""), rows, about.kind))
+
+        def finish(check: Check) -> Result:
+            result = (query and compute(rows, query)) or compute(rows, TableQuery("rows"))
+            assert result is not None
+            return result
+
+        query = await self.steps.fill(prepare)
+        return await self.steps.work(finish)
+
+
+def _quoted(row: Extracted, field: Field) -> tuple[Source, ...]:
+    """The passage that states the value, with just those words kept."""
+    quote, sources = row.quotes[field.name], row.sources[field.name]
+    return (with_kept(sources[0], [(at := sources[0].text.find(quote), at + len(quote))]),) if quote else ()
+
+
+def _answered(context: Context, result: Result, sources: Sequence[Source], origin: str) -> Context:
+    explanation = replace(context.explanation, kind="computed", reasons=(result.how,) * len(sources))
+    return replace(
+        context,
+        explanation=explanation,
+        sources=tuple(sources),
+        warnings=(*context.warnings, *result.warnings),
+        reply=None,
+        computed=f"{result.text}\n\nComputed {origin}: {result.how}.",
+    )
+
+
+def _warned(context: Context, warning: str) -> Context:
+    return replace(context, warnings=(*context.warnings, warning))

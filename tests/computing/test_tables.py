@@ -1,0 +1,130 @@
+"""From a file to the answer, with the test in the model's place. Python's arithmetic is the oracle."""
+
+import csv
+import io
+import random
+
+import pytest
+
+from ragserve.compression import kept_text
+
+HEADER = ["Order", "Date", "Model", "City", "Quantity", "Price"]
+ORDERS = [
+    ["A-17", "25/01/2023", "SD60", "Oslo", "25", "$1,200.50"],
+    ["A-18", "03/02/2023", "SD70", "Lima", "10", "$80.00"],
+    ["A-19", "14/03/2024", "SD60", "New York", "80", "$(20.25)"],
+    ["A-20", "02/03/2024", "SD60M", "York", "", "$5.00"],
+    ["A-21", "09/11/2024", "SD60", "Lima", "75", "$19.75"],
+]
+
+
+def sheet(*rows, delimiter=","):
+    csv.writer(text := io.StringIO(), delimiter=delimiter).writerows(rows)
+    return text.getvalue()
+
+
+def ask(client, question, **form):
+    client.parrot.fill = lambda asked: {key.lstrip("_"): value for key, value in form.items()}
+    return client.pipeline.ask(f"In orders: {question}", where="orders.*")
+
+
+SD60, LIMA = {"sd60": "Model is SD60"}, {"lima": "City is Lima"}
+CASES = [
+    ("What is the total quantity of SD60?", {"find": "total", "of": "Quantity", **SD60}, "180"),
+    ("What is the total price?", {"find": "total", "of": "Price"}, "$1,285"),
+    ("How many went to york?", {"find": "how many", "of": "rows", "york": "City is York"}, "1"),
+    ("How many did not go to Lima?", {"find": "how many", "of": "rows", "lima": "City is not Lima"}, "3"),
+    ("How many in 2024?", {"find": "how many", "of": "rows", "_2024": "Date is 2024"}, "3"),
+    ("How many before March 2024?", {"find": "how many", "of": "rows", "March 2024": "Date is before March 2024"}, "2"),
+    ("How many have a quantity over ten?", {"find": "how many", "of": "rows", "_10": "Quantity is over 10"}, "3"),
+    ("How many have a quantity over 999?", {"find": "how many", "of": "rows", "_999": "Quantity is over 999"}, "0"),
+    ("How many went to Oslo or Lima?", {"find": "how many", "of": "rows", "oslo": "City is Oslo", **LIMA}, "3"),
+    ("How many different cities?", {"find": "how many different", "which": "City"}, "4"),
+    ("What is the average quantity?", {"find": "average", "of": "Quantity"}, "47.5"),
+    ("Which model is there most?", {"find": "most", "which": "Model", "of": "rows"}, "SD60: 3"),
+    (
+        "Which city has the highest total quantity?",
+        {"find": "highest total", "which": "City", "of": "Quantity"},
+        "Lima: 85",
+    ),
+    ("What is the quantity for each model?", {"find": "for each", "which": "Model", "of": "Quantity"}, "- SD60: 180"),
+    (
+        "What is the difference in quantity between Oslo and Lima?",
+        {"find": "difference", "of": "Quantity", "oslo": "City is Oslo", **LIMA},
+        "60 (85 less 25)",
+    ),
+    ("Which has the earliest date?", {"find": "earliest", "by": "Date"}, "Order: A-17,"),
+    ("Which has the lowest price?", {"find": "lowest", "which": "Order", "of": "Price"}, "Order: A-19,"),
+    ("Which city is last?", {"find": "last"}, "Order: A-21,"),
+    ("Which city comes after Oslo?", {"find": "after", "oslo": "City is Oslo"}, "Order: A-18,"),
+]
+
+
+@pytest.mark.parametrize("delimiter", [",", ";"])
+def test_each_kind_of_query_is_computed_on_the_rows_and_never_on_their_total(serve, delimiter):
+    total = ["Total", "", "", "", "190", "$1,285.00"]
+    client = serve({"orders.csv": sheet(HEADER, *ORDERS, total, delimiter=delimiter)})
+    for question, form, result in CASES:
+        first_line = ask(client, question, **form).text.partition("\n")[0]
+        assert first_line == result or (result.endswith(",") and first_line.startswith(result)), question
+    assert not client.parrot.calls
+
+
+def test_the_answer_says_what_was_computed_and_cites_those_rows(serve):
+    answer = ask(serve({"orders.csv": sheet(HEADER, *ORDERS)}), CASES[0][0], **CASES[0][1])
+    assert answer.text == "180\n\nComputed from orders.csv: sum of Quantity where Model is SD60: 3 rows."
+    assert [line[:4] for line in kept_text(answer.sources[0]).split("\n")] == ["Orde", "A-17", "A-19", "A-21"]
+    assert (answer.explanation.kind, answer.warnings, answer.citations[0].sources) == ("computed", (), (0,))
+
+
+def test_a_total_over_20000_rows_is_exact(serve):
+    rng = random.Random(0)
+    rows = [(rng.choice(["Oslo", "Lima", ""]), rng.randrange(10**6)) for _ in range(20_000)]
+    cells = [(city, f"{cents / 100:,.2f} €".translate(str.maketrans(",.", ".,"))) for city, cents in rows]
+    client = serve({"orders.csv": sheet(["City", "Price"], *cells, delimiter=";")})
+    for form, wanted in ({}, rows), (LIMA, [row for row in rows if row[0] == "Lima"]):
+        answer = ask(client, f"What is the total price {'in Lima' * bool(form)}?", find="total", of="Price", **form)
+        euros, cents = divmod(sum(cents for _, cents in wanted), 100)
+        assert answer.text.startswith(f"€{euros:,}{f'.{cents:02}' * bool(cents)}\n") and not answer.warnings
+        assert answer.text.endswith(f": {len(wanted):,} rows.")
+
+
+def test_rows_too_wide_for_a_passage_and_columns_that_are_often_empty_count_once(serve):
+    note = " ".join(f"word{number}" for number in range(150))
+    rows = [[f"Job {n}x", "", note * (n % 3 == 0), n * n, "late" * (n > 9)] for n in range(1, 13)]
+    client = serve({"orders.csv": sheet(["Job", "Owner", "Note", "Hours", "Flag"], *rows)})
+    answer = ask(client, "What are the total hours?", find="total", of="Hours")
+    assert answer.text.startswith("650\n") and answer.text.endswith(": 12 rows.")
+
+
+def test_a_subtotal_is_left_out_if_it_adds_up_and_a_firm_called_total_is_not(serve):
+    rows = [["Acme", 5], ["Total S.A.", 7], ["North total", 12], ["Hexa", 1], ["Bolt", 3], ["South total", 4]]
+    answer = ask(serve({"orders.csv": sheet(["Firm", "Sales"], *rows)}), "How much sales?", find="how much", of="Sales")
+    assert answer.text.startswith("16\n") and answer.text.endswith("4 rows, leaving out 2 rows of totals.")
+
+
+@pytest.mark.parametrize(
+    ("question", "form"),
+    [
+        ("What is the total price?", {"find": "total", "of": "Price"}),  # Of two currencies.
+        ("What is the total quantity in 1987?", None),  # No column has years.
+    ],
+)
+def test_where_the_form_does_not_fit_the_model_answers_and_that_is_said(serve, question, form):
+    client = serve({"orders.csv": sheet(["Item", "Quantity", "Price"], ["Nut", 4, "$5"], ["Bolt", 9, "€7"])})
+    client.parrot.fill, client.parrot.reply = lambda asked: form, "Twelve."
+    answer = client.pipeline.ask(question, where="orders.csv")
+    assert answer.text == "Twelve." and any("Nothing was computed" in warning for warning in answer.warnings)
+
+
+def test_a_name_that_no_row_has_is_not_passed_over(serve):
+    client = serve({"orders.csv": sheet(HEADER, *ORDERS)})
+    answer = ask(client, "What is the total quantity of XK9000?", find="total", of="Quantity")
+    assert answer.explanation.kind != "computed" and any("XK9000" in warning for warning in answer.warnings)
+
+
+def test_cells_and_names_of_columns_never_become_sql(serve):
+    evil = "x'); DROP TABLE rows; --"
+    client = serve({"orders.csv": sheet([f'"{evil}', "Units"], [evil, 2], ["y", 3], [evil, 4])})
+    client.parrot.fill = lambda asked: {"find": "for each", "which": f'"{evil}', "of": "Units"}
+    assert client.pipeline.ask("Units for each?", where="orders.csv").text.startswith(f"- {evil}: 6\n- y: 3")
