@@ -4,24 +4,19 @@ from dataclasses import dataclass
 from typing import Literal
 
 from aiohttp import web
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
-from ragserve.config import Globs
-from ragserve.server.http import limits
 from ragserve.server.http.keys import caller_of
 from ragserve.server.http.wire import json_response, read_json
 from ragserve.server.question_log import QuestionLog
-from ragserve.server.routes.query import Text, Turn
+from ragserve.server.routes.query import QuestionRequest, Text
 
 
-class Feedback(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+class Feedback(QuestionRequest):
+    """The question as it was asked, and what came of it."""
 
     rating: Literal["up", "down"]
-    question: Text = Field(pattern=r"\S")
     answer: Text
-    history: list[Turn] = Field([], max_length=limits.HISTORY_MESSAGES)
-    where: Globs = None
     facts: list[Text] = Field([], description="The words of the sources that the answer rests on")
     id: str | None = Field(None, max_length=100, description="For `eval`, a rating replaces an earlier one with its id")
 
@@ -38,7 +33,9 @@ class FeedbackRoutes:
     async def feedback(self, request: web.Request) -> web.Response:
         """Write a person's rating of an answer to the log of questions, if there is one."""
         body, caller = await read_json(request, Feedback), caller_of(request)
-        line = body.model_dump(exclude={"answer", "facts"}, exclude_defaults=True) | {"reply": body.answer}
+        line = body.model_dump(include={"question", "history", "where", "rating", "id"}, exclude_defaults=True) | {
+            "reply": body.answer
+        }
         if body.rating == "up":  # `eval` takes these two for what is right.
             line |= {"answers": [body.answer], "facts": body.facts}
         if body.where and caller.scope.hidden:  # `eval` sees whole paths, and this key's are their ends.

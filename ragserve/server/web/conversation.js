@@ -75,6 +75,7 @@ async function ask({ id = newId(), question, maxTokens }) {
     const { text, citations, warnings, finish_reason, usage } = answer;
     const state = finish_reason === "length" ? "cut" : text.trim() ? "done" : "empty";
     Object.assign(turn, { text: text.trimEnd(), citations, warnings, state });
+    if (answer.explanation.kind === "computed") Object.assign(turn, { isComputed: true, sources: [...turn.sources] });
     if (state === "cut") turn.maxTokens = Math.min(Math.max(3 * usage.completion_tokens, 256), MOST_TOKENS);
   } catch (error) {
     Object.assign(turn, stop.signal.aborted ? { state: "stopped" } : { state: "failed", problem: problemOf(error) });

@@ -79,6 +79,15 @@ export function choice(dialog) {
   return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue)));
 }
 
+// `buttons` gives the value of each by its words. The first has the focus.
+export function showDialog(title, words, buttons, ...more) {
+  const choices = Object.entries(buttons).map(([label, value]) => element("button", { value, autofocus: true }, label));
+  const parts = [element("h2", {}, title), element("p", {}, words), ...more];
+  const form = element("form", { method: "dialog" }, ...parts, element("div", { className: "actions" }, ...choices));
+  const dialog = document.body.appendChild(element("dialog", { ariaLabel: title }, form));
+  return choice(dialog).finally(() => dialog.remove());
+}
+
 export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 
 export const fileName = (path) => path.split(/[\\/]/).pop();

@@ -4,6 +4,7 @@ import { hasKey, signIn, startAgain } from "./api.js";
 import { startConversation } from "./conversation.js";
 import { followDocuments } from "./documents.js";
 import { byId } from "./dom.js";
+import { startExtract } from "./extract.js";
 import { openLinkedDocument } from "./originals.js";
 import { showFailure, watchStatus } from "./status.js";
 import { allowUploads, startUploads } from "./uploads.js";
@@ -39,6 +40,7 @@ byId("chosen").onclick = () => {
   byId("documents").querySelector("input")?.focus();
 };
 startConversation(session.name, () => showView("ask"));
+startExtract();
 startUploads(() => showView("documents"));
 addEventListener("hashchange", openLinkedDocument);
 openLinkedDocument();

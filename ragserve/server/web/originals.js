@@ -1,7 +1,7 @@
 // Links to a document's own file.
 
 import { call, documentUrl, hasKey } from "./api.js";
-import { byId, choice, download, element, write } from "./dom.js";
+import { download, element, showDialog } from "./dom.js";
 import { explained } from "./words.js";
 
 // A fetched file has this page's origin, so only kinds that cannot hold script are shown. The rest are saved.
@@ -24,8 +24,8 @@ async function openOriginal(id, place, getTab) {
     if (tab) tab.location.replace(url + place);
     else download(url, decodeURIComponent(disposition.split("''")[1]));
   } catch (error) {
-    write("message-words", explained(error, { other: "The server could not send it. Try again." }));
-    choice(byId("message-dialog"));
+    const words = explained(error, { other: "The server could not send it. Try again." });
+    showDialog("The document did not open", words, { Close: "" });
   }
 }
 

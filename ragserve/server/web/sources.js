@@ -62,7 +62,7 @@ function placeOf({ path, title, page }) {
   return [folderOf(path), headings.join(" › "), page === null ? "" : `${unit} ${page}`].filter(Boolean).join(" · ");
 }
 
-export function sourceView(source, index) {
+export function sourceView(source, index, open) {
   const { path, copies, text } = source;
   const label = element(
     "span",
@@ -76,7 +76,7 @@ export function sourceView(source, index) {
     ? [copyButton("Copy passage", text), element("span", { className: "note" }, also)]
     : [element("span", { className: "note" }, "This browser had no room to keep the passage.")];
   const quote = element("blockquote", { dir: "auto" }, ...passage(source));
-  const details = element("details", {}, summary, quote, element("div", { className: "actions" }, ...foot));
+  const details = element("details", { open }, summary, quote, element("div", { className: "actions" }, ...foot));
   const link = originalLink(source, { className: "open", ariaLabel: `Open ${path}` }, "Open");
   return element("div", { className: "source" }, details, link);
 }

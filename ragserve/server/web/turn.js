@@ -59,7 +59,11 @@ export function turnView(turn, { retry, rate }) {
     reasoning.firstChild.textContent = running && !turn.text ? "Thinking" : "Reasoning";
     patch(thoughts, [new Text(turn.reasoning)]);
     showAnswer(turn.text, turn.citations);
-    if (shownSources !== turn.sources) patch(sources, (shownSources = turn.sources).map(sourceView));
+    if (shownSources !== turn.sources) {
+      // The rows of a computed answer are its proof, so they are shown at once.
+      const isOpen = ({ blocks }) => Boolean(turn.isComputed) && blocks.some(([, , kind]) => kind === "table");
+      sources.replaceChildren(...(shownSources = turn.sources).map((each, at) => sourceView(each, at, isOpen(each))));
+    }
     patch(notes, [
       ...turn.warnings.map((warning) => element("p", { className: "warning" }, plain(warning))),
       ...(kind ? [element("p", { className: kind }, turn.problem ?? ending)] : []),

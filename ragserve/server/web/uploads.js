@@ -2,7 +2,7 @@
 
 import { putFile } from "./api.js";
 import { allDocuments, notice, refreshDocuments } from "./documents.js";
-import { button, byId, choice, count, element, fileName, write } from "./dom.js";
+import { button, byId, count, element, fileName, showDialog, write } from "./dom.js";
 import { explained, plain } from "./words.js";
 
 const PROBLEMS = {
@@ -37,13 +37,12 @@ async function decision(item, others) {
   if (kind in batch.decided) return batch.decided[kind];
   const more = others.length > 1 ? `, with ${count(others.length - 1, "other")} of that name` : "";
   const beside = `${others[0].path} is already here${more}. If you keep both, answers may cite either.`;
-  write("clash-words", isOwn ? `${item.name} has been uploaded before.` : beside);
-  byId("clash-replace").hidden = !mayReplace;
-  byId("clash-both").hidden = isOwn;
-  byId("clash-all").checked = false;
-  byId("clash-rest").hidden = batch.done + 1 === batch.items.length;
-  const decided = await choice(byId("clash-dialog"));
-  if (byId("clash-all").checked) batch.decided[kind] = decided;
+  const words = isOwn ? `${item.name} has been uploaded before.` : beside;
+  const buttons = { Skip: "", ...(!isOwn && { "Keep both": "both" }), ...(mayReplace && { Replace: "replace" }) };
+  const forAll = element("input", { type: "checkbox" });
+  const rest = batch.done + 1 < batch.items.length ? element("label", {}, forAll, " Do the same for the others") : "";
+  const decided = await showDialog("That name is in use", words, buttons, rest);
+  if (forAll.checked) batch.decided[kind] = decided;
   return decided;
 }
 

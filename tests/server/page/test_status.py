@@ -15,10 +15,8 @@ def test_the_engines_figures_are_behind_status_with_the_gpu_rows(page, fake):
     ask(page, "a question")
     assert not re.search("KV|token|GPU|Layers|context|Backlog", page.locator("body").inner_text(), re.IGNORECASE)
     button(page, "Status").click()
-    rows = page.locator("#plan section:visible")
-    expect(rows.filter(has_text="GPU 10")).to_have_text("LayersGPU 10RAM 8Disk 6")
-    expect(rows.filter(has_text="KV tokens")).to_contain_text("GPU 4,096")
-    expect(rows.filter(has_text="of 2.00 GiB")).to_have_text("GPU1.50 GiB of 2.00 GiBlayers1.00 GiBKV cache512 MiB")
+    for row in ("LayersGPU 10 · RAM 8 · Disk 6", "KV tokensGPU 4,096", "In all1.50 GiB of 2.00 GiB", "KV cache512 MiB"):
+        expect(page.locator(".line:visible", has_text=row)).to_have_count(1)
 
 
 def test_a_failed_server_has_a_banner_and_its_cause_is_behind_status(page, fake):
