@@ -5,8 +5,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 
-from ragserve.documents.blocks import Heading, Paragraph
-from ragserve.documents.source import InnerFile, Part
+from ragserve.documents.blocks import Heading, InnerFile, Paragraph, Part
 
 _PARTS_AHEAD = 20
 _MAX_CHARS = 120

@@ -1,47 +1,27 @@
-"""Turns a file's blocks into passages, titled by the headings above them."""
+"""Turns a file's blocks into passages, titled by the headings above them. Those of a table each name its columns."""
 
 import re
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
-from dataclasses import dataclass, replace
-from itertools import chain, groupby
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, groupby, zip_longest
 from pathlib import Path
 from typing import cast
 
-from ragserve.documents.blocks import Block, Heading, Kind, Paragraph, Row, Warn
+from ragserve.documents.blocks import Block, Heading, Kind, Paragraph, ReadOptions, Row, Warn
 from ragserve.documents.cleaning import clean_line, clean_text
-from ragserve.documents.errors import UnreadableError
-from ragserve.documents.extents import continues_list
+from ragserve.documents.extents import Passage, continues_list, guess_blocks
+from ragserve.documents.limits import UnreadableError
 from ragserve.documents.reading import Describe, read_blocks
-from ragserve.documents.source import ReadOptions
 from ragserve.documents.splitter import Splitter
-from ragserve.documents.tables.cutting import split_table
-from ragserve.documents.tables.model import UNITS, find_table
-from ragserve.records import ExtentKind, TextBlock
+from ragserve.documents.tables.model import UNITS, Cells, Table, find_table
+from ragserve.records import TextBlock
 
-_PIPED_LINES = re.compile(r"(?:^(?=\||[^\n]* \| )[^\n]+(?:\n|\Z)){2,}", re.MULTILINE)
 _MAX_MARGIN_LINES = 50
 _VISIBLE = re.compile(r"\S")
+_MAX_NAME_CHARS = 200
 
-
-@dataclass(frozen=True)
-class Passage:
-    """`title` is the document's title and the headings above the text. `page` is also a slide, sheet or record.
-
-    `continues` names what it is part of together with the passage before it.
-    """
-
-    text: str
-    title: str
-    page: int | None
-    blocks: tuple[TextBlock, ...] = ()
-    continues: tuple[ExtentKind, ...] = ()
-
-
-def guess_blocks(text: str) -> tuple[TextBlock, ...]:
-    """The tables in a text of whose structure nothing is known."""
-    tables = _PIPED_LINES.finditer(text) if "|" in text else ()
-    return tuple((found.start(), found.start() + len(found[0].rstrip()), "table") for found in tables)
+_Entry = tuple[Row, tuple[Row, ...]]
 
 
 def read_passages(
@@ -82,9 +62,8 @@ def assemble(name: str, blocks: Iterable[Block], splitter: Splitter) -> Iterator
     if before:
         yield _with_margins(before, margins, splitter)
     title = before.title if before else splitter.title([clean_line(name)])
-    yield from (
-        Passage(text, title, before.page if before else None) for text in splitter.split(title, ["\n".join(margins)])
-    )
+    for text in splitter.split(title, ["\n".join(margins)]):
+        yield Passage(text, title, before.page if before else None)
 
 
 def _with_margins(passage: Passage, margins: list[str], splitter: Splitter) -> Passage:
@@ -121,9 +100,8 @@ def _cut(name: str, blocks: Iterable[Block], splitter: Splitter) -> Iterator[Pas
             for text in splitter.split(title, (f"{caption}\n" for caption in table.captions if caption not in title)):
                 yield outline.passage(title, text, first.page)
             for part, (text, page) in enumerate(split_table(title, table, splitter, first.page)):
-                passage = outline.passage(
-                    title, text, page, ((0, len(text), "table" if any(table.header) else "rows"),)
-                )
+                block: TextBlock = (0, len(text), "table" if any(table.header) else "rows")
+                passage = outline.passage(title, text, page, (block,))
                 yield replace(passage, continues=("section", "table")) if part else passage
     yield from outline.close(0)
 
@@ -206,3 +184,83 @@ class _OpenHeadings:
         self._unseen = {heading for heading in self._unseen if heading.text not in title}
         continues, self._has_text = self._has_text, True
         return Passage(text, title, page, blocks, ("section",) if continues else ())
+
+
+def split_table(title: str, table: Table, splitter: Splitter, page: int | None) -> Iterator[tuple[str, int | None]]:
+    """Passages of whole rows, each under the header and the rows' sections, with their pages."""
+    first, header = next(table.rows, None), table.header
+    if first is None or max(map(len, header), default=0) > _MAX_NAME_CHARS:
+        # A lone row names no columns, and nor does the prose in a table that only lays out a page.
+        rows = chain([header], _lines(chain([first] if first else [], table.rows)))
+        texts = splitter.split(title, (" | ".join(filter(None, cells)) + "\n" for cells in rows))
+        yield from ((text, page) for text in texts)
+        return
+
+    def cost(row: Row) -> int:
+        return splitter.count(_render([header, row.cells]).rpartition("\n")[2]) + 1
+
+    room = splitter.room(title) - splitter.count(_render([header]))
+    for page, entries in groupby(chain([first], table.rows), lambda entry: entry[0].page):
+        batch: list[_Entry] = []
+        used = 0
+        for row, sections in entries:
+            needed = cost(row) + sum(cost(section) for section in sections if not (batch and section in batch[-1][1]))
+            if batch and used + needed > room:
+                yield from ((text, page) for text in _fit_rows(title, header, batch, splitter))
+                batch, used, needed = [], 0, sum(map(cost, (*sections, row))) if sections else needed
+            batch.append((row, sections))
+            used += needed
+        yield from ((text, page) for text in _fit_rows(title, header, batch, splitter))
+
+
+def _lines(entries: Iterable[_Entry]) -> Iterator[Cells]:
+    shown: tuple[Row, ...] = ()
+    for row, sections in entries:
+        yield from (section.cells for section in sections if section not in shown)
+        yield row.cells
+        shown = sections
+
+
+def _fit_rows(title: str, header: Cells, entries: Sequence[_Entry], splitter: Splitter) -> Iterator[str]:
+    if splitter.fits(title, text := _render([header, *_lines(entries)])):
+        yield text
+    elif half := len(entries) // 2:
+        yield from _fit_rows(title, header, entries[:half], splitter)
+        yield from _fit_rows(title, header, entries[half:], splitter)
+    else:
+        [(row, sections)] = entries
+        label = " ".join([*(section.cells[0] for section in sections), row.cells[0]])
+        yield from _fit_columns(title, header, [label, *row.cells[1:]], splitter)
+
+
+def _fit_columns(title: str, header: Cells, cells: Cells, splitter: Splitter) -> Iterator[str]:
+    """One row that no passage can hold, a few columns at a time. Its first cell, if short, identifies each part."""
+    columns = [column for column in zip_longest(header, cells, fillvalue="") if column[1]]
+    has_key = len(columns) > 1 and splitter.count(" ".join(columns[0])) <= splitter.max_tokens // 8
+    key = [columns.pop(0)] if has_key else []
+
+    def render(part: Sequence[tuple[str, str]]) -> str:
+        return _render(list(zip(*key, *part, strict=True)))
+
+    part: list[tuple[str, str]] = []
+    for name, cell in columns:
+        if part and not splitter.fits(title, render([*part, (name, cell)])):
+            yield render(part)
+            part = []
+        if part or splitter.fits(title, render([(name, cell)])):
+            part.append((name, cell))
+        elif splitter.count(frame := render([(name, "…")])) <= splitter.max_tokens // 4:
+            for piece in splitter.split(f"{title}\n{frame}", [cell]):
+                text = render([(name, piece)])
+                yield text if splitter.fits(title, text) else piece
+        else:
+            yield from splitter.split(title, [render([(name, cell)])])
+    if part:
+        yield render(part)
+
+
+def _render(rows: Sequence[Cells]) -> str:
+    """One line a row, without the columns that are empty in all of them, or a header that names none."""
+    rows = rows if any(rows[0]) else rows[1:]
+    columns = [column for column in zip_longest(*rows, fillvalue="") if any(column)]
+    return "\n".join(" | ".join(cells) for cells in zip(*columns, strict=True)).rstrip()

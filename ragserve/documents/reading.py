@@ -8,25 +8,24 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from importlib import import_module
+from itertools import islice
 from pathlib import Path, PurePath
 
 from ragserve.documents import limits, sandbox
-from ragserve.documents.blocks import Block, Heading, Row, Warn
+from ragserve.documents.blocks import Block, Heading, InnerFile, Metadata, Part, ReadOptions, Row, SourceFile, Warn
 from ragserve.documents.cleaning import without_encoded_data
-from ragserve.documents.errors import UnreadableError, blamed, unknown_type
 from ragserve.documents.headings import with_headings
-from ragserve.documents.limits import MAX_ATTACHMENT_DEPTH, check_depth, check_size
+from ragserve.documents.limits import UnreadableError, blamed, check_depth, check_size, unknown_type
 from ragserve.documents.mail.mbox import is_mailbox
 from ragserve.documents.markup.archive import OLE_SIGNATURE, ZIP_SIGNATURE, open_archive
 from ragserve.documents.office import legacy
 from ragserve.documents.pdf import ocr
-from ragserve.documents.source import InnerFile, Metadata, Part, ReadOptions, SourceFile
-from ragserve.documents.tables.boundaries import separate_tables
+from ragserve.documents.tables.model import separate_tables
 
 Describe = Callable[[Mapping[str, str]], None]
 
 _MAX_WARNINGS = 20
-READER_VERSION = 3
+READER_VERSION = 4
 """Raise it whenever a reader comes to give other text for the same file."""
 
 _SUFFIXES = {
@@ -40,8 +39,7 @@ _SUFFIXES = {
     "office.rtf": ".rtf",
     "office.xls": ".xls",
     "office.xlsx": ".xlsx .xlsm .xltx",
-    "pdf.picture": ".png .jpg .jpeg .tif .tiff .bmp .gif .webp",
-    "pdf.reader": ".pdf",
+    "pdf.reader": ".pdf .png .jpg .jpeg .tif .tiff .bmp .gif .webp",
     "text.csv": ".csv .tsv .tab .psv",
     "text.epub": ".epub",
     "text.json": ".json .jsonl .ndjson",
@@ -62,48 +60,33 @@ _ARCHIVES = ("office.docx", "office.opendocument", "office.pptx", "office.xlsx",
 _SMALL_BYTES = 512 * 1024
 IN_PROCESS_BYTES = (
     # These hold a chunk at a time, or start a child of their own.
-    dict.fromkeys(("mail.mbox", "office.legacy", "pdf.picture", "pdf.reader", "text.plain"), limits.MAX_FILE_BYTES)
+    dict.fromkeys(("mail.mbox", "office.legacy", "pdf.reader", "text.plain"), limits.MAX_FILE_BYTES)
     # These take memory in proportion to their content, and a process would cost more than a small file does.
     | dict.fromkeys((*_ARCHIVES, "mail.eml", "office.rtf", "text.csv", "text.json"), _SMALL_BYTES)
     | dict.fromkeys(("text.markdown", "text.notebook", "text.webpage", "text.xml"), _SMALL_BYTES)
 )
 """The most content that a reader may be given in this process. One that is not listed always runs in the sandbox."""
-_MEDIA = re.compile(r"(?i)\.(?:png|jpe?g|gif|tiff?|bmp|[ew]mf|mp[34]|[ot]tf|woff2?)$")
+_UNREAD = re.compile(r"(?i)\.(?:png|jpe?g|gif|tiff?|bmp|[ew]mf|mp[34]|[ot]tf|woff2?|odttf|bin)$|stylesWithEffects")
 _BARE_WORKBOOKS = (b"\x09\x00", b"\x09\x02", b"\x09\x04", b"\x09\x08")
-_NEWER_READERS = {
-    ".doc": "office.docx",
-    ".dot": "office.docx",
-    ".ppt": "office.pptx",
-    ".pps": "office.pptx",
-    ".xls": "office.xlsx",
-}
+_NEWER_SUFFIXES = {".doc": ".docx", ".dot": ".docx", ".ppt": ".pptx", ".pps": ".pptx", ".xls": ".xlsx"}
 
 
 def read_blocks(
     path: Path, warn: Warn, options: ReadOptions | None = None, describe: Describe | None = None
 ) -> Iterator[Block]:
     """The blocks of any file. `describe` is told its metadata. Whatever goes wrong is an `UnreadableError`."""
-    warnings: dict[str, None] = {}
-    unlisted = 0
-
-    def collect(warning: str) -> None:
-        nonlocal unlisted
-        if len(warnings) < _MAX_WARNINGS:
-            warnings[warning] = None
-        else:
-            unlisted += 1
-
+    warnings: dict[str, None] = {}  # Each once.
     with blamed(), path.open("rb") as file:
-        source = SourceFile(file, path.name, collect, options or ReadOptions())
+        source = SourceFile(file, path.name, warnings.setdefault, options or ReadOptions())
         yield from separate_tables(_blocks(source, describe, depth=0))
-    for warning in warnings:
+    for warning in islice(warnings, _MAX_WARNINGS):
         warn(warning)
-    if unlisted:
+    if (unlisted := len(warnings) - _MAX_WARNINGS) > 0:
         warn(f"{unlisted} more part(s) of it could not be read as they should be")
 
 
 def _blocks(source: SourceFile, describe: Describe | None, depth: int) -> Iterator[Block]:
-    check_depth(depth, MAX_ATTACHMENT_DEPTH)
+    check_depth(depth, limits.MAX_ATTACHMENT_DEPTH)
     for part in with_headings(_parts(source)):
         match part:
             case InnerFile():
@@ -141,9 +124,9 @@ def reader_version(name: str, options: ReadOptions) -> str:
     """Changes when reading the same file again could give other text: after an upgrade, or with a new setting."""
     reader = _READERS.get(PurePath(name).suffix.lower())
     holds_anything = reader in (None, "mail.eml", "mail.msg", "mail.mbox")
-    has_ocr = (holds_anything or reader in ("pdf.reader", "pdf.picture")) and ocr.why_unavailable(options) is None
+    has_ocr = (holds_anything or reader == "pdf.reader") and ocr.why_unavailable(options) is None
     has_office = (holds_anything or reader == "office.legacy") and legacy.find_libreoffice() is not None
-    is_text = reader not in ("pdf.reader", "pdf.picture", *_ARCHIVES) or reader == "text.epub"
+    is_text = reader not in ("pdf.reader", *_ARCHIVES) or reader == "text.epub"
     encoding = f"encoding={codecs.lookup(options.encoding).name if options.encoding else 'auto'}" * is_text
     return " ".join(filter(None, [str(READER_VERSION), "ocr" * has_ocr, "office" * has_office, encoding]))
 
@@ -172,13 +155,12 @@ def _parts(source: SourceFile) -> Iterator[Part]:
 
 
 def _content_bytes(reader: str, source: SourceFile) -> int:
-    """How much there is to parse. An archive's pictures are never unpacked."""
-    size_bytes = source.size_bytes()
-    if reader in _ARCHIVES:
-        with open_archive(source) as archive:
-            size_bytes = sum(member.file_size for member in archive.infolist() if not _MEDIA.search(member.filename))
-    source.file.seek(0)
-    return size_bytes
+    """An archive's members are parsed one at a time, and little is kept of each. Its pictures and fonts never are."""
+    if reader not in _ARCHIVES:
+        return source.size_bytes()
+    with open_archive(source) as root:
+        sizes = [member.file_size for member in root.archive.infolist() if not _UNREAD.search(member.filename)]
+    return max([*sizes, sum(sizes) // 8])
 
 
 def _reader_for(source: SourceFile) -> str:
@@ -189,7 +171,7 @@ def _reader_for(source: SourceFile) -> str:
         return "pdf.reader"
     if head.startswith(b"{\\rtf"):
         return "office.rtf"
-    if suffix in _NEWER_READERS and not head.startswith((OLE_SIGNATURE, *_BARE_WORKBOOKS)):
+    if suffix in _NEWER_SUFFIXES and not head.startswith((OLE_SIGNATURE, *_BARE_WORKBOOKS)):
         return _export_reader(head, suffix)
     if suffix in _READERS:
         return _READERS[suffix]
@@ -201,7 +183,7 @@ def _reader_for(source: SourceFile) -> str:
 def _export_reader(head: bytes, suffix: str) -> str:
     """Programs export all sorts of things under the suffixes of Office 97-2003, since Office opens them anyway."""
     if head.startswith(ZIP_SIGNATURE):
-        return _NEWER_READERS[suffix]
+        return _READERS[_NEWER_SUFFIXES[suffix]]
     start = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").lower()
     if b"<workbook" in start or b"<w:worddocument" in start[:300] or b"<pkg:package" in start:
         raise unknown_type("it is an Office 2003 XML file")

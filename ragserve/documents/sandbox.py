@@ -4,25 +4,24 @@ import gc
 import logging
 import os
 import pickle
-import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from importlib import import_module
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from ragserve.documents import limits
-from ragserve.documents.blocks import Row
-from ragserve.documents.errors import UnreadableError, blamed, internal_error
-from ragserve.documents.limits import CHILD_CODE_BYTES, CHUNK
-from ragserve.documents.source import InnerFile, Metadata, Part, ReadOptions, SourceFile
+from ragserve.documents.blocks import InnerFile, Metadata, Part, ReadOptions, Row, SourceFile, saved
+from ragserve.documents.limits import CHILD_CODE_BYTES, CHUNK, UnreadableError, blamed, internal_error
 from ragserve.documents.tables.model import SAMPLE_ROWS
 from ragserve.units import MIB, format_size
 
@@ -46,10 +45,7 @@ class OverLimitError(UnreadableError):
 
 
 class _CapTooLowError(MemoryError):
-    """The child is known, or is suspected, to need a cap of `wanted_bytes`."""
-
-    def __init__(self, wanted_bytes: int) -> None:
-        self.wanted_bytes = wanted_bytes
+    """The child is known, or is suspected, to need a cap of as many bytes as its argument."""
 
 
 def read(reader: str, source: SourceFile) -> Iterator[Part]:
@@ -68,8 +64,8 @@ def read(reader: str, source: SourceFile) -> Iterator[Part]:
                 detail = f"one part of it needs {format_size(item)} more memory than can be spared"
                 raise UnreadableError("too large", f"{detail}; split the file, or raise `ram`")
         rooms.close()
-        for name, saved, page in inner_files:  # The process has ended, so one of these can start another.
-            with saved.open("rb") as content:
+        for name, copy, page in inner_files:  # The process has ended, so one of these can start another.
+            with copy.open("rb") as content:
                 yield InnerFile(name, content, page)
 
 
@@ -77,31 +73,25 @@ def _read_here(
     reader: str, path: Path, name: str, settings: tuple[str | None, int], folder: Path
 ) -> Iterator[list[Part] | int | str | tuple[str, Path, int | None]]:
     """The child's side: parts in batches, after any more bytes that they need; inner files, saved; then warnings."""
-    warnings: list[str] = []
+    warnings: dict[str, None] = {}
     batch: list[Part] = []
-    granted_bytes, batch_chars = _FREE_BYTES, 0
-    longest_chars = longest_row_chars = all_rows_chars = 0
+    granted_bytes, batch_chars, longest_chars = _FREE_BYTES, 0, 0
+    sample = deque[int](maxlen=SAMPLE_ROWS)  # Rows are kept while a header is sought.
     with path.open("rb") as file:
-        parts = import_module(reader).read(SourceFile(file, name, warnings.append, ReadOptions(*settings)))
+        parts = import_module(reader).read(SourceFile(file, name, warnings.setdefault, ReadOptions(*settings)))
         for number, part in enumerate(parts):
             if isinstance(part, InnerFile):
-                with (saved := folder / str(number)).open("wb") as copy:
-                    shutil.copyfileobj(part.content, copy)
-                yield part.name, saved, part.page
+                yield part.name, saved(part.content, folder / str(number)), part.page
                 continue
-            if isinstance(part, Row):
-                chars = sum(map(len, part.cells))
-                longest_row_chars, all_rows_chars = max(longest_row_chars, chars), all_rows_chars + chars
-            else:
-                chars = 0 if isinstance(part, Metadata) else len(part.text)
-            longest_chars = max(longest_chars, chars)
-            sampled_chars = min(SAMPLE_ROWS * longest_row_chars, all_rows_chars)  # Kept while a header is sought.
-            needed_bytes = sampled_chars * _HELD_CHAR_BYTES + longest_chars * _SPLIT_CHAR_BYTES
+            texts = part.cells if isinstance(part, Row) else () if isinstance(part, Metadata) else [part.text]
+            longest_chars = max(longest_chars, chars := sum(map(len, texts)))
+            sample.append(chars * isinstance(part, Row))
+            needed_bytes = sum(sample) * _HELD_CHAR_BYTES + longest_chars * _SPLIT_CHAR_BYTES
             if needed_bytes > granted_bytes:
                 yield needed_bytes + MIB - granted_bytes
                 granted_bytes = needed_bytes + MIB
             batch.append(part)
-            batch_chars += chars + (len(part.cells) if isinstance(part, Row) else 0)
+            batch_chars += chars + len(texts)
             if len(batch) == _BATCH_PARTS or batch_chars > CHUNK:
                 yield batch
                 batch, batch_chars = [], 0
@@ -124,21 +114,17 @@ def run(
             cap_bytes = max(room_bytes - CHILD_CODE_BYTES, 0)
             is_last = not wanted_bytes <= cap_bytes < memory_bytes
             try:
-                with closing(_run_once(function, arguments, cap_bytes, is_last, options)) as items:
+                with closing(_run_once(partial(function, *arguments), cap_bytes, is_last, options)) as items:
                     for item in islice(items, given, None):
                         given += 1
                         yield item
                 return
             except _CapTooLowError as error:
-                wanted_bytes = min(error.wanted_bytes, memory_bytes)
+                wanted_bytes = min(error.args[0], memory_bytes)
 
 
 def _run_once(
-    function: Callable[..., Iterator[Item]],
-    arguments: tuple[object, ...],
-    cap_bytes: int,
-    is_last: bool,
-    options: ReadOptions,
+    work: Callable[[], Iterator[Item]], cap_bytes: int, is_last: bool, options: ReadOptions
 ) -> Generator[Item, None, None]:
     if cap_bytes <= 0:
         raise over_limit(cap_bytes)
@@ -146,7 +132,7 @@ def _run_once(
         assert child.stdin and child.stdout
         try:
             with suppress(BrokenPipeError), child.stdin:
-                pickle.dump((function, arguments, cap_bytes, limits.MAX_STEP_CPU_S), child.stdin)
+                pickle.dump((work, cap_bytes, limits.MAX_STEP_CPU_S), child.stdin)
             messages = _messages(child.stdout, listener, options.check_cancelled)
             if next(messages, None) is None:
                 raise internal_error("the reader's process could not start", _tail(stderr))
@@ -159,7 +145,8 @@ def _run_once(
         if kind == "end":
             return
         # Parsers report a failed allocation in many ways, and some as damage to the file.
-        is_doubtful = content.cause in ("corrupt", "internal error") if kind == "error" else not _is_out_of_time(child)
+        is_out_of_time = -child.wait() == getattr(signal, "SIGXCPU", None)
+        is_doubtful = content.cause in ("corrupt", "internal error") if kind == "error" else not is_out_of_time
         if is_doubtful and not is_last:
             raise _CapTooLowError(content if kind == "more" else _CAP_GROWTH * cap_bytes)
         if kind != "error":
@@ -169,25 +156,16 @@ def _run_once(
         raise content
 
 
-def _is_out_of_time(child: subprocess.Popen[bytes]) -> bool:
-    return -child.wait() == getattr(signal, "SIGXCPU", None)
-
-
 def over_limit(memory_bytes: int, what: str = "it") -> OverLimitError:
     cure = "raise `ram`" if memory_bytes < limits.MAX_WORKER_BYTES else "save it again"
-    return OverLimitError(
-        "too large",
-        f"reading {what} takes over {format_size(memory_bytes)} or too long, or crashes the parser; "
-        f"split the file, or {cure}",
-    )
+    cause = f"reading {what} takes over {format_size(memory_bytes)} or too long, or crashes the parser"
+    return OverLimitError("too large", f"{cause}; split the file, or {cure}")
 
 
 def _start(stderr: IO[bytes]) -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-P", "-c", _START, *sys.path]
+    command, pipe = [sys.executable, "-P", "-c", _START, *sys.path], subprocess.PIPE
     try:
-        return subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=stderr, env=os.environ | _ONE_THREAD
-        )
+        return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=stderr, env=os.environ | _ONE_THREAD)
     except OSError as error:
         raise internal_error("the reader's process could not start", str(error)) from error
 
@@ -219,19 +197,19 @@ def serve() -> None:
         pipe.flush()
         allow_cpu(step_cpu_s)
 
-    function, arguments, memory_bytes, step_cpu_s = pickle.load(sys.stdin.buffer)
+    work, memory_bytes, step_cpu_s = pickle.load(sys.stdin.buffer)
     gc.set_threshold(50_000)  # A page makes thousands of objects, and they hold no cycles.
     _limit("RLIMIT_CORE", 0)
     _limit("RLIMIT_DATA", memory_bytes)
     send("started")
     try:
         with blamed():
-            for item in function(*arguments):
+            for item in work():
                 send("item", item)
     except UnreadableError as error:
         send("error", error)
     except _CapTooLowError as error:
-        send("more", error.wanted_bytes)
+        send("more", error.args[0])
     else:
         send("end")
 

@@ -4,7 +4,7 @@ import csv
 from pathlib import Path
 
 from ragserve.documents import UnreadableError
-from ragserve.documents.text.decoding import open_text
+from ragserve.documents.text.plain import open_text
 from ragserve.errors import UsageError
 
 

@@ -7,8 +7,7 @@ from itertools import takewhile
 from pathlib import PurePath
 from sqlite3 import Connection
 
-from ragserve.documents.extents import continued
-from ragserve.documents.passages import Passage, guess_blocks
+from ragserve.documents.extents import Passage, continued, guess_blocks
 from ragserve.index.sources import as_text
 from ragserve.index.terms import count_words, indexed_words
 from ragserve.records import ExtentKind

@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
-from ragserve.documents import Passage, ReadOptions, Splitter, UnreadableError, read_passages, reader_version
-from ragserve.documents.errors import blamed
+from ragserve.documents import Passage, ReadOptions, Splitter, UnreadableError, read_passages
+from ragserve.documents.limits import blamed
+from ragserve.documents.reading import reader_version
 from ragserve.errors import BusyError
 from ragserve.index.binding import NamedEmbedder
 from ragserve.index.folder import Index

@@ -14,8 +14,9 @@ from pathlib import Path
 from sqlite3 import Connection
 from typing import Literal
 
-from ragserve.documents import ReadOptions, UnreadableError, check_type, reader_version, supersedes
-from ragserve.documents.errors import Cause, unreadable
+from ragserve.documents import ReadOptions, UnreadableError
+from ragserve.documents.limits import Cause, unreadable
+from ragserve.documents.reading import check_type, reader_version, supersedes
 from ragserve.index.sources import Sources, as_text, digest_of, is_missing
 from ragserve.index.writer import Location
 from ragserve.ingest.file_reader import stamp_of, wait_out_stamp

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from ragserve.documents.errors import UnreadableError, unreadable
-from ragserve.documents.text.decoding import open_text
+from ragserve.documents.limits import UnreadableError, unreadable
+from ragserve.documents.text.plain import open_text
 from ragserve.errors import UsageError
 from ragserve.index.sources import is_missing
 from ragserve.records import Skipped

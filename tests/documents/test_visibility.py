@@ -1,5 +1,7 @@
 """What cannot be seen is not content, and what can be seen counts, in every format."""
 
+import zipfile
+
 import pytest
 
 from harness import samples
@@ -7,6 +9,7 @@ from harness.samples import pdf, pdf_at, shape
 
 pytestmark = pytest.mark.usefixtures("pdfs_in_this_process")
 
+DOUBT, COVERED = "text that may have its background's colour", "a shape or picture may hide text"
 FEE = pdf_at(50, 700, "The fee is 480 pounds.")
 PATCH = b" 94.5 697 17.5 12 re f "
 WHITE_PICTURE = b" q 17.5 0 0 12 94.5 697 cm BI /W 1 /H 1 /BPC 8 /CS /G ID \xff EI Q "
@@ -22,6 +25,10 @@ PAGES = {
     "white on dark": (b"0 0 .4 rg 40 690 300 30 re f 1 g" + FEE + pdf_at(50, 600, "Or 9."), "The fee is 480 pounds."),
     "blue on blue": (FEE + b"0 0 .4 rg 40 590 300 30 re f" + pdf_at(50, 600, "Or 9."), "The fee is 480 pounds."),
 }
+
+
+def causes(warnings):
+    return [next((cause for cause in (DOUBT, COVERED) if warning.startswith(cause)), warning) for warning in warnings]
 
 
 @pytest.mark.parametrize("name", PAGES)
@@ -54,7 +61,9 @@ def test_word(tmp_path, texts):
     styles = f'<w:style w:type="table" w:styleId="T"><w:tblStylePr><w:tcPr>{dark}</w:tcPr></w:tblStylePr></w:style>'
     body = run("lost") + run("A.", paragraph=dark) + run("lost", "002060", dark) + table("B.", cell=dark)
     body += table("lost") + table("C.", '<w:tblStyle w:val="T"/>') + run("lost") + run("D.", "auto")
-    assert " ".join(texts(samples.docx(tmp_path / "a.docx", body, styles=styles))).split() == ["A.", "B.", "C.", "D."]
+    path = samples.docx(tmp_path / "a.docx", body, styles=styles)
+    assert " ".join(texts(path, warnings := [])).split() == ["A.", "B.", "C.", "D."]
+    assert causes(warnings) == [DOUBT]  # A table's style may shade any part of it.
 
 
 def test_a_sheet(tmp_path, texts):
@@ -67,7 +76,9 @@ def test_a_sheet(tmp_path, texts):
         f'<row><c s="{style}"><v>{value}</v></c></row>' for style, value in [(0, 400), (1, 320), (2, 7), (1, 8)]
     )
     rule = '</sheetData><conditionalFormatting sqref="A4:B9"/><sheetData>'
-    assert texts(samples.xlsx(tmp_path / "a.xlsx", {"S": rows + rule}, styles=styles))[0].split() == ["400", "7", "8"]
+    path = samples.xlsx(tmp_path / "a.xlsx", {"S": rows + rule}, styles=styles)
+    assert texts(path, warnings := [])[0].split() == ["400", "7", "8"]
+    assert causes(warnings) == [DOUBT]
 
 
 def test_slides(tmp_path, texts):
@@ -92,8 +103,8 @@ def test_slides(tmp_path, texts):
             "<style>#old, ul > .gone {display: none}</style><p id=old>lost<ul><li class=gone>lost</ul><p class=gone>A",
             "A",
         ),
-        ('<link rel="stylesheet" href="dark.css"><p style="color:#fff">A', "A"),
-        ('<p style="color:#fff; background: url(sea.png)">A', "A"),
+        ('<p style="color:#fff; background: linear-gradient(#fff, #fefefe)">lost<p>A', "A"),
+        ('<p style="color:#fff; background: linear-gradient(#000, #002060)">A', "A"),
         ("<blockquote>12<br>each<blockquote>10</blockquote></blockquote>14", "> 12\n> each\n\n>> 10\n\n14"),
     ],
 )
@@ -124,7 +135,7 @@ def test_an_open_document(tmp_path, texts):
 def test_a_white_box_on_part_of_a_slides_text_is_reported(tmp_path, texts):
     warnings, patch = [], shape("", 10, 0, fill="FFFFFF").replace('cx="40"', 'cx="9"')
     assert texts(samples.pptx(tmp_path / "a.pptx", shape("It is 480", 0, 0) + patch), warnings) == ["It is 480"]
-    assert [warning.startswith("slide 1: a white box") for warning in warnings] == [True]
+    assert causes(warnings) == [COVERED]
 
 
 def test_a_loss_that_an_open_sheet_shows_in_red_alone(tmp_path, texts):
@@ -140,7 +151,7 @@ def test_white_words_that_a_floating_shape_may_lie_behind_are_read_and_reported(
     body = '<w:p><w:anchor behindDoc="1"/><w:r><w:rPr><w:color w:val="FFFFFF"/></w:rPr><w:t>A</w:t></w:r></w:p>'
     warnings = []
     assert texts(samples.docx(tmp_path / "a.docx", body), warnings) == ["A"]
-    assert [warning.startswith("white text was read") for warning in warnings] == [True]
+    assert causes(warnings) == [DOUBT]
 
 
 def test_a_layer_that_is_switched_off(tmp_path, texts):
@@ -150,3 +161,84 @@ def test_a_layer_that_is_switched_off(tmp_path, texts):
         path.read_bytes().replace(b"/Resources<<", b"/Resources<</Properties<</On<</Type/OCG>>/Off%s>>" % off)
     )
     assert texts(path) == ["The fee is 480 pounds."]
+
+
+@pytest.mark.parametrize(
+    "markup",
+    [
+        '<link rel="stylesheet" href="dark.css"><p style="color:#fff">A',
+        '<p style="color:#fff; background: url(sea.png)">A',
+        '<p style="color:#fff; background: linear-gradient(#000, #fff)">A',
+    ],
+)
+def test_white_words_on_an_unknown_background_are_read_and_reported(write, texts, markup):
+    assert (texts(write("a.html", markup), warnings := []), causes(warnings)) == (["A"], [DOUBT])
+
+
+def test_a_slides_gradients_and_shades_are_worked_out(tmp_path, texts):
+    def gradient(*colours):
+        stops = "".join(f'<a:gs><a:srgbClr val="{colour}"/></a:gs>' for colour in colours)
+        return f"<p:bg><p:bgPr><a:gradFill>{stops}</a:gradFill></p:bgPr></p:bg>"
+
+    grey = shape("lost", 0, 20, ink="808080", fill="FFFFFF")
+    grey = grey.replace('"FFFFFF"/>', '"FFFFFF"><a:lumMod val="50000"/></a:srgbClr>')
+    white = shape("A", 0, 0, ink="FFFFFF") + shape("B", 0, 10) + grey
+    path = samples.pptx(tmp_path / "a.pptx", gradient("000000", "002060") + white, gradient("FFFFFF", "FAFAFA") + white)
+    assert texts(path) == ["A\n\nB", "B"]
+
+
+def test_a_tinted_page_of_an_open_document(tmp_path, texts):
+    page = (
+        '<office:automatic-styles><style:page-layout-properties background-color="#002060"/></office:automatic-styles>'
+    )
+    styles = "".join(
+        f'<style:style style:name="{name}"><style:text-properties style:color="{colour}"/></style:style>'
+        for name, colour in [("W", "#ffffff"), ("D", "#002060")]
+    )
+    body = '<office:body><text:p text:style-name="D">lost</text:p><text:p text:style-name="W">A</text:p></office:body>'
+    parts = {"content.xml": samples.xml("office:d", styles + body), "styles.xml": samples.xml("office:d", page)}
+    assert texts(samples.archive(tmp_path / "a.odt", parts)) == ["A"]
+
+
+BOX = '<p:spPr><a:solidFill><a:srgbClr val="FFFFFF"/></a:solidFill></p:spPr>'
+
+
+@pytest.mark.parametrize(
+    ("floating", "expected"),
+    [
+        (f"<w:anchor><w:wrapNone/><w:wsp>{BOX}</w:wsp></w:anchor>", [COVERED]),
+        ("<w:anchor><w:wrapNone/><a:pic/></w:anchor>", [COVERED]),
+        ('<w:rect style="position:absolute;z-index:2"/>', [COVERED]),
+        (f"<w:anchor><w:wrapSquare/><w:wsp>{BOX}</w:wsp></w:anchor>", []),
+        ("<w:anchor><w:wrapNone/><w:wsp><p:spPr><a:noFill/></p:spPr></w:wsp></w:anchor>", []),
+    ],
+)
+def test_a_shape_that_floats_over_the_words_is_reported(tmp_path, texts, floating, expected):
+    path = samples.docx(tmp_path / "a.docx", f"<w:p><w:r>{floating}<w:t>It is 480</w:t></w:r></w:p>")
+    assert (texts(path, warnings := []), causes(warnings)) == (["It is 480"], expected)
+
+
+@pytest.mark.parametrize(("column", "expected"), [(1, [COVERED]), (2, [])])
+def test_a_shape_on_a_filled_cell_is_reported(tmp_path, texts, column, expected):
+    path = samples.xlsx(tmp_path / "a.xlsx", {"S": samples.sheet_rows([["Fee", "480"]])})
+    corners = f"<from><col>{column}</col><row>0</row></from><to><col>{column + 1}</col><row>1</row></to>"
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("xl/_rels/0.xml.rels", samples.rels(("drawing", "drawing.xml")))
+        archive.writestr("xl/drawing.xml", samples.xml("d", f"<twoCellAnchor>{corners}<sp>{BOX}</sp></twoCellAnchor>"))
+    assert (texts(path, warnings := []), causes(warnings)) == (["Fee | 480"], expected)
+
+
+def test_a_conditional_format_that_hides_cells_is_reported(tmp_path, texts):
+    rule = '</sheetData><conditionalFormatting sqref="A1"><cfRule dxfId="0"/></conditionalFormatting><sheetData>'
+    styles = '<dxfs><dxf><font><color rgb="FFFFFFFF"/></font></dxf></dxfs>'
+    texts(samples.xlsx(tmp_path / "a.xlsx", {"S": samples.sheet_rows([["480"]]) + rule}, styles=styles), warnings := [])
+    assert [warning.startswith("a conditional format may hide") for warning in warnings] == [True]
+
+
+@pytest.mark.parametrize(
+    "letters", [{"4": "9"}, {letter: chr(ord(letter) + 3) for letter in "Thefispound"}], ids=["a digit", "the letters"]
+)
+def test_a_font_that_names_other_letters_than_it_draws_is_reported(tmp_path, texts, without_ocr, letters):
+    path = pdf(tmp_path / "a.pdf", [FEE, pdf_at(50, 700, "The fee is 480 pounds.", font="U")], letters=letters)
+    texts(path, warnings := [])
+    assert [warning.startswith("garbled: a font on page 2 names the wrong") for warning in warnings] == [True]

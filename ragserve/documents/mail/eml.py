@@ -4,7 +4,7 @@ import codecs
 import mimetypes
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from email import errors, message_from_bytes
 from email.header import decode_header
 from email.message import Message
@@ -14,12 +14,10 @@ from itertools import chain
 from tempfile import SpooledTemporaryFile
 from typing import cast
 
-from ragserve.documents.blocks import Paragraph
-from ragserve.documents.errors import corrupt, locked
-from ragserve.documents.limits import CHUNK, MAX_HELD_BYTES, check_depth, check_size
-from ragserve.documents.mail import layout
-from ragserve.documents.source import InnerFile, Part, SourceFile
-from ragserve.documents.text.decoding import decode, named_encoding
+from ragserve.documents.blocks import Heading, InnerFile, Metadata, Paragraph, Part, SourceFile
+from ragserve.documents.limits import CHUNK, MAX_HELD_BYTES, check_depth, check_size, corrupt, locked
+from ragserve.documents.text import webpage
+from ragserve.documents.text.plain import decode, named_encoding
 
 _MAX_HEADER_CHARS = 16_384
 _MAX_PART_DEPTH = 40
@@ -29,84 +27,79 @@ _SIGNATURES = {"application/pgp-signature", "application/pkcs7-signature", "appl
 _ENCRYPTED = {"multipart/encrypted", "application/pkcs7-mime", "application/x-pkcs7-mime"}
 _DAMAGE = (errors.CloseBoundaryNotFoundDefect, errors.InvalidBase64LengthDefect, errors.InvalidBase64CharactersDefect)
 _HEADERS = ("from", "to", "subject", "date", "content-type", "received")
+_MAX_FIELD_CHARS = 600  # A list of hundreds of recipients would fill passages of its own.
 
 
 def read(source: SourceFile) -> Iterator[Part]:
-    saved = _SavedMessage(source)
-    message = message_from_bytes(saved.outline().removeprefix(b"\xef\xbb\xbf").lstrip())
+    message = message_from_bytes(_outline(source).removeprefix(b"\xef\xbb\xbf").lstrip())
     if not any(name in message for name in _HEADERS):
         raise corrupt("it does not start with the headers of a message")
-    fields = {name: _header(message, name, source) for name in layout.FIELDS}
+    fields = {name: _header(message, name, source) for name in ("From", "To", "Cc", "Date")}
     fields["Date"] = _date(fields["Date"])
     attachments: list[Message] = []
-    yield from layout.envelope(_header(message, "Subject", source), fields)
-    yield from _content(message, attachments, saved, depth=0)
+    yield from envelope(_header(message, "Subject", source), fields)
+    yield from _content(message, attachments, source, depth=0)
     for part in attachments:
         with SpooledTemporaryFile(CHUNK) as file:
-            for piece in _in_unicode(part, saved.content(part)):
+            for piece in _in_unicode(part, _payload(part, source)):
                 file.write(piece)
-            file.seek(0)
             name = _name(part, source)
             yield InnerFile(name.removesuffix(".eml") + ".eml" if part.is_multipart() else name, file)
     if any(isinstance(defect, _DAMAGE) for part in message.walk() for defect in part.defects):
         source.warn("it is cut short or damaged, so a part may be missing; save or copy it again")
 
 
-class _SavedMessage:
-    """The parser holds many copies of what it is given, so the bulk of each long part stays in the file."""
-
-    def __init__(self, source: SourceFile) -> None:
-        self.source = source
-
-    def outline(self) -> bytes:
-        """The message, with a line that holds its place in the file for whatever goes on long after a boundary."""
-        outline, kept_bytes, start, end = bytearray(), 0, 0, 0
-        for line in chain(iter(partial(self.source.file.readline, CHUNK), b""), [b""]):
-            if not line or line.startswith(b"--"):
-                outline += b"%s %d %d\n" % (_MARK, start, end) if start < end else b""
-                kept_bytes = 0
-            end += len(line)
-            if kept_bytes < _KEPT_BYTES or (not outline.endswith(b"\n") and kept_bytes < 2 * _KEPT_BYTES):
-                outline += line
-                kept_bytes, start = kept_bytes + len(line), end
-                check_size("the message's text", len(outline), MAX_HELD_BYTES)
-        return bytes(outline)
-
-    def content(self, part: Message) -> Iterator[bytes]:
-        """A part's bytes, decoded a piece at a time."""
-        encoding, inner = str(part.get("Content-Transfer-Encoding", "")).strip().lower(), part
-        if part.is_multipart():  # An attached message. Against the standard, it may be encoded as a file is.
-            inner = _parts(part)[0]
-            encoding = "" if inner.keys() else encoding
-        del part["Content-Transfer-Encoding"]
-        raw = inner.as_bytes() if inner is not part and inner.keys() else cast(bytes, inner.get_payload(decode=True))
-        decoder, rest = Message(), b""
-        decoder["Content-Transfer-Encoding"], decoder.defects = encoding, part.defects
-        for piece in chain(self._pieces(raw), [b""]):
-            if encoding == "base64":  # It is decoded in fours.
-                piece, size = rest + b"".join(piece.split()), len(piece)
-                piece, rest = (piece[: len(piece) & ~3], piece[len(piece) & ~3 :]) if size else (piece, b"")
-            decoder.set_payload(piece.decode("ascii", "surrogateescape"))
-            yield cast(bytes, decoder.get_payload(decode=True))
-
-    def _pieces(self, raw: bytes) -> Iterator[bytes]:
-        file, (first, *rest) = self.source.file, re.split(_MARK + rb" (\d+) (\d+)\n?", raw)
-        yield first
-        for start, end, after in zip(map(int, rest[::3]), map(int, rest[1::3]), rest[2::3], strict=True):
-            file.seek(start)
-            while piece := file.read(min(CHUNK, end - file.tell())) + file.readline(min(CHUNK, end - file.tell())):
-                yield piece
-            yield from filter(None, [after])
+def _outline(source: SourceFile) -> bytes:
+    """The parser holds many copies of its input, so a line that gives its place stands for the bulk of a long part."""
+    outline, kept_bytes, start, end = bytearray(), 0, 0, 0
+    for line in chain(iter(partial(source.file.readline, CHUNK), b""), [b""]):
+        if not line or line.startswith(b"--"):
+            outline += b"%s %d %d\n" % (_MARK, start, end) if start < end else b""
+            kept_bytes = 0
+        end += len(line)
+        if kept_bytes < _KEPT_BYTES or (not outline.endswith(b"\n") and kept_bytes < 2 * _KEPT_BYTES):
+            outline += line
+            kept_bytes, start = kept_bytes + len(line), end
+            check_size("the message's text", len(outline), MAX_HELD_BYTES)
+    return bytes(outline)
 
 
-def _content(part: Message, attachments: list[Message], saved: _SavedMessage, depth: int) -> Iterator[Part]:
+def _payload(part: Message, source: SourceFile) -> Iterator[bytes]:
+    """A part's bytes, decoded a piece at a time."""
+    encoding, inner = str(part.get("Content-Transfer-Encoding", "")).strip().lower(), part
+    if part.is_multipart():  # An attached message. Against the standard, it may be encoded as a file is.
+        inner = _parts(part)[0]
+        encoding = "" if inner.keys() else encoding
+    del part["Content-Transfer-Encoding"]
+    raw = inner.as_bytes() if inner is not part and inner.keys() else cast(bytes, inner.get_payload(decode=True))
+    decoder, rest = Message(), b""
+    decoder["Content-Transfer-Encoding"], decoder.defects = encoding, part.defects
+    for piece in chain(_pieces(raw, source), [b""]):
+        if encoding == "base64":  # It is decoded in fours.
+            piece, size = rest + b"".join(piece.split()), len(piece)
+            piece, rest = (piece[: len(piece) & ~3], piece[len(piece) & ~3 :]) if size else (piece, b"")
+        decoder.set_payload(piece.decode("ascii", "surrogateescape"))
+        yield cast(bytes, decoder.get_payload(decode=True))
+
+
+def _pieces(raw: bytes, source: SourceFile) -> Iterator[bytes]:
+    file, (first, *rest) = source.file, re.split(_MARK + rb" (\d+) (\d+)\n?", raw)
+    yield first
+    for start, end, after in zip(map(int, rest[::3]), map(int, rest[1::3]), rest[2::3], strict=True):
+        file.seek(start)
+        while piece := file.read(min(CHUNK, end - file.tell())) + file.readline(min(CHUNK, end - file.tell())):
+            yield piece
+        yield from filter(None, [after])
+
+
+def _content(part: Message, attachments: list[Message], source: SourceFile, depth: int) -> Iterator[Part]:
     check_depth(depth, _MAX_PART_DEPTH)
     kind = part.get_content_type()
     if kind in _ENCRYPTED:
         raise locked()
     if part.get_content_maintype() == "multipart" and part.is_multipart():
         for inner in _shown_parts(part):
-            yield from _content(inner, attachments, saved, depth + 1)
+            yield from _content(inner, attachments, source, depth + 1)
     elif kind in ("message/rfc822", "message/global") and part.is_multipart():
         attachments.append(part)
     elif part.is_multipart():  # A report of delivery, which is all headers.
@@ -116,8 +109,9 @@ def _content(part: Message, attachments: list[Message], saved: _SavedMessage, de
         if not is_text or part.get_filename() or part.get_content_disposition() == "attachment":
             attachments.append(part)
             return
-        text = decode(b"".join(saved.content(part)), part.get_content_charset(), saved.source)
-        yield from layout.html_body([text]) if kind == "text/html" else [Paragraph(_plain_body(part, text))]
+        text = decode(b"".join(_payload(part, source)), part.get_content_charset(), source)
+        html = webpage.parse([text], source.warn, with_title=False)  # That would replace the subject.
+        yield from html if kind == "text/html" else [Paragraph(_plain_body(part, text))]
 
 
 def _parts(part: Message) -> list[Message]:
@@ -187,3 +181,12 @@ def _date(text: str) -> str:
         return parsedate_to_datetime(text).isoformat(" ", "minutes")
     except (ValueError, OverflowError):
         return text
+
+
+def envelope(subject: str, fields: Mapping[str, str]) -> Iterator[Part]:
+    shown = {name: value for name, value in {**fields, "Subject": subject}.items() if value}
+    yield Metadata({name.lower(): value for name, value in shown.items()})
+    if subject:
+        yield Heading(subject, 0)
+    lines = (f"{name}: {text[:_MAX_FIELD_CHARS]}{'…' * (len(text) > _MAX_FIELD_CHARS)}" for name, text in shown.items())
+    yield Paragraph("\n".join(lines))

@@ -4,11 +4,9 @@ import re
 from collections.abc import Iterator
 from functools import partial
 from tempfile import SpooledTemporaryFile
-from typing import IO
 
-from ragserve.documents.errors import corrupt
-from ragserve.documents.limits import CHUNK
-from ragserve.documents.source import InnerFile, SourceFile
+from ragserve.documents.blocks import InnerFile, SourceFile
+from ragserve.documents.limits import CHUNK, corrupt
 from ragserve.units import MIB
 
 # Not every program escapes a body's line that starts with "From", so the time of arrival must be there too.
@@ -27,25 +25,18 @@ def is_mailbox(head: bytes) -> bool:
 def read(source: SourceFile) -> Iterator[InnerFile]:
     if not is_mailbox(source.head(CHUNK)):
         raise corrupt('it does not start with a "From" line and a message, as a mailbox does')
-    for number, message in enumerate(_messages(source)):
-        if number:
-            message.seek(0)
-            yield InnerFile("message.eml", message, number)
-
-
-def _messages(source: SourceFile) -> Iterator[IO[bytes]]:
-    """What comes before the first message, and then each one, in one file."""
-    separator = b""
+    separator, number = b"", 0
     source.file.seek(3 * source.head(3).startswith(b"\xef\xbb\xbf"))
     with SpooledTemporaryFile(MIB) as message:
         for line in iter(partial(source.file.readline, CHUNK), b""):
             if separator and _HEADER.match(line):
-                yield message
+                yield from [InnerFile("message.eml", message, number)] * bool(number)
                 message.seek(0)
                 message.truncate()
+                number += 1
             else:
                 message.write(separator)
             separator = line if line.startswith(b"From ") and len(line) < 300 and _SEPARATOR.match(line) else b""
             if not separator:
                 message.write(line[1:] if line.startswith(b">") and _ESCAPED.match(line) else line)
-        yield message
+        yield InnerFile("message.eml", message, number)

@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
 import olefile
 
-from ragserve.documents.blocks import Heading, Paragraph
-from ragserve.documents.errors import corrupt, locked
-from ragserve.documents.limits import MAX_ATTACHMENT_DEPTH, check_depth
-from ragserve.documents.mail import eml, layout
+from ragserve.documents.blocks import Heading, InnerFile, Metadata, Paragraph, Part, SourceFile
+from ragserve.documents.limits import MAX_ATTACHMENT_DEPTH, check_depth, corrupt, locked
+from ragserve.documents.mail import eml
 from ragserve.documents.markup.archive import OLE_SIGNATURE
 from ragserve.documents.office import rtf
-from ragserve.documents.source import InnerFile, Metadata, Part, SourceFile
-from ragserve.documents.text.decoding import decode
+from ragserve.documents.text import webpage
+from ragserve.documents.text.plain import decode
 
 # Property ids, from Microsoft's MS-OXPROPS.
 _CLASS, _SUBJECT, _SENT, _DELIVERED, _STARTS, _ENDS = 0x001A, 0x0037, 0x0039, 0x0E06, 0x0060, 0x0061
@@ -46,16 +46,8 @@ def read(source: SourceFile) -> Iterator[Part]:
 class _Object:
     """A message, recipient or attachment. Its numbers are in one stream, after a header; each text has its own."""
 
-    def __init__(
-        self,
-        file: olefile.OleFileIO,
-        entry: olefile.olefile.OleDirectoryEntry,
-        path: list[str],
-        header: int,
-        source: SourceFile,
-    ) -> None:
-        self.source = source
-        self._file, self._entry, self._path = file, entry, path
+    def __init__(self, file: olefile.OleFileIO, entry: Any, path: list[str], header: int, source: SourceFile) -> None:
+        self.source, self._file, self._entry, self._path = source, file, entry, path
         table = self._stream(_PROPERTIES)[header:]
         rows = struct.iter_unpack("<HH4xQ", table[: len(table) // 16 * 16])
         self.numbers = {key: value & 0xFFFFFFFF if kind == 3 else value for kind, key, value in rows}
@@ -94,17 +86,14 @@ def _message(message: _Object, depth: int) -> Iterator[Part]:
     check_depth(depth, MAX_ATTACHMENT_DEPTH)
     if message.text(_CLASS).lower() in ("ipm.note.smime", "ipm.note.rpmsg.microsoft.voicemail"):
         raise locked()
-    yield from layout.envelope(message.text(_SUBJECT), _fields(message))
-    html = message.text(_HTML) or decode(
-        message.binary(_HTML).rstrip(b"\0"), message.label(_HTML_CODE_PAGE), message.source
-    )
+    yield from eml.envelope(message.text(_SUBJECT), _fields(message))
+    source, label = message.source, message.label(_HTML_CODE_PAGE)
+    html = message.text(_HTML) or decode(message.binary(_HTML).rstrip(b"\0"), label, source)
     yield from _body(message, html)
     for attachment in message.children("__attach_version1.0_"):
-        name = (
-            attachment.text(_FILE_NAME) or attachment.text(_SHORT_FILE_NAME) or attachment.text(_NAME) or "attachment"
-        )
-        if _COPIES * attachment.size_bytes(_DATA) > message.source.options.worker_bytes:
-            message.source.warn(f"attachment {name}: too large: it does not fit in memory; save it as a file")
+        name = next(filter(None, map(attachment.text, (_FILE_NAME, _SHORT_FILE_NAME, _NAME))), "attachment")
+        if _COPIES * attachment.size_bytes(_DATA) > source.options.worker_bytes:
+            source.warn(f"attachment {name}: too large: it does not fit in memory; save it as a file")
             continue
         content = attachment.binary(_DATA)
         inner = [found for found in attachment.children(_ATTACHED_MESSAGE, header=24) if found.text(_CLASS)]
@@ -116,7 +105,7 @@ def _message(message: _Object, depth: int) -> Iterator[Part]:
         elif message.text(_CLASS).endswith(".MultipartSigned"):  # The whole message is inside its one attachment.
             yield InnerFile("signed message.eml", io.BytesIO(content))
         elif not content:
-            message.source.warn(f"attachment {name}: its content is not in the message; save it as a file")
+            source.warn(f"attachment {name}: its content is not in the message; save it as a file")
         elif f"cid:{attachment.text(_CONTENT_ID) or ' '}" not in html:  # Not a logo in the body.
             yield InnerFile(name, io.BytesIO(content))
 
@@ -143,7 +132,7 @@ def _fields(message: _Object) -> dict[str, str]:
 def _body(message: _Object, html: str) -> Iterator[Part]:
     """The richest form there is, since the plain one shows struck text like any other."""
     if html:
-        yield from layout.html_body([html])
+        yield from webpage.parse([html], message.source.warn, with_title=False)
     elif packed := message.binary(_RTF):
         from compressed_rtf import decompress
 

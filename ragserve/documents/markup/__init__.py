@@ -1,1 +1,1 @@
-"""What the readers of marked-up formats share: archives of XML, the flow of paragraphs and cells, marks and numbers."""
+"""What the readers of marked-up formats share: archives, their trees, the flow of paragraphs and cells, and marks."""

@@ -1,27 +1,22 @@
-"""The ZIP archives of XML that office files and books are: size-checked, streamed, and with no entity resolved."""
+"""The ZIP archives of XML that office files and books are, and the links between their members."""
 
 import posixpath
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
-from functools import partial
-from html import unescape
-from typing import IO, Literal, NoReturn, cast
-from xml.parsers import expat
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import count, takewhile
+from typing import IO, cast
 from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 
 from ragserve.documents import limits
-from ragserve.documents.errors import UnreadableError, corrupt, locked, unknown_type
-from ragserve.documents.limits import CHUNK, check_depth, check_size
-from ragserve.documents.source import SourceFile
+from ragserve.documents.blocks import SourceFile, Warn
+from ragserve.documents.limits import CHUNK, check_size, corrupt, locked, unknown_type
+from ragserve.documents.markup.tree import ABSENT, Node, parse_xml
 
 OLE_SIGNATURE = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"
 """Starts Office's older files, and its newer ones once they are encrypted."""
 ZIP_SIGNATURE = b"PK\x03\x04"
-
-Attributes = Mapping[str, str]
-Event = tuple[Literal["start", "end", "text"], str, Attributes]
-"""The kind of event, the element's name without its namespace (or the text), and the element's attributes."""
-
 _ENCRYPTED_FLAG = 1
 
 
@@ -38,7 +33,8 @@ class _BoundedReader:
 
 
 @contextmanager
-def open_archive(source: SourceFile) -> Iterator[ZipFile]:
+def open_archive(source: SourceFile) -> Iterator["Member"]:
+    """Its root, which has no name."""
     if source.head(len(OLE_SIGNATURE)) == OLE_SIGNATURE:
         raise locked() if is_encrypted_ole(source) else unknown_type("it is an Office 97-2003 file with a new suffix")
     with ZipFile(cast(IO[bytes], _BoundedReader(source.file))) as archive:
@@ -51,7 +47,7 @@ def open_archive(source: SourceFile) -> Iterator[ZipFile]:
         plausible = max(limits.SMALL_UNPACKED_BYTES, limits.MAX_UNPACKED_RATIO * source.size_bytes())
         unpacked = sum(member.file_size for member in members)
         check_size("its unpacked content", unpacked, min(plausible, limits.MAX_UNPACKED_BYTES))
-        yield archive
+        yield Member(archive, "", source.warn)
 
 
 def is_encrypted_ole(source: SourceFile) -> bool:
@@ -61,78 +57,53 @@ def is_encrypted_ole(source: SourceFile) -> bool:
     return any(name in chunk for chunk in iter(partial(source.file.read, CHUNK), b""))
 
 
-def resolve(part: str, target: str) -> str:
-    """The name of the member that `part` refers to as `target`."""
-    return posixpath.normpath(posixpath.join("/", posixpath.dirname(part), target.replace("\\", "/"))).lstrip("/")
+@dataclass(frozen=True)
+class Member:
+    """A file in an archive. It is false if the archive lacks it."""
 
+    archive: ZipFile
+    name: str
+    warn: Warn
 
-def elements(archive: ZipFile, part: str, name: str) -> Iterator[Attributes]:
-    """The attributes of each element called `name`."""
-    return (attributes for kind, found, attributes in events(archive, part) if kind == "start" and found == name)
+    def __bool__(self) -> bool:
+        return self.name in self.archive.NameToInfo
 
+    def beside(self, path: str) -> "Member":
+        path = posixpath.join("/", posixpath.dirname(self.name), path.replace("\\", "/"))
+        return Member(self.archive, posixpath.normpath(path).lstrip("/"), self.warn)
 
-def events(archive: ZipFile, part: str, skip: Container[str] = ()) -> Iterator[Event]:
-    """The XML of one member in document order, without the elements in `skip` or anything inside them."""
-    if part not in archive.NameToInfo:
-        raise corrupt(f"its part {part} is missing")
-    try:
-        with archive.open(part) as file:
-            yield from xml_events(iter(partial(file.read, CHUNK), b""), skip)
-    except expat.ExpatError as error:
-        raise corrupt(f"its part {part} is not valid XML ({error})") from error
+    def xml(self, skip: Container[str] = ()) -> Node:
+        if not self:
+            raise corrupt(f"its part {self.name} is missing")
+        sizes = (min(step * CHUNK // 32, CHUNK) for step in count(1))  # Of many parts, only the start is wanted.
+        chunks = takewhile(bool, map(self.archive.open(self.name).read, sizes))
+        return parse_xml(chunks, f"its part {self.name} is not valid XML ({{}}); save or copy the file again", skip)
 
+    def main(self, usual: str) -> "Member":
+        """The body of a DOCX, PPTX or XLSX file."""
+        main = next(iter(self.linked("officeDocument")), self.beside(usual))
+        if not main or posixpath.dirname(main.name) != posixpath.dirname(usual):
+            raise corrupt(f"it has no {usual}, so its suffix may be wrong")
+        return main
 
-def xml_events(chunks: Iterable[bytes], skip: Container[str] = (), encoding: str | None = None) -> Iterator[Event]:
-    """`encoding` overrides the one that the XML declares."""
-    queue: list[Event] = []
-    depth = skipped_depth = 0
+    def linked(self, *kinds: str) -> list["Member"]:
+        """A kind is the last word of a relationship's type, such as `slide` or `styles`."""
+        found = (self.beside(target) for kind, target in self._links.values() if kind in kinds)
+        return sorted(set(filter(None, found)), key=lambda member: member.name)
 
-    def start(tag: str, attributes: dict[str, str]) -> None:
-        nonlocal depth, skipped_depth
-        depth += 1
-        check_depth(depth)
-        name = tag.rpartition(" ")[2]
-        if skipped_depth or name in skip:
-            skipped_depth += 1
-        else:
-            queue.append(("start", name, {_attribute_name(key): value for key, value in attributes.items()}))
+    def linked_xml(self, kind: str, skip: Container[str] = ()) -> Node:
+        return next((member.xml(skip) for member in self.linked(kind)), ABSENT)
 
-    def end(tag: str) -> None:
-        nonlocal depth, skipped_depth
-        depth -= 1
-        if skipped_depth:
-            skipped_depth -= 1
-        else:
-            queue.append(("end", tag.rpartition(" ")[2], {}))
+    def target(self, element: Node) -> "Member":
+        """What an element refers to by its relationship."""
+        return self.beside(self._links.get(element.get("r:id"), ("", "?"))[1])
 
-    def text(data: str) -> None:
-        if not skipped_depth:
-            queue.append(("text", data, {}))
+    def address(self, element: Node) -> str:
+        kind, target = self._links.get(element.get("r:id"), ("", ""))
+        return target if kind == "hyperlink" else ""
 
-    parser = expat.ParserCreate(encoding, namespace_separator=" ")
-    parser.buffer_text = True
-    parser.StartElementHandler, parser.EndElementHandler, parser.CharacterDataHandler = start, end, text
-    parser.EntityDeclHandler = _refuse_entity
-    parser.SkippedEntityHandler = lambda name, _: text(unescape(f"&{name};"))  # From a DTD, which is never fetched.
-    fed_bytes = 0
-    for chunk in chunks:
-        parser.Parse(chunk)
-        fed_bytes += len(chunk)
-        check_size("one XML tag", fed_bytes - parser.CurrentByteIndex, limits.MAX_PIECE_CHARS)
-        yield from queue
-        queue.clear()
-    parser.Parse(b"", True)
-    yield from queue
-
-
-def integer(attributes: Attributes, name: str, default: int = 0) -> int:
-    return int(attributes.get(name) or default)
-
-
-def _attribute_name(key: str) -> str:
-    namespace, _, name = key.rpartition(" ")
-    return f"r:{name}" if namespace.endswith("/relationships") else name  # A slide has both id and r:id.
-
-
-def _refuse_entity(*declaration: object) -> NoReturn:
-    raise UnreadableError("corrupt", "it declares XML entities, which are never resolved; save it again")
+    @cached_property
+    def _links(self) -> dict[str, tuple[str, str]]:
+        listing = self.beside(f"_rels/{posixpath.basename(self.name)}.rels")
+        links = listing.xml().walk("Relationship") if listing else ()
+        return {link.get("Id", "?"): (link.get("Type").rpartition("/")[2], link.get("Target")) for link in links}

@@ -1,14 +1,41 @@
 """Builds blocks from the events that all markup shares: text and its marks, paragraph ends, headings, cells, rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from ragserve.documents.blocks import Block, Heading, Kind, Paragraph, Row
+from ragserve.documents.blocks import Block, Heading, Kind, Paragraph, Row, Warn
 from ragserve.documents.limits import CHUNK, MAX_PIECE_CHARS, check_columns, check_size
 from ragserve.documents.markup import marks
 from ragserve.documents.markup.marks import Script
+from ragserve.documents.visibility import WHITE, Behind, Colour, is_seen
 
+_Typed = Callable[[str], str]
 _MAX_SCRIPT_CHARS = 200  # Anything longer is small print.
+
+
+class Look(NamedTuple):
+    """How a run of text is set. `size` is in points, and 0 if it says nothing of headings."""
+
+    font: str = ""
+    script: Script = None
+    size: float = 0
+    is_bold: bool = False
+    is_hidden: bool = False
+    """Or struck out."""
+    ink: Colour = None
+    behind: Behind = (WHITE,)
+    may_be_painted: bool = False
+    """Something that was not read, such as a floating shape, may come between it and that."""
+
+    def shown(self, text: str, warn: Warn) -> str:
+        """What a person sees of it."""
+        is_lost = self.ink and text.strip() and not is_seen(self.ink, self.behind, self.may_be_painted, warn)
+        return "" if self.is_hidden or is_lost else marks.symbols(text, self.font)
+
+
+PLAIN = Look()
 
 
 @dataclass
@@ -27,7 +54,6 @@ class _Pending:
     """Of all the text so far, in the paragraph or else in its row."""
     cells: dict[int, str] | None = None
     cells_above: dict[int, str] = field(default_factory=dict)
-    is_header: bool = False
     merged: set[int] = field(default_factory=set)
     column: int = 0
     row_chars: int = 0
@@ -40,29 +66,25 @@ class Flow:
     A row that holds another table, or pages of text, only lays out the page: it is read as running text.
     """
 
-    def __init__(self, page: int | None = None) -> None:
-        self.page = page
+    def __init__(self, warn: Warn, page: int | None = None) -> None:
+        self.warn, self.page = warn, page
         self._blocks: list[Block] = []
         self._now = _Pending()
-        self._interrupted: list[_Pending] = []
         self._address = self._link_text = ""
 
     def drain(self) -> list[Block]:
         blocks, self._blocks = self._blocks, []
         return blocks
 
-    def write(self, text: str, script: Script = None, size: float = 0, is_bold: bool = False) -> None:
-        now = self._now
-        if not text:
+    def write(self, text: str, look: Look = PLAIN) -> None:
+        now, script, size = self._now, look.script, look.size
+        if not (text := look.shown(text, self.warn)):
             return
         if not (script or text.isspace()):
-            now.size, now.is_bold = min(now.size or size, size or now.size), now.is_bold and is_bold
+            now.size, now.is_bold = min(now.size or size, size or now.size), now.is_bold and look.is_bold
         if now.label and not text.isspace():
-            now.text, now.label, text = (
-                f"{now.text.rstrip()}{' ' * bool(now.text.strip())}{now.label} ",
-                "",
-                text.lstrip(),
-            )
+            now.text = f"{now.text.rstrip()} {now.label} " if now.text.strip() else f"{now.label} "
+            now.label, text = "", text.lstrip()
         if self._address:
             self._link_text = self._link_text[-CHUNK:] + text
         if now.script and (script != now.script or len(now.script_text) > _MAX_SCRIPT_CHARS):
@@ -79,32 +101,29 @@ class Flow:
             self._blocks.append(Paragraph(now.text.rstrip()[:-1], self.page, "", now.kind))
             now.text, now.level = kept, None
 
-    def write_apart(self, text: str) -> None:
+    def write_apart(self, text: str, look: Look = PLAIN, then: str = "") -> None:
         """Writes something that is not part of the word before it, such as a tick box or an equation."""
-        if text:
+        if text and look.shown(text, self.warn):
             last = (self._now.script_text or self._now.text)[-1:]
-            self.write(f" {text}" if last.isalnum() or last == "]" else text)
+            self.write(" " * (last.isalnum() or last == "]") + text + then)
 
-    def begin_link(self, address: str) -> None:
-        self._address, self._link_text = address, ""
-
-    def end_link(self) -> None:
-        address, self._address = self._address, ""
-        if address and self._link_text.strip():  # Its text may have been struck out.
+    def link(self, address: str) -> None:
+        """Says where the text from here on leads. One link may be spread over several runs, and "" ends it."""
+        if address == self._address:
+            return
+        if self._link_text.strip():  # It may have been struck out.
             self._end_script()
-            stripped = self._now.text.rstrip()
-            self._now.text = stripped + marks.address_after(self._link_text, address) + self._now.text[len(stripped) :]
+            now, stripped = self._now, self._now.text.rstrip()
+            now.text = stripped + marks.address_after(self._link_text, self._address) + now.text[len(stripped) :]
+        self._address, self._link_text = address, ""
 
     def mark_heading(self, level: int | None) -> None:
         """Makes the paragraph in progress a heading of `level`, or with None, body text."""
         self._now.level = level
 
-    def mark_kind(self, kind: Kind) -> None:
-        self._now.kind = kind
-
-    def mark_quotes(self, depth: int) -> None:
-        """Says inside how many quotations the paragraph in progress is. Its lines are marked as a mail's are."""
-        self._now.quotes = depth
+    def mark_kind(self, kind: Kind, quotes: int = 0) -> None:
+        """Inside `quotes` quotations, the lines of the paragraph in progress are marked as a mail's are."""
+        self._now.kind, self._now.quotes = kind, quotes
 
     def mark_item(self, label: str) -> None:
         """Puts a number or bullet before the next text. An item that turns out to be empty shows none."""
@@ -124,17 +143,17 @@ class Flow:
             self._blocks.append(paragraph if now.level is None else Heading(now.text, now.level, self.page))
         now.text, now.level, now.kind, now.size, now.is_bold = "", None, "prose", 0, True
 
-    def begin_aside(self) -> None:
+    @contextmanager
+    def aside(self) -> Iterator[None]:
         """A text box or footnote, which must not break the sentence that it is anchored in."""
-        self._interrupted.append(self._now)
-        if self._now.cells is None:
+        interrupted = self._now
+        if interrupted.cells is None:
             self._now = _Pending()
         else:
             self.write(" ")
-
-    def end_aside(self) -> None:
+        yield
         self.end_paragraph()
-        self._now = self._interrupted.pop()
+        self._now = interrupted
 
     def table_edge(self) -> None:
         """The start or the end of a table."""
@@ -152,19 +171,10 @@ class Flow:
         now.cells = {column: text for column, (text, _) in now.spans.items()}
         now.merged = now.merged & now.cells.keys()
         now.spans = {column: (text, rows - 1) for column, (text, rows) in now.spans.items() if rows > 1}
-        now.column, now.row_chars, now.is_header = 0, sum(map(len, now.cells.values())), False
-
-    def mark_header(self, is_header: bool = True) -> None:
-        """Says whether the row in progress names the columns."""
-        self._now.is_header = is_header
+        now.column, now.row_chars = 0, sum(map(len, now.cells.values()))
 
     def end_cell(
-        self,
-        columns: int = 1,
-        rows: int = 1,
-        copies: int = 1,
-        merged_up: bool = False,
-        typed: Callable[[str], str] = str,
+        self, columns: int = 1, rows: int = 1, copies: int = 1, merged_up: bool = False, typed: _Typed = str
     ) -> None:
         """A cell that spans `rows` is repeated in each. It may span `columns`, or fill that many with its `copies`."""
         self._end_script()
@@ -195,13 +205,13 @@ class Flow:
         now.merged |= set(range(now.column, now.column + columns)).difference(now.cells or ())
         now.text, now.column = "", now.column + columns
 
-    def end_row(self, copies: int = 1) -> None:
+    def end_row(self, is_header: bool, copies: int = 1) -> None:
         now = self._now
         cells, now.cells = now.cells, None
         if cells is not None:
             now.cells_above = cells
             texts = [cells.get(column, "") for column in range(max(cells, default=-1) + 1)]
-            row = Row(texts, self.page, now.is_header or now.is_bold, frozenset(now.merged))
+            row = Row(texts, self.page, is_header or now.is_bold, frozenset(now.merged))
             self._blocks += [row] * (copies if texts else min(copies, 2))
             now.size, now.is_bold = 0, True
 

@@ -1,319 +1,297 @@
 """Word documents, as they read with every tracked change accepted."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from zipfile import ZipFile
+from dataclasses import dataclass
+from functools import cache
 
-from ragserve.documents.blocks import Block, Heading, Paragraph, Row, Warn
+from ragserve.documents.blocks import Block, Heading, Paragraph, Row, SourceFile
 from ragserve.documents.markup import marks
-from ragserve.documents.markup.archive import Attributes, Event, elements, events, integer, open_archive
-from ragserve.documents.markup.equations import Equation
-from ragserve.documents.markup.flow import Flow
-from ragserve.documents.markup.numbering import numeral
-from ragserve.documents.office.charts import read_chart
-from ragserve.documents.office.drawing import read_drawing
-from ragserve.documents.office.package import addresses, is_on, linked, links, main_part
-from ragserve.documents.office.word_styles import PROPERTIES, Numbering, Properties, heading_level, read_styles
-from ragserve.documents.source import SourceFile
-from ragserve.documents.visibility import WHITE, Colour, is_lost, parse_colour
+from ragserve.documents.markup.archive import Member, open_archive
+from ragserve.documents.markup.flow import Flow, Look
+from ragserve.documents.markup.marks import BULLET, ListCounter, ListLevel, equation, numeral
+from ragserve.documents.markup.tree import ABSENT, Node, is_on
+from ragserve.documents.office.drawing import Drawing, Theme, read_chart
+from ragserve.documents.visibility import WHITE, Behind, parse_colour, report_covered
+
+Properties = dict[str, str]
+"""Those of a style, paragraph or run, by the name of their element."""
 
 _NOT_SHOWN = {
     *("moveFrom", "pPrChange", "rPrChange", "tcPrChange", "trPrChange", "sectPr"),  # What tracked changes removed.
     *("Fallback", "sdtPr", "sdtEndPr"),  # A second copy of a text box, for older programs; settings of controls.
     *("rt", "tabs"),  # Pronunciation guides; tab stops, which are called tab like the character.
 }
+_NOT_IN_FORCE = {"pPrChange", "rPrChange", "latentStyles", "Choice"}
 _CHARACTERS = {"br": "\n", "cr": "\n", "tab": "\t", "ptab": "\t", "noBreakHyphen": "-"}
-_SCRIPTS: dict[str, marks.Script] = {"superscript": "super", "subscript": "sub"}
+_SHAPES = ("anchor", "wsp", "shape", "rect", "roundrect", "oval")
+_NUMERALS = {"lowerLetter": "a", "upperLetter": "A", "lowerRoman": "i", "upperRoman": "I", "decimalZero": "01"}
+_PAGE_FIELD = re.compile(r"\s*(PAGE|NUMPAGES|SECTIONPAGES|PAGEREF)\b")
+_HEADING_NAME = re.compile(r"heading ([1-9])|title", re.IGNORECASE)
+_BODY_OUTLINE_LEVEL = 9
+_MAX_INHERITANCE = 20
 _RAISED_HALF_POINTS = 6
-_PAGE_FIELDS = {"PAGE", "NUMPAGES", "SECTIONPAGES", "PAGEREF"}
 
 
 def read(source: SourceFile) -> Iterator[Block]:
     with open_archive(source) as archive:
-        body = main_part(archive, "word/document.xml")
-        if linked(archive, body, "aFChunk"):
+        body = archive.main("word/document.xml")
+        if body.linked("aFChunk"):
             source.warn("it embeds another file's content, which was not read; open it in Word and save it again")
-        document = _WordFile(archive, body, source.warn)
+        document = _WordFile(body)
         yield from document.read(body)
-        for part in linked(archive, body, "header", "footer"):
+        for part in body.linked("header", "footer"):
             for block in document.read(part):
                 yield Paragraph(" ".join(block.cells) if isinstance(block, Row) else block.text, kind="margin")
         yield Heading("", 1)
-        for part in (*linked(archive, body, "footnotes"), *linked(archive, body, "endnotes")):
+        for part in (*body.linked("footnotes"), *body.linked("endnotes")):
             yield from document.read(part)
-        for part in linked(archive, body, "diagramData"):
-            yield from read_drawing(archive, part, None)
-
-
-class _WordFile:
-    """What the parts of one document share."""
-
-    def __init__(self, archive: ZipFile, main_part: str, warn: Warn) -> None:
-        self.archive, self.warn = archive, warn
-        self.styles = read_styles(archive, main_part)
-        self.numbering = Numbering(archive, main_part)
-        anchors = (
-            anchor for part in linked(archive, main_part, "header") for anchor in elements(archive, part, "anchor")
-        )
-        self.paper: Colour = None if any(map(_is_behind_text, anchors)) else WHITE
-        self._notes: dict[str, dict[str, int]] = {"footnote": {}, "endnote": {}}
-
-    def read(self, part: str) -> Iterator[Block]:
-        text = _WordText(self, part)
-        for event in events(self.archive, part, _NOT_SHOWN):
-            text.feed(event)
-            if event[0] == "end" and event[1] in ("p", "t", "tr", "tbl"):
-                yield from text.flow.drain()
-                while event[1] == "p" and text.charts:
-                    yield from read_chart(self.archive, text.charts.pop(0), None, self.warn)
-
-    def note_label(self, kind: str, key: str) -> str:
-        """Notes are numbered in the order that the text refers to them."""
-        numbers = self._notes[kind]
-        return f"[{numeral(numbers.setdefault(key, len(numbers) + 1), '1' if kind == 'footnote' else 'i')}]"
-
-
-@dataclass
-class _OpenParagraph:
-    style: str = ""
-    properties: Properties = field(default_factory=dict)
-    run: Properties = field(default_factory=dict)
-    is_removed: bool = False
+        for part in body.linked("diagramData"):
+            yield from Drawing().read(part)
 
 
 @dataclass
 class _WordField:
-    instruction: str = ""
-    is_ticked: bool | None = None
-    choices: list[str] = field(default_factory=list)
-    chosen: int = 0
+    instruction: str
+    form: Node
 
 
-class _WordText:
-    def __init__(self, document: _WordFile, part: str) -> None:
-        self.flow = Flow()
-        self.charts: list[str] = []
-        self._document = document
-        self._addresses = addresses(document.archive, part)
-        self._links = links(document.archive, part)
-        self._paragraphs = [_OpenParagraph()]  # Text boxes nest them.
+class _WordFile:
+    def __init__(self, body: Member) -> None:
+        self._body = self._part = body
+        self._flow, self._theme = Flow(body.warn), cache(lambda: Theme().under(body))
+        self._styles = _read_styles(body.linked_xml("styles", _NOT_IN_FORCE))
+        self._numbering = _Numbering(body.linked_xml("numbering", _NOT_IN_FORCE))
+        self._has_shapes = any(part.xml().all("anchor") for part in body.linked("header"))  # They lie behind the text.
+        self._notes: dict[str, dict[str, int]] = {"footnote": {}, "endnote": {}}
         self._fields: list[_WordField] = []
-        self._equation: Equation | None = None
-        self._text_element = self._note = ""
-        self._in_properties = self._in_table_properties = self._merged_up = False
-        self._fills: list[Colour] = [WHITE]  # Of each open table, cell and text box.
-        self._deletions, self._columns = 0, 1
+        self._charts: list[Member] = []
+        self._note, self._cell, self._is_header = "", Properties(), False
 
-    def feed(self, event: Event) -> None:
-        kind, name, attributes = event
-        if self._equation:
-            if (written := self._equation.feed(event)) is not None:
-                self._equation = None
-                self.flow.write_apart("" if self._deletions else written)
-        elif kind == "start":
-            self._start(name, attributes)
-        elif kind == "end":
-            self._end(name)
-        elif self._text_element == "t":
-            self._write(name)
-        elif self._text_element == "instrText" and self._fields:
-            self._fields[-1].instruction = (self._fields[-1].instruction + name)[:4096]
+    def read(self, part: Member) -> Iterator[Block]:
+        self._part, self._fields = part, []
+        return self._content(part.xml(_NOT_SHOWN), self._styles[""], (WHITE,))
 
-    def _start(self, name: str, attributes: Attributes) -> None:
-        paragraph, styles = self._paragraphs[-1], self._document.styles
-        match name:
-            case "t" | "instrText":
-                self._text_element = name
-            case "r":
-                paragraph.run = styles[""] | styles.get(paragraph.style, {})
-            case "p":
-                self._paragraphs.append(_OpenParagraph())
-            case "pPr":
-                self._in_properties = True
-            case "pStyle":
-                paragraph.style = attributes.get("val", "")
-                paragraph.properties = styles.get(paragraph.style, {}) | paragraph.properties
-            case "rStyle":
-                paragraph.run |= styles.get(attributes.get("val", ""), {})
-            case "tblStyle":
-                self._fills[-1] = _behind(styles.get(attributes.get("val", ""), {}), self._fills[-1])
-            case "shd" if self._in_table_properties:
-                self._fills[-1] = _behind({name: attributes}, self._fills[-1])
-            case "background" if self._document.paper:
-                self._document.paper = parse_colour(attributes.get("color", ""))
-            case "anchor" | "rect" if _is_behind_text(attributes):
-                self._document.paper = None
-            case _ if name in PROPERTIES:
-                (paragraph.properties if self._in_properties else paragraph.run)[name] = attributes
-            case "del":
-                self._deletions += 1
-                paragraph.is_removed |= self._in_properties
-            case "oMath":
-                self._equation = Equation()
-            case "txbxContent":
-                self.flow.begin_aside()
-                self._fills.append(None)
-            case "footnote" | "endnote" if "type" not in attributes:
-                self._note = self._document.note_label(name, attributes.get("id", ""))
-            case _:
-                self._start_in_table(name, attributes)
-                self._start_in_field(name, attributes)
-                self._start_in_run(name, attributes)
+    def _content(self, parent: Node, run: Properties, behind: Behind) -> Iterator[Block]:
+        """An element's properties come first in it, and hold for the rest."""
+        flow, styles = self._flow, self._styles
+        for node in parent.stream():
+            match node.name:
+                case "t":
+                    for piece in node.stream():
+                        flow.write(piece.data, self._look(run, behind, piece.data))
+                        yield from flow.drain()
+                case "rPr":
+                    run = run | styles[(own := _properties(node)).get("rStyle", "?")] | own
+                case "pPr":
+                    style = styles[(own := _properties(node)).get("pStyle", "?")]
+                    self._describe(style | own)
+                    run, behind = run | style | {"shd": "auto"}, _behind({"shd": (style | own).get("shd", "")}, behind)
+                case "tblPr" | "tcPr":
+                    own = _properties(node)
+                    behind = _behind(own, _behind(styles[own.get("tblStyle", "?")], behind))
+                    self._cell = own if node.name == "tcPr" else self._cell
+                case "background":
+                    behind = (parse_colour(node.get("color")),)
+                case "p":
+                    yield from self._content(node, styles[""], behind)
+                    flow.end_paragraph()
+                    yield from flow.drain()
+                    while self._charts:
+                        yield from read_chart(self._charts.pop(0), None)
+                case "tbl":
+                    flow.table_edge()
+                    yield from self._content(node, run, behind)
+                    flow.table_edge()
+                    yield from flow.drain()
+                case "tr":
+                    flow.begin_row()
+                    self._is_header = False
+                    yield from self._content(node, run, behind)
+                    flow.end_row(self._is_header)
+                case "tc":
+                    yield from self._content(node, run, behind)
+                    cell, self._cell = self._cell, {}
+                    flow.end_cell(int(cell.get("gridSpan", 1)), merged_up=cell.get("vMerge", "restart") != "restart")
+                case "txbxContent":
+                    with flow.aside():
+                        yield from self._content(node, run, behind)
+                case "hyperlink":
+                    flow.link(self._part.address(node) + f"#{node.get('anchor')}" * bool(node.get("anchor")))
+                    yield from self._content(node, run, behind)
+                    flow.link("")
+                case "fldSimple":
+                    self._follow_field("begin", node, run, behind)
+                    yield from self._content(node, run, behind)
+                    self._follow_field("end", node, run, behind)
+                case "oMath":
+                    flow.write_apart(equation(node))
+                case "fldChar":
+                    self._follow_field(node.get("fldCharType"), node, run, behind)
+                case name if name not in ("", "del"):
+                    self._start(node, run, behind)
+                    yield from self._content(node, run, self._fill(node, behind) if name in _SHAPES else behind)
 
-    def _start_in_run(self, name: str, attributes: Attributes) -> None:
-        match name:
-            case _ if name in _CHARACTERS:
-                self._write(_CHARACTERS[name])
+    def _start(self, node: Node, run: Properties, behind: Behind) -> None:
+        flow = self._flow
+        match node.name:
+            case name if name in _CHARACTERS:
+                flow.write(_CHARACTERS[name], self._look(run, behind))
             case "sym":
-                font = attributes.get("font", "")
-                character = marks.symbols(chr(int(attributes.get("char", "FFFD")[:4], 16)), font)
-                if character == "\ufffd" or "\ue000" <= character <= "\uf8ff":
-                    self._document.warn(
-                        f"a symbol in the font {font} could not be read; type it as a Unicode character"
-                    )
-                self._write(character)
-            case "footnoteReference" | "endnoteReference" if self._is_shown():
-                self.flow.write(self._document.note_label(name.removesuffix("Reference"), attributes.get("id", "")))
+                font, code = node.get("font"), chr(int(node.get("char", "FFFD")[:4], 16))
+                if (character := marks.symbols(code, font)) == "\ufffd" or "\ue000" <= character <= "\uf8ff":
+                    flow.warn(f"a symbol in the font {font} could not be read; type it as a Unicode character")
+                flow.write(character, self._look(run, behind))
+            case "footnote" | "endnote" if not node.get("type"):
+                self._note = self._note_label(node)
             case "footnoteRef" | "endnoteRef":
-                self.flow.mark_item(self._note)
-            case "docPr" | "shape" if self._is_shown():
-                if text := marks.picture(
-                    attributes.get("descr") or attributes.get("title") or attributes.get("alt", "")
-                ):
-                    self.flow.write_apart(f"{text} ")
-            case "chart" if self._is_shown() and (link := self._links.get(attributes.get("r:id", ""))):
-                self.charts.append(link.part)
-            case "OLEObject" if self._is_shown():
-                self._document.warn(
-                    "an embedded object, such as a sheet or an old equation, was not read; paste it as text"
-                )
-            case "hyperlink":
-                address, anchor = self._addresses.get(attributes.get("r:id", ""), ""), attributes.get("anchor")
-                self.flow.begin_link(f"{address}#{anchor}" if anchor else address)
-
-    def _start_in_field(self, name: str, attributes: Attributes) -> None:
-        current = self._fields[-1] if self._fields else _WordField()
-        match name, attributes.get("fldCharType"):
-            case ("fldChar", "begin") | ("fldSimple", _):
-                self._fields = [*self._fields[-20:], _WordField(attributes.get("instr", ""))]
-                self._begin_result(self._fields[-1])
-            case "fldChar", "separate":
-                self._begin_result(current)
-            case "fldChar", "end":
-                self._end_field()
-            case "checkBox", _:
-                current.is_ticked = False
-            case "default" | "checked", _ if current.is_ticked is not None:
-                current.is_ticked = is_on(attributes)
-            case "result" | "default", _ if attributes.get("val", "").isdecimal() and not current.chosen:
-                current.chosen = integer(attributes, "val")
-            case "listEntry", _:
-                current.choices.append(attributes.get("val", ""))
-
-    def _start_in_table(self, name: str, attributes: Attributes) -> None:
-        match name:
-            case "tbl":
-                self.flow.table_edge()
-                self._fills.append(self._fills[-1])
-            case "tc":
-                self._fills.append(self._fills[-1])
-            case "tblPr" | "tcPr":
-                self._in_table_properties = True
-            case "tr":
-                self.flow.begin_row()
+                flow.mark_item(self._note)
+            case "footnoteReference" | "endnoteReference" if self._look(run, behind).shown("1", flow.warn):
+                flow.write(self._note_label(node))
+            case "docPr" | "shape":
+                description = node.get("descr") or node.get("title") or node.get("alt")
+                flow.write_apart(marks.picture(description), self._look(run, behind), then=" ")
+            case "chart" if not self._look(run, behind).is_hidden:
+                self._charts += filter(None, [self._part.target(node)])
+            case "OLEObject" if not self._look(run, behind).is_hidden:
+                flow.warn("an embedded object, such as a sheet or an old equation, was not read; paste it as text")
+            case "instrText" if self._fields:
+                self._fields[-1].instruction = (self._fields[-1].instruction + node.text)[:4096]
             case "tblHeader":
-                self.flow.mark_header(is_on(attributes))
+                self._is_header = is_on(node.get("val", "1"))
             case "gridBefore":
-                self.flow.end_cell(integer(attributes, "val"))
-            case "gridSpan":
-                self._columns = integer(attributes, "val", 1)
-            case "vMerge":
-                self._merged_up = attributes.get("val") != "restart"
+                flow.end_cell(node.number("val"))
 
-    def _end(self, name: str) -> None:
-        match name:
-            case "t" | "instrText":
-                self._text_element = ""
-            case "pPr":
-                self._in_properties = False
-                self._describe(self._paragraphs[-1])
-            case "p":
-                self._paragraphs.pop()
-                self.flow.end_paragraph()
-            case "del":
-                self._deletions -= 1
-            case "hyperlink":
-                self.flow.end_link()
-            case "fldSimple":
-                self._end_field()
-            case "txbxContent":
-                self.flow.end_aside()
-                self._fills.pop()
-            case "tblPr" | "tcPr":
-                self._in_table_properties = False
-            case "tbl":
-                self.flow.table_edge()
-                self._fills.pop()
-            case "tc":
-                self._fills.pop()
-                self.flow.end_cell(self._columns, merged_up=self._merged_up)
-                self._columns, self._merged_up = 1, False
-            case "tr":
-                self.flow.end_row()
+    def _fill(self, shape: Node, behind: Behind) -> Behind:
+        """What a shape's own text is seen against. Which text lies under or over a floating one is not in the file."""
+        if shape.name == "wsp":
+            return self._theme().shape_fill(shape) or (*behind, None)
+        if shape.name == "anchor":
+            fill = tuple(colour for one in shape.all("wsp", "pic") for colour in self._theme().shape_fill(one))
+            is_behind, is_over = shape.is_on("behindDoc"), bool(shape.child("wrapNone"))
+        else:  # In the markup of Word 2003.
+            fill = (parse_colour(shape.get("fillcolor", "white")),) * (shape.get("filled") not in ("f", "false"))
+            is_behind = "z-index:-" in (style := shape.get("style"))
+            is_over = "position:absolute" in style and shape.child("wrap").get("type", "none") == "none"
+        self._has_shapes |= is_behind
+        if is_over and fill and not is_behind and self._part is self._body:
+            report_covered("that it floats over", self._flow.warn)
+        return behind if shape.name == "anchor" else fill or (*behind, None)
 
-    def _describe(self, paragraph: _OpenParagraph) -> None:
-        self.flow.mark_heading(heading_level(paragraph.properties))
-        is_hidden = is_on(paragraph.properties.get("vanish", {"val": "0"}))
-        if not (paragraph.is_removed or is_hidden):  # A clause that is only struck out still takes its number.
-            label = self._document.numbering.next_label(paragraph.properties, paragraph.style)
-            if label is not None:
-                self.flow.mark_item(label)
+    def _describe(self, paragraph: Properties) -> None:
+        level = int(paragraph.get("outlineLvl", _BODY_OUTLINE_LEVEL))
+        self._flow.mark_heading(level + 1 if level < _BODY_OUTLINE_LEVEL else None)
+        is_gone = "del" in paragraph or is_on(paragraph.get("vanish"))  # A struck clause still takes its number.
+        if paragraph.get("numId", "0") != "0" and not is_gone:
+            self._flow.mark_item(self._numbering.next_label(paragraph))
 
-    def _begin_result(self, current: _WordField) -> None:
-        if address := marks.field_address(current.instruction):
-            self.flow.begin_link(address)
+    def _note_label(self, note: Node) -> str:
+        """Notes are numbered in the order that the text refers to them."""
+        numbers = self._notes[kind := note.name.removesuffix("Reference")]
+        return f"[{numeral(numbers.setdefault(note.get('id'), len(numbers) + 1), '1' if kind == 'footnote' else 'i')}]"
 
-    def _end_field(self) -> None:
-        ended = self._fields.pop() if self._fields else _WordField()
-        if marks.field_address(ended.instruction):
-            self.flow.end_link()
-        elif ended.is_ticked is not None and self._is_shown():
-            self.flow.write_apart(marks.TICKED if ended.is_ticked else marks.UNTICKED)
-        elif ended.chosen < len(ended.choices):
-            self._write(ended.choices[ended.chosen])
+    def _follow_field(self, stage: str, node: Node, run: Properties, behind: Behind) -> None:
+        if stage == "begin":
+            form = node.find("checkBox", "ddList") if node.name == "fldChar" else ABSENT
+            self._fields = [*self._fields[-20:], _WordField(node.get("instr"), form)]
+        if self._fields and (address := marks.field_address(self._fields[-1].instruction)):
+            self._flow.link("" if stage == "end" else address)
+        if self._fields and stage == "end":
+            form = self._fields.pop().form
+            values, choices = form.values(), [entry.get("val") for entry in form.all("listEntry")]
+            chosen = values.get("checked") or values.get("result") or values.get("default", "0")
+            if form.name == "checkBox":
+                self._flow.write_apart(marks.TICKED if is_on(chosen) else marks.UNTICKED, self._look(run, behind))
+            elif chosen.isdecimal() and int(chosen) < len(choices):
+                self._flow.write(choices[int(chosen)], self._look(run, behind))
 
-    def _is_shown(self) -> bool:
-        run = self._paragraphs[-1].run
-        if self._deletions or any(is_on(run[name]) for name in ("strike", "dstrike", "vanish") if name in run):
-            return False
-        if ink := parse_colour(run["color"].get("val", "")) if "color" in run else None:
-            fill, paper = _behind(run, _behind(self._paragraphs[-1].properties, self._fills[-1])), self._document.paper
-            if is_lost(ink, paper if fill == WHITE else fill):
-                return False
-            if is_lost(ink, fill) and not paper:
-                self._document.warn("white text was read, since a shape may lie behind it; delete it if it is hidden")
+    def _look(self, run: Properties, behind: Behind, text: str = "") -> Look:
+        height, half_points = run.get("position", ""), run.get("sz", "")
+        is_raised = height.isdecimal() and int(height) >= _RAISED_HALF_POINTS and len(text) < 4
         # A list's entry is written when its field ends. Some programs also save it as text.
-        return not any(open_.choices or _PAGE_FIELDS & set(open_.instruction.split()[:1]) for open_ in self._fields)
-
-    def _write(self, text: str) -> None:
-        if not self._is_shown():
-            return
-        run = self._paragraphs[-1].run
-        script = _SCRIPTS.get(run.get("vertAlign", {}).get("val", ""))
-        height = run.get("position", {}).get("val", "")
-        if height.isdecimal() and int(height) >= _RAISED_HALF_POINTS and len(text) < 4:
-            script = "super"
-        half_points = run.get("sz", {}).get("val", "")
-        size, is_bold = int(half_points) / 2 if half_points.isdecimal() else 10, "b" in run and is_on(run["b"])
-        self.flow.write(marks.symbols(text, run.get("rFonts", {}).get("ascii", "")), script, size, is_bold)
+        is_replaced = any(one.form.name == "ddList" or _PAGE_FIELD.match(one.instruction) for one in self._fields)
+        return Look(
+            run.get("rFonts", ""),
+            "super" if is_raised else marks.SCRIPTS.get(run.get("vertAlign", "")),
+            int(half_points) / 2 if half_points.isdecimal() else 10,
+            is_on(run.get("b")),
+            is_replaced or any(is_on(run.get(name)) for name in ("strike", "dstrike", "vanish")),
+            parse_colour(run["color"]) if "color" in run else None,
+            _behind(run, behind),
+            self._has_shapes,
+        )
 
 
-def _behind(properties: Properties, further_back: Colour) -> Colour:
-    shading, highlight = properties.get("shd", {}), properties.get("highlight", {}).get("val", "none")
-    if highlight != "none" or shading.get("val", "clear") not in ("clear", "nil"):
-        return parse_colour(highlight)  # A pattern has no one colour.
-    return further_back if shading.get("fill", "auto") == "auto" else parse_colour(shading["fill"])
+def _properties(parent: Node) -> Properties:
+    found: Properties = {}
+    for node in parent:
+        if node.name in ("pPr", "rPr", "numPr", "rPrDefault", "pPrDefault"):
+            found = _properties(node) | found
+        elif node.name == "shd":  # A pattern has no one colour.
+            found["shd"] = node.get("fill", "auto") if node.get("val", "clear") in ("clear", "nil") else "pattern"
+        else:
+            found[node.name] = node.get("ascii") or node.get("val", "1")
+    return found
 
 
-def _is_behind_text(shape: Attributes) -> bool:
-    return is_on(shape, "behindDoc", default=False) or "z-index:-" in shape.get("style", "")
+def _behind(properties: Properties, further_back: Behind) -> Behind:
+    fill = properties["highlight"] if is_on(properties.get("highlight")) else properties.get("shd") or "auto"
+    return further_back if fill == "auto" else (parse_colour(fill),)
+
+
+def _read_styles(root: Node) -> dict[str, Properties]:
+    """Each style's properties, inherited ones included, by its id. The id "" stands for a paragraph with no style."""
+    own: dict[str, Properties] = {}
+    usual = ""
+    for style in root.walk("docDefaults", "style"):
+        properties = own[style.get("styleId")] = _properties(style)
+        if style.get("type") == "paragraph" and style.is_on("default"):
+            usual = style.get("styleId")
+        if style.get("type") == "table" and style.find("shd"):  # It may shade any part of the table.
+            properties["shd"] = "varies"
+        # Word translates the ids (`berschrift1`) but never the names. The title is one level above heading 1.
+        if match := _HEADING_NAME.fullmatch(properties.get("name", "")):
+            properties.setdefault("outlineLvl", str(int(match[1] or 0) - 1))
+
+    def resolved(style: str, depth: int = 0) -> Properties:
+        parent = own.get(style, {}).get("basedOn")
+        inherited = resolved(parent, depth + 1) if parent and depth < _MAX_INHERITANCE else {}
+        if inherited.get("outlineLvl") == "-1":  # A subtitle is no second title.
+            del inherited["outlineLvl"]
+        return inherited | own.get(style, {})
+
+    return defaultdict(dict, {style: resolved(style) for style in own} | {"": own.get("", {}) | resolved(usual)})
+
+
+class _Numbering:
+    """Counts a document's numbered paragraphs as they go by. Lists that share a definition share one count."""
+
+    def __init__(self, root: Node) -> None:
+        self._lists = {node.get("numId"): node for node in root.all("num")}
+        self._definitions = {node.get("abstractNumId"): node for node in root.all("abstractNum")}
+        # A definition may only name a list style, which another one defines.
+        by_style = {node.values().get("styleLink", ""): node for node in self._definitions.values()}
+        for key, node in self._definitions.items():
+            self._definitions[key] = by_style.get(node.values().get("numStyleLink", "?"), node)
+        self._depths = {level.child("pStyle").get("val", "?"): level.number("ilvl") for level in root.all("lvl")}
+        self._counters: dict[Node, ListCounter] = defaultdict(ListCounter)
+        self._started: set[tuple[Node, int]] = set()
+        self._levels = cache(lambda node: {level.number("ilvl"): _level(level.values()) for level in node.all("lvl")})
+
+    def next_label(self, paragraph: Properties) -> str:
+        own = self._lists.get(paragraph["numId"], ABSENT)
+        definition = self._definitions.get(own.child("abstractNumId").get("val"), ABSENT)
+        depth = int(paragraph.get("ilvl") or self._depths.get(paragraph.get("pStyle", ""), 0))
+        for override in own.all("lvlOverride") if (own, depth) not in self._started else ():
+            if override.number("ilvl") == depth and (start := override.child("startOverride")):
+                self._counters[definition].restart(depth, start.number("val"))
+        self._started.add((own, depth))
+        return self._counters[definition].next_label(self._levels(definition) | self._levels(own), depth)
+
+
+def _level(values: Properties) -> ListLevel:
+    style = values.get("numFmt", "")
+    pattern = BULLET if style == "bullet" else values.get("lvlText", BULLET)[:100]
+    numerals = "" if style == "none" else _NUMERALS.get(style, "1")
+    return ListLevel(pattern, numerals, int(values.get("start", 1)), "isLgl" in values, values.get("lvlRestart") != "0")

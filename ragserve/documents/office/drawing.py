@@ -1,252 +1,230 @@
-"""The text of a slide, diagram or drawing, which Office writes in DrawingML."""
+"""Slides, diagrams, charts and other drawings, which Office writes in DrawingML."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import chain
-from zipfile import ZipFile
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
-from ragserve.documents.blocks import Block, Warn
+from ragserve.documents.blocks import Block, Paragraph, Row
+from ragserve.documents.limits import MAX_PIECE_CHARS, check_size
 from ragserve.documents.markup import marks
-from ragserve.documents.markup.archive import Attributes, Event, events, integer
-from ragserve.documents.markup.equations import Equation
-from ragserve.documents.markup.flow import Flow
-from ragserve.documents.markup.numbering import BULLET, ListCounter, ListLevel
-from ragserve.documents.office.package import addresses, is_on
-from ragserve.documents.office.slides import Shape, behind, read_shapes
+from ragserve.documents.markup.archive import Member
+from ragserve.documents.markup.flow import Flow, Look
+from ragserve.documents.markup.marks import BULLET, ListCounter, ListLevel, equation
+from ragserve.documents.markup.tree import ABSENT, Node
+from ragserve.documents.office.shapes import Shape, behind, read_shapes
+from ragserve.documents.office.sheets import show_number
 from ragserve.documents.pdf.geometry import Box
-from ragserve.documents.visibility import Colour, is_lost, parse_colour
+from ragserve.documents.visibility import WHITE, Behind, Colour, parse_colour, shaded
 
-# A picture of an equation, for older programs; formats that no text has.
-_NOT_SHOWN = {"Fallback", "lstStyle", "txStyles", "endParaRPr", "defRPr"}
-_FURNITURE = {"sldNum", "sldImg"}
+# A picture of an equation, for older programs; formats that no text has; outlines.
+NOT_SHOWN = {"Fallback", "lstStyle", "txStyles", "endParaRPr", "defRPr", "extLst", "custGeom"}
+_SHAPES = ("sp", "pic", "graphicFrame", "cxnSp")
+_COLOURS = ("srgbClr", "schemeClr", "prstClr", "sysClr", "scrgbClr", "hslClr")
+_EFFECTS = {"ln", "effectLst"}
 _NUMBERING = re.compile(r"(alphaLc|alphaUc|romanLc|romanUc)?.*?(ParenBoth|ParenR|Plain|)$")
 _NUMERALS = {"alphaLc": "a", "alphaUc": "A", "romanLc": "i", "romanUc": "I"}
 _PATTERNS = {"ParenBoth": "(%{})", "ParenR": "%{})", "Plain": "%{}", "": "%{}."}
+_Transform = tuple[float, float, float, float]
+"""The two scales and the two shifts that lead from a group's own coordinates to the slide."""
+
+
+class Theme(dict[str, Colour]):
+    """Colours by their names and roles."""
+
+    def under(self, part: Member) -> "Theme":
+        """With those of the theme that `part` uses."""
+        scheme = next(part.linked_xml("theme").walk("clrScheme"), ABSENT)
+        return Theme(self | {role.name: self.colour(role.child(*_COLOURS)) for role in scheme})
+
+    def colour(self, node: Node) -> Colour:
+        name, changes = node.get("lastClr") or node.get("val"), node.values()
+        if changes.keys() - {"lumMod", "lumOff", ""} or not all(map(str.isdecimal, changes.values())):
+            return None  # Such as a transparency.
+        scale, offset = int(changes.get("lumMod", 100_000)) / 100_000, int(changes.get("lumOff", 0)) / 100_000
+        return shaded(self.get(name) or parse_colour(name), scale, offset)
+
+    def fill(self, properties: Node) -> Behind | None:
+        """None if they say nothing of it."""
+        if not (fill := properties.child("solidFill", "gradFill", "pattFill", "blipFill", "grpFill", "noFill")):
+            return None
+        colours = () if fill.name == "blipFill" else tuple(map(self.colour, fill.all(*_COLOURS)))
+        return colours or (None,) * (fill.name != "noFill")
+
+    def shape_fill(self, shape: Node, inherited: Behind = ()) -> Behind:
+        if shape.name in ("pic", "graphicFrame"):
+            return (None,)
+        if (own := self.fill(shape.child("spPr"))) is not None:
+            return own
+        style = shape.child("style").child("fillRef")  # A theme's first fill is plain, and the others may be anything.
+        return {0: inherited, 1: (self.colour(style.child(*_COLOURS)),)}.get(style.number("idx"), (None,))
 
 
 @dataclass
-class Backdrop:
-    """What a slide inherits from its layout and master, which are read in the same way before it."""
+class Drawing:
+    """What has been drawn so far. A slide goes on from a `copy` of its layout, and that from one of its master."""
 
-    colours: dict[str, Colour] = field(default_factory=dict)
-    paper: Colour = None
+    theme: Theme = field(default_factory=Theme)
+    paper: Behind = (WHITE,)
+    frame: Box | None = None
     shapes: list[Shape] = field(default_factory=list)
     placeholders: dict[str, Shape] = field(default_factory=dict)
-    frame: Box | None = None
-    warn: Warn | None = None
+
+    def copy(self) -> "Drawing":
+        return replace(self, shapes=list(self.shapes), placeholders=dict(self.placeholders))
+
+    def read(self, part: Member, page: int | None = None, root: Node = ABSENT) -> list[Block]:
+        flow, first = Flow(part.warn, page), len(self.shapes)
+        self._draw(root or part.xml(NOT_SHOWN), (1, 1, 0, 0), _DrawingText(part, flow, self.theme))
+        return [*read_shapes(self.shapes[first:], self.frame, part.warn), *flow.drain()]
+
+    def _draw(self, group: Node, transform: _Transform, text: "_DrawingText") -> None:
+        for node in group.walk(*_SHAPES, "grpSp", "grpSpPr", "cNvPr", "bg", "spTgt", "t"):
+            match node.name:
+                case "bg":
+                    self.paper = self.theme.fill(node.child("bgPr")) or (self.theme.colour(node.find(*_COLOURS)),)
+                case "cNvPr" if not text.describe(node):  # That of a hidden group.
+                    return
+                case "grpSpPr" if outer := _box(place := node.child("xfrm"), transform):
+                    inner = _box(place, (1, 1, 0, 0), "chOff", "chExt") or outer
+                    across, down = ((outer[at + 2] - outer[at]) / (inner[at + 2] - inner[at] or 1) for at in (0, 1))
+                    transform = across, down, outer.left - across * inner.left, outer.top - down * inner.top
+                case "grpSp":
+                    self._draw(node, transform, text)
+                case "spTgt":  # What covers a shape may be animated away.
+                    self.shapes[:] = [replace(shape, fill=()) for shape in self.shapes]
+                case "t":  # A diagram's text has no shape.
+                    text.write(node, (None,))
+                case name if name in _SHAPES:
+                    self._add(node, transform, text)
+
+    def _add(self, node: Node, transform: _Transform, text: "_DrawingText") -> None:
+        facts = next(iter(filter(None, node)), ABSENT)
+        holder, properties = facts if facts.name == "ph" else facts.find("ph"), node.child("spPr")
+        role, place = holder.get("type", "body").replace("ctrT", "t"), node.child("xfrm") or properties.child("xfrm")
+        keys = [holder.get("idx", "0"), role] if holder else []
+        like = next(filter(None, map(self.placeholders.get, keys)), Shape())
+        fill = () if node.name == "cxnSp" else self.theme.shape_fill(node, like.fill)
+        shape = Shape(_box(place, transform) if place else like.box, fill, is_picture=node.name == "pic")
+        is_rectangle = properties.child("prstGeom").get("prst") == "rect" and not place.number("rot")
+        shape.is_opaque = is_rectangle and bool(self.theme.fill(properties)) and None not in fill
+        self.placeholders |= dict.fromkeys(keys, shape)
+        if role not in ("sldNum", "sldImg") and text.describe(facts.find("cNvPr")):
+            text.write(node, behind(shape, self.shapes, self.paper), role)
+            shape.blocks = text.flow.drain()
+            self.shapes.append(shape)
 
 
-def read_drawing(archive: ZipFile, part: str, page: int | None, backdrop: Backdrop | None = None) -> Iterator[Block]:
-    """Its shapes are added to `backdrop`."""
-    backdrop = backdrop or Backdrop()
-    text, inherited = _DrawingText(addresses(archive, part), page, backdrop), len(backdrop.shapes)
-    for event in events(archive, part, _NOT_SHOWN):
-        text.feed(event)
-        if event[:2] == ("start", "spTgt"):  # What covers a shape may be animated away.
-            for shape in backdrop.shapes[inherited:]:
-                shape.is_opaque = False
-    return chain(read_shapes(backdrop.shapes[inherited:], backdrop.frame, backdrop.warn), text.flow.drain())
+def _box(place: Node, transform: _Transform, corner: str = "off", size: str = "ext") -> Box | None:
+    (across, down, left, top), start, extent = transform, place.child(corner), place.child(size)
+    x, y, width, height = start.number("x"), start.number("y"), extent.number("cx"), extent.number("cy")
+    box = Box(left + across * x, top + down * y, left + across * (x + width), top + down * (y + height))
+    return box if width or height else None
 
 
+@dataclass
 class _DrawingText:
-    def __init__(self, addresses: dict[str, str], page: int | None, backdrop: Backdrop) -> None:
-        self.flow = Flow(page)
-        self._addresses, self._backdrop = addresses, backdrop
-        self._shape = Shape()
-        self._open = [""]
-        self._ink: Colour = None
-        self._places: dict[str, tuple[int, int]] = {}
-        self._groups = [(1.0, 1.0, 0.0, 0.0)]  # For each open group, the scale and shift that lead to the slide.
-        self._traits: set[str] = set()
-        self._placeholder: list[str] = []
-        self._equation: Equation | None = None
-        self._run: Attributes = {}
-        self._cell: Attributes = {}
-        self._font = self._symbol_font = self._address = self._open_address = ""
-        self._is_footer = self._in_text = self._in_title = self._first_row_is_header = self._is_page_number = False
-        self._hidden_shapes: list[bool] = [False]
-        self._counter, self._depth = ListCounter(), 0
-        self._number: ListLevel | None = None
-        self._is_new_paragraph = self._has_bullet = False
+    part: Member
+    flow: Flow
+    theme: Theme
 
-    def feed(self, event: Event) -> None:
-        kind, name, attributes = event
-        if self._equation:
-            if (written := self._equation.feed(event)) is not None:
-                self._equation = None
-                self._open.pop()
-                self.flow.write_apart("" if self._hidden_shapes[-1] else written)
-        elif kind == "start":
-            self._start(name, attributes)
-            self._start_in_look(name, attributes)
-            self._open.append(name)
-        elif kind == "end":
-            self._open.pop()
-            self._end(name)
-        elif self._in_text:
-            self._write(name)
+    def describe(self, facts: Node) -> bool:
+        """Writes a shape's alternative text. Returns whether the shape is shown."""
+        if not facts.is_on("hidden"):
+            self.flow.write(marks.picture(facts.get("descr") or facts.get("title")))
+            self.flow.end_paragraph()
+        return not facts.is_on("hidden")
 
-    def _start(self, name: str, attributes: Attributes) -> None:
-        match name:
-            case "sp" | "pic" | "grpSp" | "graphicFrame":
-                self._hidden_shapes.append(self._hidden_shapes[-1])
-                self._shape, self._places, self._traits = Shape(is_filled=name != "sp"), {}, set()
-                self._groups += self._groups[-1:] * (name == "grpSp")
-            case "cNvPr":
-                self._hidden_shapes[-1] |= is_on(attributes, "hidden", default=False)
-                if not self._hidden_shapes[-1]:
-                    self.flow.write(marks.picture(attributes.get("descr") or attributes.get("title", "")))
-                    self.flow.end_paragraph()
-            case "ph":
-                self._in_title = attributes.get("type") in ("title", "ctrTitle")
-                self._hidden_shapes[-1] |= attributes.get("type") in _FURNITURE
-                self._placeholder = [attributes.get("idx", "0"), attributes.get("type", "body").replace("ctrT", "t")]
-                self._is_footer = attributes.get("type") in ("ftr", "dt")
-                like = next(filter(None, map(self._backdrop.placeholders.get, self._placeholder)), Shape())
-                self._shape = Shape(like.box, like.is_filled or self._shape.is_filled, like.fill)
-            case "txBody":
-                self._counter = ListCounter()
-            case "p":
-                self._depth, self._number, self._has_bullet, self._is_new_paragraph = 0, None, False, True
-            case "pPr":
-                self._depth = integer(attributes, "lvl")
-            case "buChar":
-                self._has_bullet = True
-            case "buAutoNum" if scheme := _NUMBERING.match(attributes.get("type", "")):
-                pattern = _PATTERNS[scheme[2]].format(self._depth + 1)
-                self._number = ListLevel(pattern, _NUMERALS.get(scheme[1], "1"), integer(attributes, "startAt", 1))
-            case "r" | "fld":
-                self._run, self._font, self._symbol_font, self._address, self._ink = {}, "", "", "", None
-                self._is_page_number = attributes.get("type") == "slidenum"
-            case "rPr":
-                self._run = attributes
-            case "latin":
-                self._font = attributes.get("typeface", "")
-            case "sym":
-                self._symbol_font = attributes.get("typeface", "")
-            case "hlinkClick":
-                self._address = self._addresses.get(attributes.get("r:id", ""), "")
-            case "t":
-                self._in_text = True
-            case "br":
-                self.flow.write("\n")
-            case "oMath":
-                self._equation = Equation()
-            case "tbl":
-                self.flow.table_edge()
-            case "tblPr":
-                self._first_row_is_header = is_on(attributes, "firstRow", default=False)
-            case "tr":
-                self.flow.begin_row()
-                self.flow.mark_header(self._first_row_is_header)
-                self._first_row_is_header = False
-            case "tc":
-                self._cell = attributes
+    def write(self, parent: Node, fill: Behind, role: str = "") -> None:
+        flow, counter = self.flow, ListCounter()
+        for node in parent.walk("p", "tbl"):
+            if node.name == "tbl":
+                self._table(node, fill)
+                continue
+            self._paragraph(node, fill, counter)
+            if role in ("ftr", "dt"):
+                flow.mark_kind("margin")
+            flow.write(" ") if role == "title" else flow.end_paragraph()
+        if role == "title":
+            flow.mark_heading(1)
+            flow.end_paragraph()
 
-    def _start_in_look(self, name: str, attributes: Attributes) -> None:
-        shape, backdrop, (owner, parent) = self._shape, self._backdrop, ["", *self._open][-2:]
-        colour: Colour = None
-        if name in ("srgbClr", "schemeClr", "prstClr", "sysClr"):
-            value = attributes.get("lastClr") or attributes.get("val", "")
-            colour = backdrop.colours.get(value) or parse_colour(value)
-        elif parent.endswith("Clr"):  # A shade or a transparency of it, which is taken for unknown.
-            owner, parent = ["", "", *self._open][-3:-1]
-        match owner, parent, name:
-            case _, "xfrm", _:
-                across, down = ("cx", "cy") if "cx" in attributes else ("x", "y")
-                self._places[name] = integer(attributes, across), integer(attributes, down)
-            case _, _, "xfrm" if integer(attributes, "rot"):
-                self._traits.add("turned")
-            case _, _, "prstGeom" if attributes.get("prst") == "rect":
-                self._traits.add("rectangle")
-            case _, "spPr", "noFill" | "solidFill" | "gradFill" | "blipFill" | "pattFill" | "grpFill":
-                shape.is_filled = name != "noFill" or "pic" in self._open
-                self._traits.add("own fill")
-            case _, _, "fillRef" if "own fill" not in self._traits:
-                shape.is_filled = attributes.get("idx") != "0"
-            case "spPr", "solidFill", _:
-                shape.fill, shape.is_opaque = colour, bool(colour) and self._traits == {"rectangle", "own fill"}
-            case "rPr", "solidFill", _:
-                self._ink = colour
-            case _, "rPr", "highlight" | "effectLst" | "ln":
-                self._ink = None
-            case (_, _, "bg") | ("bgPr", "solidFill", _) | (_, "bgRef", _):
-                backdrop.paper = colour
+    def _table(self, table: Node, fill: Behind) -> None:
+        flow, has_header = self.flow, table.child("tblPr").is_on("firstRow")
+        flow.table_edge()
+        for number, row in enumerate(table.walk("tr")):
+            flow.begin_row()
+            for cell in row.walk("tc"):
+                self.write(cell, self.theme.fill(cell.child("tcPr")) or fill)
+                flow.skip_cells(1) if cell.is_on("hMerge") else flow.end_cell(merged_up=cell.is_on("vMerge"))
+            flow.end_row(has_header and not number)
+        flow.table_edge()
 
-    def _place(self) -> None:
-        """A group's transform says where its own box lies, and which coordinates its shapes use inside that."""
-        (x, y), (width, height), (across, down, left, top) = self._places["off"], self._places["ext"], self._groups[-1]
-        box = Box(left + across * x, top + down * y, left + across * (x + width), top + down * (y + height))
-        if "chExt" not in self._places:
-            self._shape.box = box if width or height else None
+    def _paragraph(self, paragraph: Node, fill: Behind, counter: ListCounter) -> None:
+        flow, properties, runs = self.flow, paragraph.child("pPr"), paragraph.all("r", "fld", "br", "oMath")
+        if any(run.text for run in runs):  # An empty paragraph takes no number.
+            self._label(properties, counter)
+        for run in runs:
+            if run.name == "oMath":
+                flow.write_apart(equation(run))
+            elif run.name == "br":
+                flow.write("\n")
+            elif run.get("type") != "slidenum":
+                self._run(run.child("t").text, run.child("rPr"), fill)
+        flow.link("")
+
+    def _label(self, properties: Node, counter: ListCounter) -> None:
+        depth, number = properties.number("lvl"), properties.child("buAutoNum")
+        if number and (scheme := _NUMBERING.match(number.get("type"))):
+            pattern = _PATTERNS[scheme[2]].format(depth + 1)
+            level = ListLevel(pattern, _NUMERALS.get(scheme[1], "1"), number.number("startAt", 1))
+            self.flow.mark_item(counter.next_label({depth: level}, depth))
             return
-        (x, y), (width, height) = self._places.get("chOff", (0, 0)), self._places["chExt"]
-        across, down = (box.right - box.left) / width if width else 1, (box.bottom - box.top) / height if height else 1
-        self._groups[-1] = across, down, box.left - across * x, box.top - down * y
-
-    def _end_cell(self) -> None:
-        if is_on(self._cell, "hMerge", default=False):
-            self.flow.skip_cells(1)
-        else:
-            self.flow.end_cell(merged_up=is_on(self._cell, "vMerge", default=False))
-
-    def _end(self, name: str) -> None:
-        match name:
-            case "t":
-                self._in_text = False
-            case "p":
-                self._follow_link("")
-                if self._in_title:
-                    self.flow.write(" ")
-                else:
-                    self.flow.end_paragraph()
-            case "sp" | "pic" | "grpSp" | "graphicFrame":
-                self.flow.mark_heading(1 if self._in_title else None)
-                self.flow.end_paragraph()
-                self._shape.blocks, is_hidden = self.flow.drain(), self._hidden_shapes.pop()
-                self._backdrop.placeholders |= dict.fromkeys(self._placeholder, self._shape)
-                if name == "grpSp":
-                    self._groups.pop()
-                if not is_hidden and (self._shape.blocks or name != "grpSp"):
-                    self._backdrop.shapes.append(self._shape)
-                self._shape, self._placeholder, self._in_title, self._is_footer = Shape(), [], False, False
-            case "xfrm" if {"off", "ext"} <= self._places.keys():
-                self._place()
-            case "tbl":
-                self.flow.table_edge()
-            case "tc":
-                self._end_cell()
-            case "tr":
-                self.flow.end_row()
-
-    def _write(self, text: str) -> None:
-        if self._is_new_paragraph:  # An empty paragraph takes no number.
-            self._is_new_paragraph = False
-            self._label()
-        if self._hidden_shapes[-1] or self._is_page_number or self._run.get("strike", "noStrike") != "noStrike":
-            return
-        ink = None if self._address else self._ink  # A link has the theme's colour.
-        if ink and is_lost(ink, behind(self._shape, self._backdrop.shapes, self._backdrop.paper)):
-            return
-        if self._is_footer:
-            self.flow.mark_kind("margin")
-        self._follow_link(self._address)
-        text = re.sub("[\uf020-\uf0ff]", lambda match: marks.symbols(match[0], self._symbol_font), text)
-        height = float(self._run.get("baseline", "0").rstrip("%"))
-        self.flow.write(marks.symbols(text, self._font), "super" if height > 0 else "sub" if height < 0 else None)
-
-    def _label(self) -> None:
-        if self._number:
-            self.flow.mark_item(self._counter.next_label({self._depth: self._number}, self._depth))
-            return
-        self._counter.reached = {depth: n for depth, n in self._counter.reached.items() if depth < self._depth}
-        if self._has_bullet:
+        counter.reached = {outer: reached for outer, reached in counter.reached.items() if outer < depth}
+        if properties.child("buChar"):
             self.flow.mark_item(BULLET)
 
-    def _follow_link(self, address: str) -> None:
-        """One link may be spread over several runs."""
-        if address != self._open_address:
-            self.flow.end_link()
-            self.flow.begin_link(address)
-            self._open_address = address
+    def _run(self, text: str, properties: Node, fill: Behind) -> None:
+        own = {node.name: node for node in properties}
+        address, symbols = self.part.address(own.get("hlinkClick", ABSENT)), own.get("sym", ABSENT).get("typeface")
+        # A link has the theme's colour, and an outline or a shadow shows in any.
+        is_marked = address or "highlight" in own or any(own[name].find(*_COLOURS) for name in own.keys() & _EFFECTS)
+        ink = None if is_marked or "solidFill" not in own else self.theme.colour(own["solidFill"].child(*_COLOURS))
+        height, is_struck = float(properties.get("baseline", "0").rstrip("%")), properties.get("strike", "n")[0] != "n"
+        script: marks.Script = "super" if height > 0 else "sub" if height < 0 else None
+        self.flow.link(address)
+        text = re.sub("[\uf020-\uf0ff]", lambda match: marks.symbols(match[0], symbols), text)
+        self.flow.write(text, Look(own.get("latin", ABSENT).get("typeface"), script, 0, False, is_struck, ink, fill))
+
+
+def read_chart(part: Member, page: int | None, is_all_there: bool = False) -> Iterator[Block]:
+    """Its titles, and a table of the values that it draws. Unless they are there anyway, their lack is reported."""
+    check_size("a chart", part.archive.getinfo(part.name).file_size, 8 * MAX_PIECE_CHARS)
+    by_labels: dict[tuple[tuple[int, str], ...], list[tuple[str, dict[int, str]]]] = defaultdict(list)
+    for node in part.xml({"extLst", "dLbls", "errBars", "trendline", "Fallback"}).walk("ser", "p", "v"):
+        if node.name != "ser":
+            title = "".join(piece.text for piece in node.all("t")) or node.text
+            yield from [Paragraph(title, page)] * bool(title.strip())
+        elif values := _points(node.child("val", "yVal")):
+            name = " ".join(_points(node.child("tx")).values()) or node.child("tx").child("v").text
+            by_labels[tuple(_points(node.child("cat", "xVal")).items())].append((name or "Value", values))
+    if not (by_labels or is_all_there):
+        part.warn("a chart's values could not be read; add them to the file as a table")
+    for pairs, series in by_labels.items():
+        labels = dict(pairs)
+        yield Row(["Category", *(name for name, _ in series)], page, is_header=True)
+        for index in sorted({index for _, values in series for index in values}):
+            yield Row([labels.get(index, str(index + 1)), *(values.get(index, "") for _, values in series)], page)
+        yield Paragraph("", page)
+
+
+def _points(role: Node) -> dict[int, str]:
+    """Labels on several levels are listed from the innermost."""
+    points, number_format = dict[int, str](), role.find("formatCode").text
+    for point in role.all("pt"):
+        text, index = point.child("v").text, point.number("idx")
+        with suppress(ValueError):
+            text = show_number(float(text), number_format, from_1904=False) if number_format else text
+        points[index] = f"{text} {points[index]}" if points.get(index) else text
+    return points

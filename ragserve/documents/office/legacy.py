@@ -9,18 +9,12 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ragserve.documents import limits, sandbox
-from ragserve.documents.errors import UnreadableError, corrupt, internal_error, locked
-from ragserve.documents.limits import MAX_HELD_BYTES, check_size
+from ragserve.documents.blocks import Part, ReadOptions, SourceFile, saved
+from ragserve.documents.limits import MAX_HELD_BYTES, UnreadableError, check_size, corrupt, internal_error, locked
 from ragserve.documents.markup.archive import OLE_SIGNATURE
-from ragserve.documents.sandbox import over_limit
-from ragserve.documents.source import Part, ReadOptions, SourceFile
 from ragserve.units import MIB, format_size
-
-if TYPE_CHECKING:
-    import psutil
 
 _USUAL_FOLDERS = ("/Applications/LibreOffice.app/Contents/MacOS", r"C:\Program Files\LibreOffice\program")
 _POLL_S = 0.05
@@ -41,12 +35,9 @@ def read(source: SourceFile) -> Iterator[Part]:
         raise corrupt("it is not an Office 97-2003 file, so its suffix may be wrong")
     check_size("the file", source.size_bytes(), 4 * MAX_HELD_BYTES)
     with tempfile.TemporaryDirectory(prefix="ragserve-") as folder:
-        path = Path(folder, "document" + source.suffix)
-        with path.open("wb") as copy:
-            shutil.copyfileobj(source.file, copy)
+        path = saved(source.file, Path(folder, "document" + source.suffix))
         [suffix] = sandbox.run(_newer_suffix, path, options=source.options)
-        program = find_libreoffice()
-        if program is None:
+        if not (program := find_libreoffice()):
             raise UnreadableError("unknown type", f"it needs LibreOffice; install that, or save the file as {suffix}")
         with _convert(program, path, suffix, source.options).open("rb") as file:
             yield from sandbox.read(f"{__package__}{suffix}", replace(source, file=file))
@@ -83,13 +74,10 @@ def _convert(program: str, path: Path, suffix: str, options: ReadOptions) -> Pat
     command += [f"--infilter={_IMPORT_FILTERS[suffix]}", "--convert-to", suffix[1:], "--outdir", str(folder), str(path)]
     with options.room(options.worker_bytes, options.worker_bytes) as memory_bytes, (folder / "log").open("w+b") as log:
         if memory_bytes < _LEAST_BYTES:
-            raise UnreadableError(
-                "too large", f"LibreOffice needs {format_size(_LEAST_BYTES)} to spare, so raise `ram`"
-            )
+            raise UnreadableError("too large", f"LibreOffice needs {format_size(_LEAST_BYTES)} to spare; raise `ram`")
         try:
-            process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=os.environ | {"TMPDIR": str(folder)}
-            )
+            environment = os.environ | {"TMPDIR": str(folder)}
+            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment)
         except OSError as error:
             raise internal_error("LibreOffice could not start", str(error)) from error
         _wait(process, memory_bytes - _POLL_GROWTH_BYTES, options.check_cancelled)
@@ -108,20 +96,14 @@ def _wait(process: subprocess.Popen[bytes], memory_bytes: int, check_cancelled: 
     try:
         while process.poll() is None:
             with suppress(psutil.Error):
-                if (
-                    time.monotonic() > deadline
-                    or sum(one.memory_info().rss for one in _family(launcher)) > memory_bytes
-                ):
-                    raise over_limit(memory_bytes)
+                held_bytes = sum(one.memory_info().rss for one in (launcher, *launcher.children(recursive=True)))
+                if time.monotonic() > deadline or held_bytes > memory_bytes:
+                    raise sandbox.over_limit(memory_bytes)
             check_cancelled()
             time.sleep(_POLL_S)
     finally:
         if process.poll() is None:
-            for member in _family(launcher):
+            for member in (*launcher.children(recursive=True), launcher):
                 with suppress(psutil.Error):
                     member.kill()
         process.wait()
-
-
-def _family(launcher: "psutil.Process") -> list["psutil.Process"]:
-    return [*launcher.children(recursive=True), launcher]

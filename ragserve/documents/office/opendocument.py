@@ -3,337 +3,328 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from datetime import datetime
-from itertools import groupby
-from zipfile import ZipFile
+from functools import cache, partial
+from itertools import chain
+from typing import NamedTuple
 
-from ragserve.documents.blocks import Block, Heading, Row, TypedCell, Warn
-from ragserve.documents.errors import locked
-from ragserve.documents.limits import MAX_COLUMNS
+from ragserve.documents.blocks import Block, SourceFile, TypedCell
+from ragserve.documents.limits import MAX_COLUMNS, locked
 from ragserve.documents.markup import marks
-from ragserve.documents.markup.archive import Attributes, Event, elements, events, integer, open_archive, resolve
-from ragserve.documents.markup.equations import Equation
-from ragserve.documents.markup.flow import Flow
-from ragserve.documents.markup.numbering import ListCounter
-from ragserve.documents.office.open_styles import OUTLINE, OpenStyles, is_shown, script_of
-from ragserve.documents.office.sheets import report_hidden
-from ragserve.documents.office.slides import Shape, read_shapes
+from ragserve.documents.markup.archive import Member, open_archive
+from ragserve.documents.markup.flow import Flow, Look
+from ragserve.documents.markup.marks import ListCounter, ListLevel, equation
+from ragserve.documents.markup.tree import ABSENT, Attributes, Node
+from ragserve.documents.office.shapes import Shape, behind, read_shapes, under_title
+from ragserve.documents.office.sheets import under_name
 from ragserve.documents.pdf.geometry import Box
-from ragserve.documents.source import SourceFile
+from ragserve.documents.visibility import WHITE, Behind, parse_colour, report_covered, report_hidden
 
 _NOT_SHOWN = {
-    *("annotation", "automatic-styles", "binary-data", "tracked-changes", "ruby-text"),
+    *("annotation", "binary-data", "tracked-changes", "ruby-text"),
     *("page-number", "page-count", "number"),  # The last is a copy of a list's number, which may be stale.
 }
+_NO_STYLE = {"default-style", "presentation-page-layout", "list-level-style-bullet", "text-box", "notes"}
 _VALUES = ("value", "date-value", "time-value", "boolean-value", "string-value")
-_CONTROLS = {"checkbox", "radio", "text", "textarea", "combobox", "listbox", "formatted-text"}
+_CONTROLS = ("checkbox", "radio", "text", "textarea", "combobox", "listbox", "formatted-text")
+_SHAPES = ("frame", "custom-shape", "rect", "ellipse", "polygon", "path")
 _STYLED = {"p", "h", "span", "a", "table-cell", "table-row", "table", "page", "section", "frame"}
-_SHAPES = {"frame", "custom-shape", "rect", "ellipse"}
 _POINTS = {"pt": 1, "cm": 72 / 2.54, "mm": 72 / 25.4, "in": 72}
-_MAX_SPACES = 80
-_MAX_ROW_COPIES = 1000
-_MANIFEST = "META-INF/manifest.xml"
-_MAX_HELD_BLOCKS = 1000
+_OUTLINE = " outline"  # The list style that numbers headings. No style's name can hold a space.
+_MAX_SPACES, _MAX_ROW_COPIES, _MAX_INHERITANCE = 80, 1000, 20
 
 
 def read(source: SourceFile) -> Iterator[Block]:
     with open_archive(source) as archive:
-        if _MANIFEST in archive.NameToInfo and list(elements(archive, _MANIFEST, "encryption-data")):
+        if (manifest := archive.beside("META-INF/manifest.xml")) and any(manifest.xml().walk("encryption-data")):
             raise locked()
-        text = _OpenText(archive, OpenStyles(archive, "content.xml"), source.warn)
-        for page, blocks in groupby(_blocks(archive, text, source.warn), lambda block: block.page):
-            yield from _titled(blocks, text.sheet_name, page)
+        yield from _OpenFile(archive.beside("content.xml")).read()
 
 
-def _blocks(archive: ZipFile, text: "_OpenText", warn: Warn) -> Iterator[Block]:
-    for event in events(archive, "content.xml", _NOT_SHOWN):
-        text.feed(event)
-        yield from text.drain()
-        while event[0] == "end" and event[1] in ("page", "table", *["p"] * (not text.flow.page)) and text.charts:
-            part = text.charts.pop(0)
-            chart = _OpenText(archive, OpenStyles(archive, part), warn)
-            for inner in events(archive, part, _NOT_SHOWN):
-                chart.feed(inner)
-                yield from (replace(block, page=text.flow.page) for block in chart.flow.drain())
+class _Around(NamedTuple):
+    """What an element has from those around it."""
+
+    style: Attributes
+    behind: Behind
+    left_out: str | None = None
+    """What to report of its text, if it is hidden. That cannot be undone further in."""
+    in_paragraph: bool = False
+    in_title: bool = False
+    is_folded: bool = False
+    """A folded group is only a closed panel, and is read."""
+    lists: tuple[tuple[str, ListCounter], ...] = ()
 
 
-def _titled(blocks: Iterator[Block], sheet_name: str, page: int | None) -> Iterator[Block]:
-    """A sheet under its name, or a slide under its title, which need not be its first shape. Nothing if it is empty."""
-    if page is None:
-        yield from blocks
-        return
-    held: list[Block] = []
-    title = Heading(sheet_name, 1, page)
-    for block in blocks:
-        if isinstance(block, Heading) and not title.text:
-            title = block
-        else:
-            held.append(block)
-        if len(held) >= _MAX_HELD_BLOCKS:
-            break
-    is_empty = not any(any(block.cells) if isinstance(block, Row) else block.text for block in held)
-    if not (sheet_name and is_empty and len(held) < _MAX_HELD_BLOCKS):
-        yield title
-    yield from held
-    yield from blocks
-
-
-class _OpenText:
-    def __init__(self, archive: ZipFile, styles: OpenStyles, warn: Warn) -> None:
-        self.flow = Flow()
-        self.charts: list[str] = []
-        self.sheet_name = ""
-        self._archive, self._styles, self._warn = archive, styles, warn
-        self._formats: list[Attributes] = [{}]
-        self._open: list[str] = [""]
-        self._paragraphs = 0
-        self._cell: Attributes = {}
-        self._cell_has_text = self._is_spreadsheet = self._in_title = self._item_is_new = False
-        self._row_copies, self._column, self._listed_columns = 1, 0, 0
-        self._paper = styles.paper
-        self._shapes: list[Shape] = []
-        self._hidden_columns: set[int] = set()
-        self._column_styles: dict[int, str] = {}
-        self._lists: list[tuple[str, ListCounter]] = []
+class _OpenFile:
+    def __init__(self, part: Member) -> None:
+        self._part, self._flow = part, Flow(part.warn)
+        self._own_styles: dict[str, Attributes] = {}
+        self._style = cache(self._resolved)
+        self._levels: dict[str, dict[int, ListLevel]] = defaultdict(dict)
         self._counters: dict[str, ListCounter] = defaultdict(ListCounter)
-        self._label: str | None = None
+        self._columns: list[tuple[str, bool]] = []  # The usual style of each, and whether it is hidden.
+        self._column, self._label = 0, ""
+        self._is_spreadsheet = self._has_text = self._has_shapes = False
         self._controls: dict[str, str] = {}
-        self._control = self._description = ""
+        self._shapes: list[Shape] = []
+        self._charts: list[Member] = []
 
-    def feed(self, event: Event) -> None:
-        kind, name, attributes = event
-        if kind == "start":
-            if name in _SHAPES and self._is_on_slide():
-                self._shapes.append(Shape(_box(attributes)))
-            fill = self._styles.of(attributes.get("style-name", "")).get("fill") if name in _SHAPES else "none"
-            if name in ("image", "polygon", "path") or (fill or ("none" if name == "frame" else "solid")) != "none":
-                self._paper = None  # It may lie behind any text that follows.
-            if name in _STYLED:
-                self._formats.append(self._format(name, attributes))
-            self._start(name, attributes)
-            self._start_in_table(name, attributes)
-            self._start_in_list(name, attributes)
-            self._open.append(name)
-        elif kind == "end":
-            self._open.pop()
-            self._end(name)
-            if name in _STYLED:
-                self._formats.pop()
-            if name in _SHAPES and self._is_on_slide():
-                self._shapes[-1].blocks = self.flow.drain()
-        elif self._open[-1] in ("title", "desc"):
-            self._description += f"{name} "[: 2000 - len(self._description)]
-        elif self._open[-1] == "note-citation":
-            self._write(f"[{name}]")
-            self._label = f"[{name}]"
-        elif self._paragraphs:
-            self._write(name.replace("\n", " "))
+    def read(self) -> Iterator[Block]:
+        """Any page is taken to have the colour of any of the file's pages and masters."""
+        papers: dict[str, Behind] = defaultdict(tuple)
+        if styles := self._part.beside("/styles.xml"):
+            # Its automatic styles serve page headers, under names that recur.
+            for node in (root := styles.xml(_NO_STYLE)).child("styles").all("style", "list-style", "outline-style"):
+                self._read_style(node)
+            for page in root.child("automatic-styles").all("page-layout-properties", "drawing-page-properties"):
+                papers[page.name] += _fill(page.attributes) or (WHITE,) * (page.name == "page-layout-properties")
+            self._has_shapes = bool(root.child("master-styles").find("image", *_SHAPES[1:]))
+        paper = papers["drawing-page-properties"] or papers["page-layout-properties"] or (WHITE,)
+        for node in self._part.xml(_NOT_SHOWN).walk("style", "list-style", "body", "table"):
+            if node.name in ("body", "table"):
+                yield from self._element(node, ABSENT, _Around({}, paper))
+            else:
+                self._read_style(node)
 
-    def drain(self) -> list[Block]:
-        """A slide's blocks wait for its end, or its notes, to be put in order."""
-        if "page" in self._open and "notes" not in self._open:
-            return []
-        shapes, self._shapes = self._shapes, []
-        return [*read_shapes(shapes, None), *self.flow.drain()] if shapes else self.flow.drain()
+    def _read_style(self, node: Node) -> None:
+        if node.name == "style":
+            own = (item for inner in node if inner.name.endswith("-properties") for item in inner.attributes.items())
+            style = {key: value for key, value in own if value != "transparent"}
+            self._own_styles[node.get("name")] = style | {"parent": node.get("parent-style-name")}
+        for level in node.all("list-level-style-number", "outline-level-style"):
+            name, depth = node.get("name") if node.name == "list-style" else _OUTLINE, level.number("level", 1) - 1
+            self._levels[name][depth] = _level(level, depth)
 
-    def _is_on_slide(self) -> bool:
-        return next((name for name in reversed(self._open) if name != "g"), "") == "page"
+    def _resolved(self, name: str, depth: int = 0) -> Attributes:
+        own = self._own_styles.get(name, {})
+        return {**self._style(own["parent"], depth + 1), **own} if own and depth < _MAX_INHERITANCE else own
 
-    def _format(self, name: str, attributes: Attributes) -> Attributes:
-        """An element inherits the format of those around it. `left out` cannot be undone further in."""
-        usual = self._column_styles.get(self._column, "") if name == "table-cell" else ""
-        own = self._styles.of(attributes.get("style-name", usual))
-        what = ""
-        if name == "page" and own.get("visibility") == "hidden":
-            what = f"slide {(self.flow.page or 0) + 1} was"
-        elif name == "table" and self._is_spreadsheet and own.get("display") == "false":
-            what = f"sheet {(self.flow.page or 0) + 1} was"
-        elif self._is_collapsed(attributes, "table-row-group") or (
-            name == "table-cell" and self._column in self._hidden_columns
-        ):
-            what = f"rows or columns of sheet {self.flow.page} were"
-        elif attributes.get("display") == "none":
-            return {"left out": ""}
-        return {"left out": what} if what else {**self._formats[-1], **own}
+    def _content(self, parent: Node, around: _Around) -> Iterator[Block]:
+        for node in parent.stream():
+            if node:
+                yield from self._element(node, parent, self._inside(node, around) if node.name in _STYLED else around)
+            elif around.in_paragraph:
+                self._write(node.data.replace("\n", " "), around)
+            yield from self._flow.drain()
 
-    def _is_collapsed(self, attributes: Attributes, group: str) -> bool:
-        """A folded group is only a closed panel, and is read."""
-        return attributes.get("visibility") == "collapse" and group not in self._open
-
-    def _write(self, text: str) -> None:
-        style = self._formats[-1]
-        if "left out" in style:
-            if style["left out"] and text.strip():
-                report_hidden(style["left out"], self._warn)
-        elif is_shown(style, self._paper):
-            text = marks.symbols(text, style.get("font-name", "").removesuffix("1"))
-            size = 0 if self.flow.page else _points(style.get("font-size", "")) or 12
-            self.flow.write(text, script_of(style), size, style.get("font-weight") == "bold")
-
-    def _start(self, name: str, attributes: Attributes) -> None:
-        match name:
-            case "s":
-                self._write(" " * min(integer(attributes, "c", 1), _MAX_SPACES))
-            case "tab" | "line-break":
-                self._write("\t" if name == "tab" else "\n")
-            case "p" | "h":
-                self._start_paragraph(name, attributes)
-            case "a":
-                self.flow.begin_link(attributes.get("href", ""))
-            case "note-body" | "text-box" | "custom-shape":
-                self.flow.begin_aside()
-            case "frame":
-                self._in_title = attributes.get("class") == "title"
-            case "page":
-                self.flow.page, self._paper = (self.flow.page or 0) + 1, self._styles.paper
-            case "object":
-                self._embed(resolve("", attributes.get("href", "")) + "/content.xml")
-            case "fieldmark" if attributes.get("type", "").endswith("FORMCHECKBOX"):
-                self._control = marks.UNTICKED
-            case "param" if self._open[-1] == "fieldmark" and attributes.get("value") == "true":
-                self._control = marks.TICKED if attributes.get("name") == "Checkbox_Checked" else self._control
-            case _ if name in _CONTROLS and "id" in attributes:
-                self._control = attributes["id"]
-                self._controls[self._control] = _control_text(name, attributes)
-            case "option" if attributes.get("current-selected") == "true":
-                self._controls[self._control] = attributes.get("label", "")
-            case "control":
-                self._write(f" {self._controls.get(attributes.get('control', ''), '')} ")
-
-    def _start_paragraph(self, name: str, attributes: Attributes) -> None:
-        self._paragraphs += 1
-        self._cell_has_text = True
-        level = integer(attributes, "outline-level", 1) if name == "h" else None
-        if self._lists and self._open[-1] == "list-item" and self._item_is_new:
-            style, counter = self._lists[-1]
-            self._label = counter.next_label(self._styles.lists[style], len(self._lists) - 1)
-            self._item_is_new = False
-        elif (
-            level
-            and not self._lists
-            and level - 1 in self._styles.lists[OUTLINE]
-            and "is-list-header" not in attributes
-        ):
-            self._label = self._counters[OUTLINE].next_label(self._styles.lists[OUTLINE], level - 1)
-        if self._label:
-            self.flow.mark_item(self._label)
-        self._label = None
-        self.flow.mark_heading(1 if self._in_title else level)
-
-    def _start_in_list(self, name: str, attributes: Attributes) -> None:
-        if name == "list" and self._lists and self._open[-1].startswith("list-"):
-            self._lists.append((attributes.get("style-name") or self._lists[-1][0], self._lists[-1][1]))
-        elif name == "list":
-            style = attributes.get("style-name", "")
-            earlier = attributes.get("continue-list") or (attributes.get("continue-numbering") == "true" and style)
-            counter = self._counters[earlier] if earlier else ListCounter()
-            self._counters[style] = self._counters[attributes.get("id", style)] = counter
-            self._lists.append((style, counter))
-        elif name == "list-item":
-            self._item_is_new = True  # Only its first paragraph is numbered, and none if it just holds a deeper list.
-            if self._lists and "start-value" in attributes:
-                self._lists[-1][1].restart(len(self._lists) - 1, integer(attributes, "start-value"))
-
-    def _start_in_table(self, name: str, attributes: Attributes) -> None:
-        match name:
-            case "spreadsheet":
-                self._is_spreadsheet, self.flow.page = True, 0
-            case "table":
-                if self._is_spreadsheet:
-                    self.flow.page = (self.flow.page or 0) + 1
-                    self.sheet_name = attributes.get("name", "")
-                self._hidden_columns, self._column_styles, self._listed_columns = set(), {}, 0
-                self.flow.table_edge()
-            case "table-column":
-                first = self._listed_columns
-                self._listed_columns = min(first + integer(attributes, "number-columns-repeated", 1), MAX_COLUMNS)
-                style = attributes.get("default-cell-style-name", "")
-                self._column_styles |= dict.fromkeys(range(first, self._listed_columns), style)
-                if self._is_collapsed(attributes, "table-column-group"):
-                    self._hidden_columns.update(range(first, self._listed_columns))
-            case "table-row":
-                self.flow.begin_row()
-                self._row_copies, self._column = integer(attributes, "number-rows-repeated", 1), 0
-            case "table-cell" | "covered-table-cell":
-                self._cell, self._cell_has_text = attributes, False
-
-    def _end(self, name: str) -> None:
+    def _element(self, node: Node, parent: Node, around: _Around) -> Iterator[Block]:
+        flow, name = self._flow, node.name
         match name:
             case "p" | "h":
-                self._paragraphs -= 1
-                if self._in_title:
-                    self.flow.write(" ")
-                else:
-                    self.flow.end_paragraph()
+                self._begin_paragraph(node, parent, around)
+                yield from self._content(node, around._replace(in_paragraph=True))
+                flow.write(" ") if around.in_title else flow.end_paragraph()
+                yield from () if flow.page else self._waiting_charts()
+            case "s" | "tab" | "line-break":
+                spaces = " " * min(node.number("c", 1), _MAX_SPACES)
+                self._write({"s": spaces, "tab": "\t"}.get(name, "\n"), around)
             case "a":
-                self.flow.end_link()
+                flow.link(node.get("href"))
+                yield from self._content(node, around)
+                flow.link("")
+            case "note-citation":
+                self._label = f"[{node.text}]"
+                self._write(self._label, around)
+            case "note-body" | "text-box":
+                with flow.aside():
+                    yield from self._content(node, around._replace(lists=()))
             case "list":
-                self._lists.pop()
-            case "note-body" | "text-box" | "custom-shape":
-                self.flow.end_aside()
-                self._in_title = False
-            case "fieldmark":
-                self._write(self._control if self._control in (marks.TICKED, marks.UNTICKED) else "")
-                self._control = ""
-            case "frame":
-                if description := marks.picture(self._description):
-                    self._write(f" {description} " if self._paragraphs else description)
-                if not self._paragraphs:
-                    self.flow.end_paragraph()
-                self._description = ""
+                yield from self._content(node, around._replace(lists=self._lists(node, parent, around)))
+            case "list-item":
+                if around.lists and node.get("start-value"):
+                    around.lists[-1][1].restart(len(around.lists) - 1, node.number("start-value"))
+                self._label = "?"  # Only its first paragraph is numbered, and none if it just holds a deeper list.
+                yield from self._content(node, around)
+            case "page":
+                flow.page, self._shapes = (flow.page or 0) + 1, []
+                loose = list(self._content(node, around._replace(behind=_fill(around.style) or around.behind)))
+                if blocks := [*read_shapes(self._shapes, None, flow.warn), *loose, *self._waiting_charts()]:
+                    yield from under_title(blocks, flow.page)
+            case "table" if self._is_spreadsheet:
+                flow.page = (flow.page or 0) + 1
+                yield from under_name(node.get("name"), flow.page, self._table(node, around))
             case "table":
-                self.flow.table_edge()
-            case "table-cell" | "covered-table-cell":
-                self._end_cell(is_covered=name != "table-cell")
+                yield from self._table(node, around)
+            case "table-column":
+                column = node.get("default-cell-style-name"), _is_collapsed(node, around)
+                self._columns += [column] * min(_copies(node), MAX_COLUMNS - len(self._columns))
             case "table-row":
-                self.flow.mark_header(self._open[-1] == "table-header-rows")
-                self.flow.end_row(0 if "left out" in self._formats[-1] else min(self._row_copies, _MAX_ROW_COPIES))
+                flow.begin_row()
+                self._column, copies = 0, min(node.number("number-rows-repeated", 1), _MAX_ROW_COPIES)
+                yield from self._content(node, around)
+                flow.end_row(parent.name == "table-header-rows", copies * (around.left_out is None))
+            case "table-cell" | "covered-table-cell":
+                yield from self._cell(node, around)
+            case "object":
+                self._embed(self._part.beside(f"/{node.get('href')}/content.xml"), around)
+            case "forms":
+                self._controls |= {control.get("id"): _control_text(control) for control in node.all(*_CONTROLS)}
+            case "control":
+                self._write(f" {self._controls.get(node.get('control'), '')} ", around)
+            case "fieldmark" if node.get("type").endswith("FORMCHECKBOX"):
+                is_ticked = any((one.get("name"), one.get("value")) == ("Checkbox_Checked", "true") for one in node)
+                self._write(marks.TICKED if is_ticked else marks.UNTICKED, around)
+            case _ if name in _SHAPES:
+                yield from self._shape(node, around, is_on_slide=parent.name in ("page", "g") and bool(flow.page))
+            case "title" | "desc":  # A shape's is only text, and a chart's has paragraphs.
+                yield from self._content(node, around._replace(in_paragraph=False))
+            case _:
+                self._is_spreadsheet |= name == "spreadsheet"
+                yield from self._content(node, around._replace(is_folded=True) if name[-6:] == "-group" else around)
 
-    def _end_cell(self, is_covered: bool) -> None:
-        copies = integer(self._cell, "number-columns-repeated", 1)
+    def _inside(self, node: Node, around: _Around) -> _Around:
+        is_cell = node.name == "table-cell" and self._column < len(self._columns)
+        usual, is_hidden = self._columns[self._column] if is_cell else ("", False)
+        own, page = self._style(node.get("style-name", usual)), self._flow.page or 0
+        if node.name == "page" and own.get("visibility") == "hidden":
+            return around._replace(left_out=f"slide {page + 1} was")
+        if node.name == "table" and self._is_spreadsheet and own.get("display") == "false":
+            return around._replace(left_out=f"sheet {page + 1} was")
+        if is_hidden or _is_collapsed(node, around):
+            return around._replace(left_out=f"rows or columns of sheet {page} were")
+        if node.get("display") == "none":
+            return around._replace(left_out="")
+        fill = (parse_colour(own["background-color"]),) if "background-color" in own else around.behind
+        return around._replace(style={**around.style, **own}, behind=fill) if own else around
+
+    def _write(self, text: str, around: _Around) -> None:
+        style = around.style
+        if around.left_out and text.strip():
+            report_hidden(around.left_out, self._flow.warn)
+        strike = style.get("text-line-through-style") or style.get("text-line-through-type", "none")
+        position = style.get("text-position", "0").partition(" ")[0]
+        look = Look(
+            style.get("font-name", "").removesuffix("1"),
+            "sub" if position.startswith(("sub", "-")) else "super" if position.strip("0.%") else None,
+            0 if self._flow.page else _points(style.get("font-size", "")) or 12,
+            style.get("font-weight") == "bold",
+            around.left_out is not None or strike != "none" or style.get("display") == "none",
+            parse_colour(style["color"]) if "color" in style and style.get("use-window-font-color") != "true" else None,
+            around.behind,
+            self._has_shapes,
+        )
+        self._flow.write(text, look)
+
+    def _begin_paragraph(self, node: Node, parent: Node, around: _Around) -> None:
+        level = node.number("outline-level", 1) if node.name == "h" else None
+        label, self._label, self._has_text = self._label, "", True
+        if label == "?":
+            label = ""
+            for style, counter in around.lists[-1:] * (parent.name == "list-item"):
+                label = counter.next_label(self._levels[style], len(around.lists) - 1)
+        elif level and not around.lists and level - 1 in self._levels[_OUTLINE] and not node.get("is-list-header"):
+            label = self._counters[_OUTLINE].next_label(self._levels[_OUTLINE], level - 1)
+        if label:
+            self._flow.mark_item(label)
+        self._flow.mark_heading(1 if around.in_title else level)
+
+    def _lists(self, node: Node, parent: Node, around: _Around) -> tuple[tuple[str, ListCounter], ...]:
+        style, outer = node.get("style-name"), around.lists
+        if outer and parent.name.startswith("list-"):
+            return *outer, (style or outer[-1][0], outer[-1][1])
+        earlier = node.get("continue-list") or (node.is_on("continue-numbering") and style)
+        counter = self._counters[earlier] if earlier else ListCounter()
+        self._counters[style] = self._counters[node.get("id", style)] = counter
+        return ((style, counter),)
+
+    def _table(self, table: Node, around: _Around) -> Iterator[Block]:
+        self._columns = []
+        self._flow.table_edge()
+        yield from self._content(table, around)
+        self._flow.table_edge()
+        yield from chain(self._flow.drain(), self._waiting_charts() if self._is_spreadsheet else ())
+
+    def _cell(self, cell: Node, around: _Around) -> Iterator[Block]:
+        copies, self._has_text = _copies(cell), False
+        yield from self._content(cell, around)
         self._column += copies
-        if is_covered:
-            self.flow.skip_cells(copies)
+        if cell.name == "covered-table-cell":
+            self._flow.skip_cells(copies)
             return
-        if not self._cell_has_text:  # Scripts often write a cell's value and no text.
-            self._write(next((self._cell[key] for key in _VALUES if key in self._cell), ""))
-        self.flow.end_cell(copies, integer(self._cell, "number-rows-spanned", 1), copies, typed=self._typed)
+        if not self._has_text:  # Scripts often write a cell's value and no text.
+            self._write(next(filter(None, map(cell.get, _VALUES)), ""), around)
+        self._flow.end_cell(copies, cell.number("number-rows-spanned", 1), copies, typed=partial(_typed, cell))
 
-    def _typed(self, text: str) -> str:
-        """A format may show a loss by its colour alone."""
-        with suppress(KeyError, ValueError):
-            return TypedCell.of(text, datetime.fromisoformat(self._cell["date-value"]))
-        if "value" not in self._cell:
-            return text
-        is_unsigned = (value := float(self._cell["value"])) < 0 and re.fullmatch(r"[^-−(]*[1-9][^-−(]*", text)
-        return TypedCell.of(f"-{text}" if is_unsigned else text, value)
-
-    def _embed(self, part: str) -> None:
-        """An equation is written in its place. A chart, which holds a table of its values, follows the paragraph."""
-        if part not in self._archive.NameToInfo or "left out" in self._formats[-1]:
+    def _shape(self, node: Node, around: _Around, is_on_slide: bool) -> Iterator[Block]:
+        flow, style = self._flow, self._style(node.get("style-name"))
+        x, y, width, height = (_points(node.get(name)) for name in ("x", "y", "width", "height"))
+        is_picture, usual = bool(node.child("image")), "none" if node.name == "frame" else "solid"
+        own = (None,) if is_picture else _fill({"fill": usual, **style})
+        is_rectangle = node.name in ("frame", "rect") or "rect" in node.child("enhanced-geometry").get("type")[:10]
+        box = Box(x, y, x + width, y + height) if node.get("x") else None
+        shape = Shape(box, own, is_rectangle and bool(own) and None not in own, is_picture)
+        description = marks.picture(" ".join(one.text for one in node if one.name in ("title", "desc"))[:2000])
+        fill = behind(shape, self._shapes, around.behind) if is_on_slide else shape.fill or around.behind
+        inner = around._replace(behind=fill, in_title=node.get("class") == "title", lists=())
+        with flow.aside() if node.name == "custom-shape" else nullcontext():
+            blocks = list(self._content(node, inner))
+        if description:
+            self._write(f" {description} " if around.in_paragraph else description, around)
+        if not around.in_paragraph:
+            flow.end_paragraph()
+        if is_on_slide:
+            self._shapes.append(replace(shape, blocks=blocks + flow.drain()))
             return
-        inner = events(self._archive, part)
-        if next(inner)[1] != "math":
-            self.charts.append(part)
-            return
-        equation = Equation()
-        self.flow.write_apart(next((text for event in inner if (text := equation.feed(event)) is not None), ""))
+        yield from blocks
+        self._has_shapes |= bool(shape.fill)  # Which text lies under or over it is not in the file.
+        is_over = style.get("wrap") == "run-through" and style.get("run-through") != "background"
+        if own and (not is_picture if self._is_spreadsheet else is_over and node.get("anchor-type") != "as-char"):
+            report_covered("that it floats over", flow.warn)
+
+    def _embed(self, part: Member, around: _Around) -> None:
+        """An equation is written in its place. A chart, which holds a table of its values, follows later."""
+        if part and around.left_out is None:
+            root = part.xml()
+            self._flow.write_apart(equation(root)) if root.name == "math" else self._charts.append(part)
+
+    def _waiting_charts(self) -> Iterator[Block]:
+        yield from self._flow.drain()
+        while self._charts:
+            yield from (replace(block, page=self._flow.page) for block in _OpenFile(self._charts.pop(0)).read())
 
 
-def _control_text(name: str, attributes: Attributes) -> str:
-    if name not in ("checkbox", "radio"):
-        return attributes.get("current-value") or attributes.get("value", "")
-    is_ticked = attributes.get("current-state") == "checked" or attributes.get("current-selected") == "true"
-    return f"{marks.TICKED if is_ticked else marks.UNTICKED} {attributes.get('label', '')}".strip()
+def _fill(style: Attributes) -> Behind:
+    kind = style.get("fill") or ("solid" if style.get("background-color", "transparent") != "transparent" else "none")
+    colour = parse_colour(style.get("fill-color") or style.get("background-color", ""))
+    return () if kind == "none" else (colour if (kind, style.get("opacity", "100%")) == ("solid", "100%") else None,)
+
+
+def _level(node: Node, depth: int) -> ListLevel:
+    style = node.get("num-format")
+    shown = range(max(depth + 2 - node.number("display-levels", 1), 1), min(depth, 9) + 2)
+    pattern = node.get("num-prefix") + ".".join(f"%{level}" for level in shown if style) + node.get("num-suffix")
+    style = style if style in ("", "a", "A", "i", "I") else "1"
+    return ListLevel(pattern.strip()[:100], style, node.number("start-value", 1))
+
+
+def _copies(node: Node) -> int:
+    return node.number("number-columns-repeated", 1)
+
+
+def _is_collapsed(node: Node, around: _Around) -> bool:
+    return node.get("visibility") == "collapse" and not around.is_folded
+
+
+def _typed(cell: Node, text: str) -> str:
+    """A format may show a loss by its colour alone."""
+    with suppress(ValueError):
+        return TypedCell.of(text, datetime.fromisoformat(cell.get("date-value")))
+    if not cell.get("value"):
+        return text
+    is_unsigned = (value := float(cell.get("value"))) < 0 and re.fullmatch(r"[^-−(]*[1-9][^-−(]*", text)
+    return TypedCell.of(f"-{text}" if is_unsigned else text, value)
+
+
+def _control_text(control: Node) -> str:
+    if control.name not in ("checkbox", "radio"):
+        chosen = (option.get("label") for option in control.all("option") if option.is_on("current-selected"))
+        return next(chosen, control.get("current-value") or control.get("value"))
+    is_ticked = control.get("current-state") == "checked" or control.is_on("current-selected")
+    return f"{marks.TICKED if is_ticked else marks.UNTICKED} {control.get('label')}".strip()
 
 
 def _points(length: str) -> float:
     match = re.fullmatch(r"(-?\d+\.?\d*)(pt|cm|mm|in)", length)
     return float(match[1]) * _POINTS[match[2]] if match else 0
-
-
-def _box(attributes: Attributes) -> Box | None:
-    x, y, width, height = (_points(attributes.get(name, "")) for name in ("x", "y", "width", "height"))
-    return Box(x, y, x + width, y + height) if "x" in attributes else None

@@ -1,33 +1,50 @@
-"""Rich Text Format. The libraries that strip its markup run struck, hidden and raised text into the rest."""
+"""Rich Text Format. The libraries that strip its markup run struck, hidden and raised text into the rest.
 
+In its tree, a control word is an element, and so is a group, which is named by a brace and its first word.
+"""
+
+import codecs
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import IO
 
-from ragserve.documents.blocks import Block
-from ragserve.documents.errors import corrupt
-from ragserve.documents.limits import check_columns
-from ragserve.documents.mail import layout
+from ragserve.documents.blocks import Block, SourceFile, Warn
+from ragserve.documents.limits import CHUNK, check_columns, corrupt
 from ragserve.documents.markup import marks
-from ragserve.documents.markup.equations import Equation
-from ragserve.documents.markup.flow import Flow
-from ragserve.documents.markup.numbering import BULLET
-from ragserve.documents.office.rtf_syntax import Token, tokens
-from ragserve.documents.source import SourceFile
-from ragserve.documents.visibility import WHITE, Colour, is_lost
+from ragserve.documents.markup.flow import Flow, Look
+from ragserve.documents.markup.marks import BULLET, equation
+from ragserve.documents.markup.tree import ABSENT, Node, TreeBuilder
+from ragserve.documents.text import webpage
+from ragserve.documents.visibility import WHITE, Behind, Colour, report_covered
+
+_TOKEN = re.compile(rb"\\([a-zA-Z]{1,32})(-?\d{1,10})? ?|\\'([0-9a-fA-F]{2})|\\(.)|([{}])|([^\\{}\r\n]+)|[\r\n]+", re.S)
+_OPENING = re.compile(rb"\s{0,4}(\\\*\s{0,4})?\\([a-zA-Z]{1,32})")
+_LONGEST_TOKEN, _STEP_TOKENS = 64, 64
+_SYMBOLS = {b"~": b" ", b"_": b"-", b"\\": b"\\", b"{": b"{", b"}": b"}"}
+_SYMBOL_WORDS = {b"\n": b"par", b"\r": b"par", b"\t": b"tab"}
+_CHARACTER_SETS = {77: 10000, 128: 932, 129: 949, 134: 936, 136: 950, 161: 1253, 162: 1254, 163: 1258, 177: 1255}
+_CHARACTER_SETS |= {178: 1256, 186: 1257, 204: 1251, 222: 874, 238: 1250}
+_CODE_PAGES = {"mac": 10000, "pc": 437, "pca": 850}
 
 _CHARACTERS = {"line": "\n", "tab": "\t", "emdash": "—", "endash": "–", "bullet": "•", "emspace": " ", "enspace": " "}
 _CHARACTERS |= {"lquote": "‘", "rquote": "’", "ldblquote": "“", "rdblquote": "”", "nestcell": " | ", "nestrow": "\n"}
-_NOT_SHOWN = {"info", "stylesheet", "nonshppict", "nonesttables", "xe", "tc", "txe", "listtable", "mmathPict"}
-_NOT_SHOWN |= {"annotation", "atnid", "atnauthor", "shprslt", "ftnsep", "ftnsepc", "aftnsep", "aftnsepc", "objdata"}
-_ASIDES = {"footnote", "shptxt", "header", "headerl", "headerr", "headerf", "footer", "footerl", "footerr", "footerf"}
-_GATHERED = {"colortbl", "fldinst", "listtext", "pntext", "ffl", "sn", "sv"}
-_CONTAINERS = {"shppict", "shpinst", "picprop", "formfield", "nesttableprops", "ud"}  # Optional, but worth entering.
-_SWITCHES = {"strike", "striked", "v", "deleted"}
-_FILLS = ("highlight", "chcbpat", "cb", "cbpat")  # From the front. The last is the paragraph's.
-_LOOKS = {"fs", "b", "cf", "red", "green", "blue", *_FILLS}
+_NOT_SHOWN = """* info stylesheet fonttbl nonshppict nonesttables xe tc txe listtable mmathPict annotation atnid
+    atnauthor shprslt ftnsep ftnsepc aftnsep aftnsepc objdata"""
+_WORTH_ENTERING = re.compile(  # Of the groups that are marked as optional.
+    r"shp(pict|inst|txt)?|picprop|formfield|ffl|nesttableprops|ud|fldinst|htmltag|(foot|head)\w*|(list|pn)text|m[a-z]\w*"
+)
+_HIDING = ("strike", "striked", "v", "deleted")
+_FILLS = ("highlight", "chcbpat", "cb", "cbpat")  # From the front.
+_OF_PARAGRAPHS = {"cbpat", "outlinelevel", "intbl", "in margin", "in note"}
+_IN_FORCE = {"fs", "b", "cf", "shpwr", *_HIDING, *_FILLS, *_OF_PARAGRAPHS}
+_HEIGHTS = {"super": 1, "up": 1, "sub": -1, "dn": -1, "nosupersub": 0}
 _TWIPS_APART = 100
 _UNSET = 25  # A form field's result that stands for its default.
+
+_State = dict[str, int]
+"""The number of each word that is in force."""
 
 
 def read(source: SourceFile) -> Iterator[Block]:
@@ -35,249 +52,261 @@ def read(source: SourceFile) -> Iterator[Block]:
     if not head.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"{\\rtf"):
         raise corrupt("it does not start as an RTF file does")
     source.file.seek(head.index(b"{"))
+    root = TreeBuilder(_Parser(source).parse, {"{" + word for word in _NOT_SHOWN.split()}).root
     if b"\\fromhtml" in head:
-        yield from layout.html_body(_wrapped_html(tokens(source.file, source.warn)))
-        return
-    text = _RtfText()
-    for token in tokens(source.file, source.warn):
-        text.feed(token)
+        yield from webpage.parse(_wrapped_html(root, False), source.warn, with_title=False)
+    else:
+        yield from (text := _RtfText(source.warn)).read(root, {})
+        text.flow.table_edge()
         yield from text.flow.drain()
-    text.flow.table_edge()
-    yield from text.flow.drain()
 
 
-def _wrapped_html(stream: Iterator[Token]) -> Iterator[str]:
+def _wrapped_html(group: Node, is_rtf_only: bool) -> Iterator[str]:
     """Outlook keeps an HTML message inside RTF, between parts that only RTF readers are meant to show."""
-    groups, previous = [(False, False)], ""  # Whether each is for RTF readers only, and whether it is for none.
-    for kind, value, number in stream:
-        rtf_only, is_skipped = groups[-1]
-        if kind == "{":
-            groups.append(groups[-1])
-        elif kind == "}":
-            groups = groups[:-1] or groups
-        elif kind == "text":
-            yield "" if rtf_only or is_skipped else value
-        elif value == "htmlrtf":
-            groups[-1] = (number != 0, is_skipped)
-        elif value == "htmltag":
-            groups[-1] = (False, is_skipped)
-        elif previous == "*" or value in _NOT_SHOWN or value == "colortbl":
-            groups[-1] = (rtf_only, True)
-        elif not (rtf_only or is_skipped):
-            yield "\n" if value == "par" else _CHARACTERS.get(value, "")
-        previous = value if kind == "word" else ""
-
-
-@dataclass
-class _Group:
-    destination: str = ""
-    opened: str = ""
-    """The destination that this very group began, which ends with it."""
-    hiding: frozenset[str] = frozenset()
-    script: marks.Script = None
-    level: int | None = None
-    in_table: bool = False
-    numbers: Mapping[str, int] = field(default_factory=dict)
-    """The number of each word in `_LOOKS` that is in force."""
-
-
-@dataclass
-class _RtfField:
-    instruction: str = ""
-    numbers: dict[str, int] = field(default_factory=dict)
-    choices: list[str] = field(default_factory=list)
+    for node in group.stream():
+        if node.name == "htmlrtf":
+            is_rtf_only = node.number("n", 1) != 0
+        elif node.name.startswith("{") and node.name != "{colortbl":
+            yield from _wrapped_html(node, is_rtf_only and node.name != "{htmltag")
+        elif not is_rtf_only:
+            yield node.data or ("\n" if node.name == "par" else _CHARACTERS.get(node.name, ""))
 
 
 class _RtfText:
-    def __init__(self) -> None:
-        self.flow = Flow()
-        self._groups = [_Group()]
-        self._field = _RtfField()
-        self._equation: Equation | None = None
-        self._gathered = [""]  # A form's choices lie inside its field's instruction.
-        self._property = ""
-        self._is_optional = self._in_row = self._is_header = False
-        self._cells: list[tuple[int, set[str]]] = []  # The right edge of each cell in the row, and how it is merged.
-        self._merges: set[str] = set()
+    def __init__(self, warn: Warn) -> None:
+        self.flow = Flow(warn)
+        self._colours: dict[int, Colour] = {}
+        self._paper: Behind = (WHITE,)
+        self._cells: list[_State] = [{}]  # What the row says of each cell, up to its right edge, and then of itself.
         self._edges: set[int] = set()
-        self._is_shaded = False
-        self._colours: list[Colour] = []
-        self._paper: Colour = WHITE
-        self._column = self._notes = 0
+        self._column: int | None = None
+        self._notes = 0
 
-    def feed(self, token: Token) -> None:
-        kind, value, number = token
-        if kind == "{":
-            self._groups.append(replace(self._groups[-1], opened=""))
-        elif kind == "}" and len(self._groups) > 1:
-            self._close(self._groups[-1].opened)
-            self._groups.pop()
-        elif kind == "text":
-            self._write(value)
-        elif self._groups[-1].destination != "skip":
-            self._word(value, number)
-        self._is_optional = value == "*" and kind == "word"
-
-    def _word(self, word: str, number: int | None) -> None:
-        group = self._groups[-1]
-        if word in _CHARACTERS:
-            self._write(_CHARACTERS[word])
-        elif word in _SWITCHES:
-            group.hiding = group.hiding - {word} if number == 0 else group.hiding | {word}
-        elif word in ("super", "up", "sub", "dn", "nosupersub"):
-            group.script = (
-                None if number == 0 or word == "nosupersub" else "super" if word in ("super", "up") else "sub"
-            )
-        elif word.startswith("ff") and number is not None:
-            self._field.numbers[word] = number
-        elif word in _LOOKS:
-            group.numbers = {**group.numbers, word: 1 if number is None else number}
-        elif word == "plain":
-            group.hiding, group.script, group.numbers = frozenset(), None, {"cbpat": group.numbers.get("cbpat", 0)}
-        elif word == "chftn":
-            self._notes += not any(outer.opened == "footnote" for outer in self._groups)
-            self._write(f"[{self._notes}]")
-        elif not self._open(word, group):
-            self._paragraph_word(word, number, group)
-
-    def _open(self, word: str, group: _Group) -> bool:
-        """Begins the destination that `word` names, if it names one."""
-        if word in _NOT_SHOWN or word == "pict":
-            group.destination = "picture" if word == "pict" else "skip"
-        elif not group.opened and (word == "moMath" or (self._equation and word[0] == "m")):
-            group.opened = word
-            if self._equation:
-                self._equation.feed(("start", "t" if word == "mr" else word[1:], {}))
+    def read(self, group: Node, state: _State) -> Iterator[Block]:
+        for node in group.stream():
+            if node.name.startswith("{"):
+                yield from self._group(node, dict(state))
+            elif node and node.name not in _CHARACTERS:
+                self._word(node.name, node.number("n", 1), state)
             else:
-                self._equation = Equation()
-        elif word in _GATHERED and not group.opened:
-            group.destination, group.opened = "gather", word
-            self._gathered.append("")
-        elif word in _ASIDES and not group.opened:
-            group.destination, group.opened, group.script = "", word, None
-            self.flow.begin_aside()
-        elif word == "field" and not group.opened:
-            group.opened, self._field = word, _RtfField()
-        elif word == "fldrslt":
-            is_replaced = re.match(r"\s*(PAGE|NUMPAGES|FORMCHECKBOX|FORMDROPDOWN)\b", self._field.instruction)
-            group.destination = "skip" if is_replaced else group.destination
-        elif word == "upr":  # The same text twice, first without Unicode.
-            group.destination = "picture"
-        elif word in _CONTAINERS:
-            group.destination = "" if word == "ud" else "picture" if word == "formfield" else group.destination
-        elif self._is_optional and word != "moMathPara":
-            group.destination = "skip"
-        else:
-            return False
-        return True
+                self._write(node.data or _CHARACTERS[node.name], state)
+            yield from self.flow.drain()
 
-    def _close(self, opened: str) -> None:
-        gathered = self._gathered.pop().strip() if opened in _GATHERED else ""
-        if opened in _ASIDES:
-            self.flow.end_aside()
-        elif opened in ("listtext", "pntext"):
-            self.flow.mark_item(gathered if re.search(r"\w[.)]|\d|\w\w", gathered) else BULLET if gathered else "")
-        elif opened == "fldinst":
-            self._field.instruction = gathered
-            self.flow.begin_link(marks.field_address(gathered))
-        elif opened == "ffl":
-            self._field.choices.append(gathered)
-        elif opened == "sn":
-            self._property = gathered
-        elif opened == "sv" and self._property == "wzDescription" and (text := marks.picture(gathered)):
-            self.flow.write_apart(f"{text} ")
-        elif opened == "field":
-            self.flow.end_link()
-            self.flow.write_apart("" if self._groups[-1].hiding else _form_value(self._field))
-            self._field = _RtfField()
-        elif opened.startswith("m") and self._equation:
-            written = self._equation.feed(("end", opened, {}))
-            if written is not None:
-                self._equation = None
-                self.flow.write_apart(written)
+    def _group(self, group: Node, state: _State) -> Iterator[Block]:
+        flow = self.flow
+        match name := group.name[1:]:
+            case "colortbl":
+                for node in group:
+                    state[node.name] = node.number("n")
+                    colour = (state["red"], state.get("green", 0), state.get("blue", 0)) if "red" in state else None
+                    self._colours |= {len(self._colours) + more: colour for more in range(node.data.count(";"))}
+            case "listtext" | "pntext":
+                label = group.text.strip()
+                flow.mark_item(label if re.search(r"\w[.)]|\d|\w\w", label) else BULLET if label else "")
+            case "field":
+                yield from self._field(group, state)
+            case "sp" if group.child("{sn").text.strip() == "wzDescription":
+                flow.write_apart(marks.picture(group.child("{sv").text), then=" ")
+            case "moMath":
+                flow.write_apart(equation(_as_equation(group)), self._look(state))
+            case "pict" | "upr":  # The second has the same text twice, first without Unicode.
+                for inner in group.walk("{sp", "{ud"):
+                    yield from self._group(inner, state)
+            case _ if re.fullmatch(r"footnote|shptxt|(header|footer)[lrf]?", name):
+                state |= {"height": 0, "in note" if name in ("footnote", "shptxt") else "in margin": 1}
+                with flow.aside():
+                    yield from self.read(group, state)
+            case _ if name not in ("sp", "htmltag"):
+                yield from self.read(group, state)
 
-    def _paragraph_word(self, word: str, number: int | None, group: _Group) -> None:
+    def _field(self, group: Node, state: _State) -> Iterator[Block]:
+        instruction = ABSENT
+        for part in group.walk("{fldinst", "{fldrslt"):
+            if part.name == "{fldinst":
+                instruction = part
+                self.flow.link(marks.field_address(part.text[:4096]))
+            elif not re.match(r"\s*(PAGE|NUMPAGES|FORMCHECKBOX|FORMDROPDOWN)\b", instruction.text):
+                yield from self.read(part, state)
+        self.flow.link("")
+        result, choices = instruction.find("ffres").number("n", _UNSET), instruction.all("{ffl")
+        result = instruction.find("ffdefres").number("n") if result == _UNSET else result
+        if "FORMCHECKBOX" in instruction.text:
+            self.flow.write_apart(marks.TICKED if result else marks.UNTICKED, self._look(state))
+        elif 0 <= result < len(choices):
+            self.flow.write_apart(choices[result].text.strip(), self._look(state))
+
+    def _word(self, word: str, number: int, state: _State) -> None:
         match word:
-            case "pard":
-                group.level, group.in_table, group.numbers = None, False, {**group.numbers, "cbpat": 0}
+            case _ if word in _IN_FORCE:
+                state[word] = number
+            case _ if word in _HEIGHTS:
+                state["height"] = _HEIGHTS[word] * bool(number)
+            case "plain" | "pard":
+                for key in [key for key in state if (key in _OF_PARAGRAPHS) == (word == "pard") and key[:3] != "in "]:
+                    del state[key]
+            case "chftn":
+                self._notes += "in note" not in state
+                self._write(f"[{self._notes}]", state)
             case "shp" | "background":  # It may lie behind any text.
-                self._paper = None
-            case "clcbpat":
-                self._is_shaded = True
-            case "outlinelevel" if number is not None and 0 <= number < 9:
-                group.level = number + 1
-            case "intbl":
-                group.in_table = True
-            case "par" | "sect" | "page" if not group.destination:
-                self.flow.mark_heading(group.level)
+                self._paper = (WHITE, None)
+            case "shpfblwtxt" if not number and state.get("shpwr") == 3 and "in margin" not in state:
+                report_covered("that it floats over", self.flow.warn)  # Text neither wraps round it nor lies on it.
+            case "par" | "sect" | "page":
+                level = state.get("outlinelevel", -1)
+                self.flow.mark_heading(level + 1 if 0 <= level < 9 else None)
                 self.flow.end_paragraph()
-                self._edges = self._edges if group.in_table else set()
+                self._edges = self._edges if "intbl" in state else set()
             case "trowd":
-                self._cells, self._is_header, self._is_shaded = [], False, False
-            case "trhdr":
-                self._is_header = True
-            case "clvmrg" | "clmrg":
-                self._merges.add(word)
-            case "cellx":
-                self._cells.append((number or 0, self._merges))
-                self._merges = set()
-                self._edges.add(number or 0)
-                check_columns(len(self._cells))
+                self._cells = [{}]
+            case "trhdr" | "clvmrg" | "clmrg" | "clcbpat" | "cellx":
+                self._cells[-1][word] = number
+                if word == "cellx":
+                    self._edges.add(number)
+                    self._cells.append({})
+                    check_columns(len(self._cells))
             case "cell":
-                self._enter_row()
-                self._end_cell()
+                self._end_cell(self._enter_row())
             case "row":
-                self.flow.mark_header(self._is_header)
-                self.flow.end_row()
-                self._in_row = False
+                self.flow.end_row(any("trhdr" in cell for cell in self._cells))
+                self._column = None
 
-    def _end_cell(self) -> None:
-        """A wide cell spans the columns of the rows above it."""
-        right, merges = self._cells[self._column] if self._column < len(self._cells) else (0, set())
-        left = max((edge for edge, _ in self._cells[: self._column]), default=0)
-        if "clmrg" in merges:
-            self.flow.skip_cells(1)
-        else:
-            inner = sum(left + _TWIPS_APART < edge < right - _TWIPS_APART for edge in self._edges)
-            self.flow.end_cell(1 + inner, merged_up="clvmrg" in merges)
-        self._column += 1
-
-    def _enter_row(self) -> None:
-        if not self._in_row:
+    def _enter_row(self) -> int:
+        if self._column is None:
             self.flow.begin_row(keep_text=True)
-            self._in_row, self._column = True, 0
+            self._column = 0
+        return self._column
 
-    def _write(self, text: str) -> None:
-        group = self._groups[-1]
-        if group.opened == "colortbl":
-            red, green, blue = (group.numbers.get(name, 0) for name in ("red", "green", "blue"))
-            self._colours += [(red, green, blue) if "red" in group.numbers else None] * text.count(";")
-        elif group.destination == "gather":
-            self._gathered[-1] = (self._gathered[-1] + text)[:4096]
-        elif group.destination or group.hiding:
-            return
-        elif self._equation:
-            self._equation.feed(("text", text, {}))
+    def _end_cell(self, column: int) -> None:
+        """A wide cell spans the columns of the rows above it."""
+        cell, self._column = self._cells[min(column, len(self._cells) - 1)], column + 1
+        left, right = max((one.get("cellx", 0) for one in self._cells[:column]), default=0), cell.get("cellx", 0)
+        inner = sum(left + _TWIPS_APART < edge < right - _TWIPS_APART for edge in self._edges)
+        self.flow.skip_cells(1) if "clmrg" in cell else self.flow.end_cell(1 + inner, merged_up="clvmrg" in cell)
+
+    def _write(self, text: str, state: _State) -> None:
+        if "intbl" in state:
+            self._enter_row()
+        if "in margin" in state:
+            self.flow.mark_kind("margin")
+        self.flow.write(text, self._look(state))
+
+    def _look(self, state: _State) -> Look:
+        cell = self._cells[min(self._column or 0, len(self._cells) - 1)] if "intbl" in state else {}
+        fill, height = next(filter(None, [*map(state.get, _FILLS), cell.get("clcbpat")]), 0), state.get("height", 0)
+        script: marks.Script = "super" if height > 0 else "sub" if height else None
+        is_hidden, ink = any(map(state.get, _HIDING)), self._colours.get(state.get("cf", 0))
+        behind = (self._colours.get(fill),) if fill else self._paper
+        return Look("", script, state.get("fs", 24) / 2, bool(state.get("b")), is_hidden, ink, behind)
+
+
+def _as_equation(group: Node) -> Node:
+    """Its groups are Office's elements, with an m before each name."""
+    node = Node("t" if group.name == "{mr" else group.name[2:] or "group")
+    node.children = [_as_equation(one) if one else one for one in group if one.name[:1] in ("", "{")]
+    return node
+
+
+@dataclass
+class _Decoding:
+    font: int = 0
+    fallback_bytes: int = 1
+    in_fonts: bool = False
+
+
+class _Parser:
+    """Decodes text by the font that it is set in."""
+
+    def __init__(self, source: SourceFile) -> None:
+        self._source, self._groups = source, [_Decoding()]
+        self._names, self._code_pages = defaultdict[int, str](str), dict[int, int | None]()
+        self._code_page, self._default_font = 1252, 0
+        self._text, self._bytes, self._to_skip = "", b"", 0
+
+    def parse(self, tree: TreeBuilder) -> Iterator[bool]:
+        for count, match in enumerate(_matches(self._source.file), start=1):
+            word, number, byte, symbol, brace, plain = match.groups()
+            if data := bytes.fromhex(byte.decode()) if byte else plain or _SYMBOLS.get(symbol):
+                self._bytes, self._to_skip = self._bytes + data[self._to_skip :], max(self._to_skip - len(data), 0)
+            elif word == b"u" and number:  # It is followed by a stand-in for older programs.
+                self._text = self._decoded() + chr(int(number) % 0x10000)
+                self._to_skip = self._groups[-1].fallback_bytes
+            elif word := word or brace or _SYMBOL_WORDS.get(symbol):
+                self._take(tree)
+                self._follow(word.decode(), (number or b"").decode(), tree, match)
+                if len(self._groups) == 1:
+                    break
+            if count % _STEP_TOKENS == 0 or len(self._bytes) + len(self._text) > CHUNK:
+                self._take(tree, is_final=False)
+                yield True
         else:
-            if group.in_table:
-                self._enter_row()
-            if any(outer.opened.startswith(("header", "footer")) for outer in self._groups):
-                self.flow.mark_kind("margin")
-            if not self._is_lost(group):
-                self.flow.write(text, group.script, group.numbers.get("fs", 24) / 2, bool(group.numbers.get("b")))
+            self._take(tree)
+            self._source.warn("it ends in the middle, so the file may be cut short; copy it again")
+        yield True
 
-    def _is_lost(self, group: _Group) -> bool:
-        colours = [group.numbers.get(word, 0) for word in ("cf", *_FILLS)]
-        if not all(0 <= index < len(self._colours) for index in colours) or (group.in_table and self._is_shaded):
-            return False
-        return is_lost(
-            self._colours[colours[0]], next((self._colours[index] for index in colours[1:] if index), self._paper)
-        )
+    def _follow(self, word: str, number: str, tree: TreeBuilder, match: re.Match[bytes]) -> None:
+        group, self._to_skip = self._groups[-1], 0
+        if word == "{":
+            opening = _OPENING.match(match.string, match.end())
+            name = opening[2].decode() if opening else ""
+            is_unknown = bool(opening and opening[1]) and not _WORTH_ENTERING.fullmatch(name)
+            self._groups.append(replace(group, in_fonts=name == "fonttbl" or (group.in_fonts and not is_unknown)))
+            tree.start("{*" if is_unknown else word + name)
+            return
+        if word == "}":
+            self._groups.pop()
+        else:
+            tree.start(word, {"n": number} if number else {})
+        tree.end()
+        match word, int(number or 0):
+            case "f", font:
+                group.font = font
+            case "deff", font:
+                group.font = self._default_font = font
+            case "plain", _:
+                group.font = self._default_font
+            case "fcharset", charset:
+                self._code_pages[group.font] = _CHARACTER_SETS.get(charset)
+            case "ansicpg" | "mac" | "pc" | "pca", code_page:
+                self._code_page = _CODE_PAGES.get(word) or code_page or 1252
+            case "uc", count:
+                group.fallback_bytes = max(count, 0)
+
+    def _take(self, tree: TreeBuilder, is_final: bool = True) -> None:
+        text, self._text, group = self._decoded(is_final), "", self._groups[-1]
+        if group.in_fonts:
+            self._names[group.font] = (self._names[group.font] + text.rstrip(";"))[:40]
+        elif text:
+            paired = text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+            tree.text(marks.symbols(paired, self._names[group.font].strip()))
+
+    def _decoded(self, is_final: bool = True) -> str:
+        if not self._bytes:
+            return self._text
+        font = self._groups[-1].font
+        # Many programs mark every font as Western, and mean the document's code page.
+        code_page = self._code_pages.get(font) or self._code_page
+        encoding = {10000: "mac_roman", 65001: "utf-8"}.get(code_page, f"cp{code_page}")
+        is_symbol = self._names[font].strip().lower() in marks.SYMBOL_FONTS
+        decoder = codecs.getincrementaldecoder("latin-1" if is_symbol else encoding)("replace")
+        text = self._text + decoder.decode(self._bytes, is_final)
+        self._bytes = decoder.getstate()[0]
+        return text
 
 
-def _form_value(form: _RtfField) -> str:
-    result = form.numbers.get("ffres", _UNSET)
-    result = form.numbers.get("ffdefres", 0) if result == _UNSET else result
-    if "FORMCHECKBOX" in form.instruction:
-        return marks.TICKED if result else marks.UNTICKED
-    return form.choices[result] if 0 <= result < len(form.choices) else ""
+def _matches(file: IO[bytes]) -> Iterator[re.Match[bytes]]:
+    """Passes over the bytes that follow `\\bin`, which may look like anything."""
+    start = 0
+    while data := file.read(CHUNK):
+        is_last = len(data) < CHUNK
+        consumed = len(data)
+        for match in _TOKEN.finditer(data):
+            if not is_last and match.start() > len(data) - _LONGEST_TOKEN:
+                consumed = match.start()
+                break
+            consumed = len(data) if is_last else match.end()
+            if match[1] == b"bin":
+                consumed = match.end() + max(int(match[2] or 0), 0)
+                break
+            yield match
+        start += consumed
+        file.seek(start)

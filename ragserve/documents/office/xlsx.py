@@ -1,183 +1,201 @@
 """Excel workbooks, a row at a time. Spreadsheet libraries hold a whole sheet, and all its empty cells, in memory."""
 
+import pickle
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing
 from functools import lru_cache, reduce
 from itertools import chain
-from zipfile import ZipFile
 
-from ragserve.documents.blocks import Block, Heading, Row, Warn
-from ragserve.documents.limits import MAX_COLUMNS, MAX_PIECE_CHARS, check_columns, check_size
+from ragserve.documents.blocks import Block, SourceFile
+from ragserve.documents.limits import MAX_COLUMNS, MAX_PIECE_CHARS, check_columns, check_size, corrupt
 from ragserve.documents.markup import marks
-from ragserve.documents.markup.archive import Attributes, elements, events, integer, open_archive
-from ragserve.documents.office.charts import read_chart
-from ragserve.documents.office.drawing import read_drawing
-from ragserve.documents.office.number_formats import show_number, show_truth
-from ragserve.documents.office.package import addresses, is_on, linked, links, main_part
-from ragserve.documents.office.sheets import SheetSettings, report_hidden, shown_rows
-from ragserve.documents.office.workbook import NOT_SHOWN, RichText, Style, read_styles, shared_strings, unescape
-from ragserve.documents.source import SourceFile
-from ragserve.documents.visibility import is_lost
+from ragserve.documents.markup.archive import Member, open_archive
+from ragserve.documents.markup.flow import Look
+from ragserve.documents.markup.tree import ABSENT, Node, is_on
+from ragserve.documents.office.drawing import NOT_SHOWN, Drawing, Theme, read_chart
+from ragserve.documents.office.sheets import BUILT_IN_FORMATS, Area, RawRow, Runs, Sheet, Style, Value, under_name
+from ragserve.documents.visibility import BLACK, WHITE, Behind, Colour, is_lost, parse_colour, report_hidden, shaded
 
-_AREA = re.compile(r"([A-Z]+)(\d+):([A-Z]+)(\d+)")
-_AREAS = re.compile(r"([A-Z]+)(\d+)(?::([A-Z]+)(\d+))?")
+_NOT_SHOWN = {"rPh", "extLst"}  # Pronunciation guides; extensions.
+_AREA = re.compile(r"([A-Z]+)(\d+)(?::([A-Z]+)(\d+))?")
 _LINK_FORMULA = re.compile(r'HYPERLINK\(\s*"([^"]+)"\s*[,;]', re.IGNORECASE)
-_PLAIN = Style()
-
-
-@dataclass(frozen=True)
-class _Workbook:
-    archive: ZipFile
-    shared_string: Callable[[int], tuple[str, str]]
-    styles: Sequence[Style]
-    from_1904: bool
-    warn: Warn
-
-
-@dataclass
-class _Cell:
-    attributes: Attributes
-    value: str = ""
-    formula: str | None = None
-    inline: RichText | None = None
+_ESCAPE = re.compile(r"_x([0-9A-Fa-f]{4})_")
+_THEME_ORDER = {"0": "lt1", "1": "dk1", "2": "lt2", "3": "dk2"} | {str(n + 3): f"accent{n}" for n in range(1, 7)}
+_INDEXED = {"0": "black", "1": "white", "8": "black", "9": "white"}
+_USUAL_CELL_EMUS = {"col": 609_600, "row": 190_500}
 
 
 def read(source: SourceFile) -> Iterator[Block]:
-    with open_archive(source) as archive:
-        index = main_part(archive, "xl/workbook.xml")
-        targets = links(archive, index)
-        from_1904 = any(found.get("date1904") in ("1", "true") for found in elements(archive, index, "workbookPr"))
-        with shared_strings(archive, index) as shared_string:
-            workbook = _Workbook(archive, shared_string, read_styles(archive, index), from_1904, source.warn)
-            for number, sheet in enumerate(elements(archive, index, "sheet"), start=1):
-                link = targets.pop(sheet.get("r:id", ""), None)
-                if link is None:
-                    source.warn(f"sheet {number} is missing from the file; save or copy the file again")
-                elif sheet.get("state", "visible") != "visible":
-                    report_hidden(f"sheet {number} was", source.warn)
-                else:
-                    blocks = chain(_rows(workbook, link.part, number), _drawings(archive, link.part, number))
-                    if first := next(blocks, None):  # An empty sheet's name would become a passage.
-                        yield from chain([Heading(sheet.get("name", ""), 1, number), first], blocks)
+    # A nameless database stays in RAM until it grows, and then spills.
+    with open_archive(source) as archive, closing(sqlite3.connect("", check_same_thread=False)) as strings:
+        index = archive.main("xl/workbook.xml")
+        root, seen = index.xml({"definedNames"}), set[Member]()
+        workbook = _Workbook(index, strings)
+        for number, listed in enumerate(root.all("sheet"), start=1):
+            if not (part := index.target(listed)) or part in seen:
+                source.warn(f"sheet {number} is missing from the file; save or copy the file again")
+            elif listed.get("state", "visible") != "visible":
+                report_hidden(f"sheet {number} was", source.warn)
+            else:
+                sheet = Sheet(number, source.warn, root.find("workbookPr").is_on("date1904"))
+                yield from under_name(listed.get("name"), number, workbook.read(part, sheet))
+            seen.add(part)
 
 
-def _drawings(archive: ZipFile, sheet: str, page: int) -> Iterator[Block]:
-    for drawing in linked(archive, sheet, "drawing"):
-        yield from read_drawing(archive, drawing, page)
-        for chart in linked(archive, drawing, "chart"):
-            yield from read_chart(archive, chart, page, warn=None)  # Its values are in the cells anyway.
+class _Workbook:
+    """What its sheets share: cell styles and strings."""
 
+    def __init__(self, index: Member, strings: sqlite3.Connection) -> None:
+        self._theme, self._strings = Theme().under(index), strings
+        self._styles: dict[int, Style] = {}
+        self._may_hide: list[bool] = []  # Each conditional format.
+        self._read_styles(index.linked_xml("styles", {"cellStyleXfs", "borders", "colors", "extLst", "Fallback"}))
+        strings.execute("CREATE TABLE strings (runs BLOB)")
+        items = index.linked_xml("sharedStrings", _NOT_SHOWN).walk("si")
+        strings.executemany("INSERT INTO strings VALUES (?)", ([pickle.dumps(self._runs(item))] for item in items))
 
-def _rows(workbook: _Workbook, part: str, page: int) -> Iterator[Row]:
-    """A sheet says much about its cells only after them, so it is read twice."""
-    archive, settings, targets = workbook.archive, SheetSettings(), addresses(workbook.archive, part)
-    linked_cells: dict[str, str] = {}
-    painted: list[tuple[range, range]] = []  # The columns and rows whose colours are not only their cells' own.
-    tables = linked(archive, part, "table")
-    for event in chain(events(archive, part, {"sheetData", *NOT_SHOWN}), *(events(archive, table) for table in tables)):
-        match event:
-            case "start", "mergeCell", {"ref": area} if match := _AREA.fullmatch(area):
-                settings.merged.append((int(match[2]) - 1, int(match[4]) - 1, _column(match[1]), _column(match[3])))
-            case "start", "hyperlink", {"ref": area, "r:id": key} if key in targets:
-                linked_cells[area.partition(":")[0]] = targets[key]
-            case "start", "col", attributes if _is_hidden(attributes):
-                last = min(integer(attributes, "max"), MAX_COLUMNS)
-                settings.hidden_columns.update(range(max(integer(attributes, "min") - 1, 0), last))
-            case "start", "filterColumn", _:
-                settings.is_filtered = True
-            case ("start", "conditionalFormatting", {"sqref": areas}) | ("start", "table", {"ref": areas}):
-                for left, top, right, bottom in _AREAS.findall(areas):
-                    painted.append(
-                        (range(_column(left), _column(right or left) + 1), range(int(top) - 1, int(bottom or top)))
-                    )
-            case "start", "picture", _:
-                painted.append((range(MAX_COLUMNS), range(2**31)))
-    return shown_rows(_cells(workbook, part, page, linked_cells, painted), settings, page, workbook.warn)
+    def read(self, part: Member, sheet: Sheet) -> Iterator[Block]:
+        """A sheet says much about its cells only after them, so it is read twice."""
+        addresses: dict[str, str] = {}
+        painted: list[Area] = []  # Where colours are not only the cells' own.
+        names = ("mergeCell", "hyperlink", "col", "filterColumn", "conditionalFormatting", "picture")
+        tables = [table.xml() for table in part.linked("table")]
+        painted += (area for table in tables for area in _areas(table.get("ref")))
+        for node in chain(*(root.walk(*names) for root in (part.xml({"sheetData", *_NOT_SHOWN}), *tables))):
+            match node.name:
+                case "mergeCell":
+                    sheet.merged += _areas(node.get("ref"))
+                case "hyperlink":
+                    addresses[node.get("ref").partition(":")[0]] = part.address(node)
+                case "col" if _is_hidden(node):
+                    sheet.hidden_columns.update(range(node.number("min", 1) - 1, min(node.number("max"), MAX_COLUMNS)))
+                case "filterColumn":
+                    sheet.is_filtered = True
+                case "conditionalFormatting" | "picture":
+                    painted += _areas(node.get("sqref", "A1:XFD1048576"))
+                    if any(any(self._may_hide[rule.number("dxfId", 2**31) :][:1]) for rule in node):
+                        cure = "delete those that should not be read"
+                        part.warn(f"a conditional format may hide or strike out cells of sheet {sheet.page}; {cure}")
+        for drawing in part.linked("drawing"):
+            for anchor in drawing.xml(NOT_SHOWN).walk("twoCellAnchor", "oneCellAnchor", "absoluteAnchor"):
+                if any(map(self._theme.shape_fill, anchor.all("sp", "pic"))):
+                    sheet.covered.append((_under(anchor, "row", "y"), _under(anchor, "col", "x")))
+        yield from sheet.shown_rows(self._rows(part, sheet, addresses, painted))
+        for drawing in part.linked("drawing"):
+            yield from Drawing(self._theme, (None,)).read(drawing, sheet.page)
+            for chart in drawing.linked("chart"):
+                yield from read_chart(chart, sheet.page, is_all_there=True)
 
-
-def _is_hidden(attributes: Attributes) -> bool:
-    """A folded group is only a closed panel, and is read."""
-    return is_on(attributes, "hidden", default=False) and not integer(attributes, "outlineLevel")
-
-
-def _cells(
-    workbook: _Workbook, part: str, page: int, linked_cells: dict[str, str], painted: Sequence[tuple[range, range]]
-) -> Iterator[tuple[int, bool, bool, list[str]]]:
-    """Each row's index, whether it is hidden, whether it is bold, and its texts."""
-    row: Attributes = {}
-    cell = _Cell({})
-    cells: list[str] = []
-    number, row_chars, unsaved, element, is_bold = -1, 0, 0, "", True
-    for event in events(workbook.archive, part, NOT_SHOWN):
-        kind, data, attributes = event
-        if cell.inline and (kind, data) != ("end", "c"):
-            cell.inline.feed(event)
-        elif kind == "text":
-            if element == "v":
-                cell.value += data
-                check_size("one cell", len(cell.value), MAX_PIECE_CHARS)
-            elif element == "f":
-                cell.formula = data
-        elif kind == "start":
-            element = data
-            if data == "c":
-                cell = _Cell(attributes)
-            elif data == "f":
-                cell.formula = ""
-            elif data == "is":
-                cell.inline = RichText()
-            elif data == "row":
-                row, number = attributes, integer(attributes, "r", number + 2) - 1
-                cells, row_chars, is_bold = [], 0, True
-        elif data == "c":
-            index, place = integer(cell.attributes, "s"), cell.attributes.get("r")
-            style = workbook.styles[index] if 0 <= index < len(workbook.styles) else _PLAIN
-            unsaved += cell.formula is not None and not cell.value and cell.attributes.get("t") != "str"
-            column = _column(place.rstrip("0123456789")) if place else len(cells)
-            if is_lost(style.ink, style.fill) and not any(column in xs and number in ys for xs, ys in painted):
-                style = replace(style, is_struck=True)
-            text = _linked(_show(workbook, cell, style), cell, linked_cells)
-            if text or not place:
-                check_columns(column + 1)
-                cells += [""] * (column - len(cells)) + [text]
-                row_chars, is_bold = row_chars + len(text), is_bold and (style.is_bold or not text)
-                check_size("one row", row_chars, MAX_PIECE_CHARS)
-            cell.inline = None
-        elif data == "row":
+    def _rows(self, part: Member, sheet: Sheet, addresses: dict[str, str], painted: list[Area]) -> Iterator[RawRow]:
+        number, unsaved = -1, 0
+        for row in part.xml(_NOT_SHOWN).walk("row"):
+            number, cells, chars, is_bold = row.number("r", number + 2) - 1, list[str](), 0, True
+            for cell in row.walk("c"):
+                inner, place = {node.name: node for node in cell}, cell.get("r")
+                style = self._styles.get(cell.number("s")) or Style()
+                column, value = _column(place.rstrip("0123456789")) if place else len(cells), self._value(cell, inner)
+                unsaved += "f" in inner and value == "" and cell.get("t") != "str"
+                if painted and any(column in columns and number in rows for rows, columns in painted):
+                    style = style._replace(look=style.look._replace(may_be_painted=True))
+                formula = _LINK_FORMULA.match(inner["f"].text) if "f" in inner else None
+                text = sheet.show(value, style, formula[1] if formula else addresses.get(place, ""))
+                if text or not place:
+                    check_columns(column + 1)
+                    cells += [""] * (column - len(cells)) + [text]
+                    chars, is_bold = chars + len(text), is_bold and (style.look.is_bold or not text)
+                    check_size("one row", chars, MAX_PIECE_CHARS)
             yield number, _is_hidden(row), is_bold, cells
-        else:
-            element = ""
-    if unsaved:
-        workbook.warn(
-            f"{unsaved} formula(s) in sheet {page} have no saved result; open it in a spreadsheet and save it"
-        )
+        if unsaved:
+            cure = "open it in a spreadsheet and save it"
+            part.warn(f"{unsaved} formula(s) in sheet {sheet.page} have no saved result; {cure}")
+
+    def _value(self, cell: Node, inner: dict[str, Node]) -> Value:
+        if "is" in inner:
+            return self._runs(inner["is"])
+        if not (value := inner.get("v", ABSENT).text).strip():
+            return ""
+        match cell.get("t", "n"):
+            case "n":
+                return float(value)
+            case "s":
+                query = "SELECT runs FROM strings WHERE rowid = ?"
+                if found := self._strings.execute(query, [min(int(value) + 1, 2**62)]).fetchone():
+                    return pickle.loads(found[0])
+                raise corrupt("a cell refers to text that is not in the file")
+            case "b":
+                return value in ("1", "true")
+            case "d":
+                return value.replace("T", " ").removesuffix("Z").removesuffix(" 00:00:00")
+        return _unescaped(value)
+
+    def _runs(self, string: Node) -> Runs:
+        runs = ((run.child("t") or run, run.child("rPr")) for run in string if run.name in ("t", "r"))
+        return [(_unescaped(text.text), self._font(font) if font else None) for text, font in runs]
+
+    def _read_styles(self, root: Node) -> None:
+        codes, fonts, fills = dict(BUILT_IN_FORMATS), dict[int, Look](), dict[int, Behind]()
+        for node in root.walk("numFmt", "font", "fill", "xf", "dxf"):
+            match node.name:
+                case "numFmt":
+                    codes[node.number("numFmtId")] = node.get("formatCode")
+                case "font":
+                    fonts[len(fonts)] = self._font(node)._replace(script=None)
+                case "fill":
+                    fills[len(fills)] = self._fill(node.child("patternFill"), node.find("gradientFill"))
+                case "xf":
+                    look, fill = fonts.get(node.number("fontId"), Look()), fills.get(node.number("fillId"), (WHITE,))
+                    style = Style(look._replace(behind=fill), codes.get(node.number("numFmtId"), ""))
+                    self._styles[len(self._styles)] = style
+                case "dxf":
+                    look, paint = self._font(node.child("font")), node.find("bgColor")
+                    is_unseen = is_lost(look.ink, self._colour(paint) if paint else WHITE)
+                    self._may_hide.append(look.is_hidden or is_unseen or node.find("numFmt").get("formatCode") == ";;;")
+
+    def _font(self, font: Node) -> Look:
+        values, ink = font.values(), self._colour(colour) if (colour := font.child("color")) else BLACK
+        name, script = values.get("name") or values.get("rFont", ""), marks.SCRIPTS.get(values.get("vertAlign", ""))
+        return Look(name, script, 0, is_on(values.get("b")), is_on(values.get("strike")), ink)
+
+    def _fill(self, pattern: Node, gradient: Node) -> Behind:
+        if gradient:
+            return tuple(map(self._colour, gradient.all("color"))) or (None,)
+        by_kind = {"none": WHITE, "solid": self._colour(pattern.child("fgColor"))}
+        return (by_kind.get(pattern.get("patternType", "none")),)
+
+    def _colour(self, node: Node) -> Colour:
+        named, tint = self._theme.get(_THEME_ORDER.get(node.get("theme"), "?")), float(node.get("tint", "0"))
+        colour = named or parse_colour(node.get("rgb") or _INDEXED.get(node.get("indexed"), ""))
+        return shaded(colour, 1 - abs(tint), max(tint, 0))
 
 
-def _show(workbook: _Workbook, cell: _Cell, style: Style) -> str:
-    kind, value = cell.attributes.get("t", "n"), cell.value
-    if cell.inline or (kind == "s" and value):
-        text, if_struck = cell.inline.texts() if cell.inline else workbook.shared_string(int(value))
-        return if_struck if style.is_struck else marks.symbols(text, style.font)
-    if style.is_struck or not value.strip():
-        return ""
-    match kind:
-        case "b":
-            return show_truth(value in ("1", "true"))
-        case "d":
-            return value.replace("T", " ").removesuffix("Z").removesuffix(" 00:00:00")
-        case "n":
-            return show_number(float(value), style.number_format, workbook.from_1904)
-    return unescape(value)
+def _is_hidden(line: Node) -> bool:
+    """A folded group is only a closed panel, and is read."""
+    return line.is_on("hidden") and not line.number("outlineLevel")
 
 
-def _linked(text: str, cell: _Cell, linked_cells: dict[str, str]) -> str:
-    formula = _LINK_FORMULA.match(cell.formula) if cell.formula else None
-    address = formula[1] if formula else linked_cells.get(cell.attributes.get("r", ""))
-    return text + marks.address_after(text, address) if text and address else text
+def _areas(references: str) -> Iterator[Area]:
+    for left, top, right, bottom in _AREA.findall(references):
+        yield range(int(top) - 1, int(bottom or top)), range(_column(left), _column(right or left) + 1)
+
+
+def _under(anchor: Node, unit: str, axis: str) -> range:
+    """The rows or columns that a shape mostly lies on, as far as cells of the usual size show it, and at least one."""
+    corners, size = (anchor.child("from"), anchor.child("to") or anchor.child("from")), _USUAL_CELL_EMUS[unit]
+    start, end = (int(one.child(unit).text or 0) + int(one.child(f"{unit}Off").text or 0) / size for one in corners)
+    shift, length = anchor.child("pos").number(axis) / size, anchor.child("ext").number(f"c{axis}") / size
+    return range(first := round(start + shift - 0.25), max(round(end + shift + length), first + 1))
 
 
 @lru_cache(maxsize=1024)
 def _column(letters: str) -> int:
     """A is 0, Z is 25 and AA is 26."""
     return reduce(lambda number, letter: number * 26 + ord(letter) - ord("A") + 1, letters.upper()[:4], 0) - 1
+
+
+def _unescaped(text: str) -> str:
+    if "_x" not in text:
+        return text
+    unescaped = _ESCAPE.sub(lambda match: chr(int(match[1], 16)), text)
+    return unescaped.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # An emoji is two escapes.

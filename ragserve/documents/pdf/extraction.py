@@ -9,14 +9,11 @@ import pypdfium2 as pdfium
 import pypdfium2.raw as pdfium_c
 
 from ragserve.documents import sandbox
-from ragserve.documents.errors import corrupt, locked
-from ragserve.documents.limits import OCR_BYTES
+from ragserve.documents.limits import OCR_BYTES, corrupt, locked
 from ragserve.documents.pdf import ocr
-from ragserve.documents.pdf.characters import Character, read_characters, turned
-from ragserve.documents.pdf.fragments import join_characters, place_entry
+from ragserve.documents.pdf.fragments import Character, join_characters, place_entry, read_characters, turned
 from ragserve.documents.pdf.geometry import Box, Outline, Page
-from ragserve.documents.pdf.graphics import Graphics, Rectangle, read_graphics
-from ragserve.documents.pdf.sight import Sight
+from ragserve.documents.pdf.graphics import Graphics, Rectangle, Sight, has_wrong_font, read_graphics
 
 _PAGES_PER_OPENING = 200  # PDFium keeps what it has parsed until the document is closed.
 _MAX_FRAGMENTS = 20_000
@@ -76,14 +73,15 @@ def _page(document: pdfium.PdfDocument, source: pdfium.PdfPage, number: int, may
     page.asides = [join_characters(by_direction[direction], [], [], []) for direction in directions[1:]]
     if sum(map(len, [page.fragments, *page.asides])) > _MAX_FRAGMENTS:
         return Page(number, fault="too large")
-    if _is_garbled(by_direction[main]):
+    used = dict.fromkeys([(one.shared.font_address, one.shared.font, one.text) for one in by_direction[main]])
+    if _is_garbled(by_direction[main]) or has_wrong_font(document, (key for key in used if key[0])):
         page.fault = "garbled"
     elif _is_scan(page, graphics, bounds):
         page.fault = "scanned"
     page = _recognised(source, page, is_upright=main == 0) if page.fault and may_use_ocr else page
     printed = list(page.fragments)
-    for entry in graphics.entries[:_MAX_ENTRIES]:
-        page.fragments += place_entry(printed, turned(entry.area, bounds, main), entry.text, entry.name)
+    for area, text, name in graphics.entries[:_MAX_ENTRIES]:
+        page.fragments += place_entry(printed, turned(area, bounds, main), text, name)
     return page
 
 

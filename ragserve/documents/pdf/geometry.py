@@ -8,13 +8,8 @@ from typing import Literal, NamedTuple
 
 from ragserve.documents.blocks import Row
 
-UNSPACED_SCRIPTS = "\u2e80-\u2fdf\u3000-\u30ff\u3400-\u9fff\ufe10-\ufe4f\uff00-\uffef"
 RIGHT_TO_LEFT = re.compile("[\u0590-\u065f\u066e-\u06ef\u06fa-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]")
-WIDE_GAP = 0.9
-"""In font sizes: more than a space between words, and less than the narrowest gap between columns."""
 Fault = Literal["scanned", "garbled", "corrupt", "too large", "ocr", "illegible"]
-
-_UNSPACED = re.compile(f"[{UNSPACED_SCRIPTS}]")
 
 
 class Box(NamedTuple):
@@ -122,10 +117,6 @@ def usual_size(fragments: Iterable[Fragment]) -> float:
 
 def is_right_to_left(text: str) -> bool:
     return not text.isascii() and 2 * len(RIGHT_TO_LEFT.findall(text)) > sum(map(str.isalpha, text))
-
-
-def is_unspaced(character: str) -> bool:
-    return bool(_UNSPACED.match(character))
 
 
 def as_line(band: Sequence[Fragment]) -> Fragment:

@@ -1,8 +1,13 @@
-"""What a PDF page draws, in order: lines, pictures, shapes, text, links and entries. Runs in the child process."""
+"""What a PDF page draws: its objects in order, which text can be seen, and which letters. Runs in the child process."""
 
 import ctypes
+import math
+import string
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cache, cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple, cast
 
@@ -10,10 +15,12 @@ import pypdfium2 as pdfium
 import pypdfium2.raw as pdfium_c
 
 from ragserve.documents.markup import marks
+from ragserve.documents.pdf.geometry import Box
 from ragserve.documents.visibility import WHITE, Colour, is_lost
 
 Rectangle = tuple[float, float, float, float]
 """Left, bottom, right and top, in the PDF's own coordinates."""
+Paint = tuple[Rectangle, Colour]
 
 _THIN_POINTS = 2.5
 _HAIR_POINTS = 0.02
@@ -23,6 +30,16 @@ _MAX_FORM_DEPTH = 8
 _FAINT = 16  # An alpha, out of 255.
 _TICK_BOXES = (pdfium_c.FPDF_FORMFIELD_CHECKBOX, pdfium_c.FPDF_FORMFIELD_RADIOBUTTON)
 _COVERS = (pdfium_c.FPDF_ANNOT_FREETEXT, pdfium_c.FPDF_ANNOT_SQUARE, pdfium_c.FPDF_ANNOT_STAMP, pdfium_c.FPDF_ANNOT_INK)
+_INVISIBLE = pdfium_c.FPDF_TEXTRENDERMODE_INVISIBLE
+_STRIP_POINTS = 32
+_SCALE, _MAX_SIDE_PIXELS = 2, 1700
+_LEVELS = bytes(level // 12 * 12 if level < 240 else 255 for level in range(256))  # Fainter differences are not seen.
+_MODELS = "Helvetica Times-Roman Helvetica-Bold Times-Bold Helvetica-Oblique Times-Italic Courier Courier-Bold"
+_WIDTH, _HEIGHT, _RIM = 8, 12, 0.01
+_ALIKE, _NEARER = 0.35, 0.62  # No digit of 364 fonts in real files is this much nearer to another.
+_TELLING = set(string.digits + string.ascii_letters) - set("Iijl")  # Stretched, bars are all alike.
+_LETTERS_TRIED, _LETTERS_WRONG = 10, 3
+_BLANK, _VERDICTS = pdfium_c.FPDF_CreateNewDocument(), dict[tuple[int, str, str], bool]()
 
 
 def unchecked(function: Any, result: Any) -> Any:
@@ -36,11 +53,6 @@ _SIDES, _CHANNELS = (ctypes.c_float * 4)(), (ctypes.c_uint * 4)()  # PDFium has 
 _TO_SIDES, _TO_CHANNELS = ([ctypes.byref(four, 4 * index) for index in range(4)] for four in (_SIDES, _CHANNELS))
 
 
-class Paint(NamedTuple):
-    area: Rectangle
-    colour: Colour
-
-
 class DrawnText(NamedTuple):
     item: Any
     area: Rectangle
@@ -52,14 +64,6 @@ class DrawnText(NamedTuple):
     """It is transparent, reaches out of its clipping frame, or is on a layer that may be switched off."""
 
 
-class FormEntry(NamedTuple):
-    """What was filled into a form or typed onto the page."""
-
-    area: Rectangle
-    text: str
-    name: str = ""
-
-
 @dataclass
 class Graphics:
     rules: list[Rectangle] = field(default_factory=list)
@@ -69,7 +73,8 @@ class Graphics:
     texts: list[DrawnText] = field(default_factory=list)
     links: list[tuple[Rectangle, str]] = field(default_factory=list)
     struck: list[Rectangle] = field(default_factory=list)
-    entries: list[FormEntry] = field(default_factory=list)
+    entries: list[tuple[Rectangle, str, str]] = field(default_factory=list)
+    """What was filled into a form or typed onto the page, with the name of its field."""
     paths: int = 0
 
 
@@ -96,7 +101,7 @@ def read_graphics(document: pdfium.PdfDocument, page: pdfium.PdfPage) -> Graphic
         elif kind == pdfium_c.FPDF_PAGEOBJ_PATH:
             _add_path(graphics, item, matrix, bounds)
         else:
-            graphics.paint.append(Paint(bounds, None))
+            graphics.paint.append((bounds, None))
             graphics.pictures += [bounds] * (kind == pdfium_c.FPDF_PAGEOBJ_IMAGE)
     for index in range(pdfium_c.FPDFPage_GetAnnotCount(page)):
         annotation = pdfium_c.FPDFPage_GetAnnot(page, index)
@@ -162,7 +167,7 @@ def _add_path(graphics: Graphics, path: Any, outer: pdfium.PdfMatrix | None, bou
     if min(bounds[2] - bounds[0], bounds[3] - bounds[1]) <= _THIN_POINTS:
         graphics.rules += [bounds] * bool(stroke.value or (alpha and not is_lost(colour, WHITE)))
         return
-    graphics.paint += [Paint(bounds, colour)] * (alpha > 255 - _FAINT)
+    graphics.paint += [(bounds, colour)] * (alpha > 255 - _FAINT)
     if stroke.value:
         count = min(pdfium_c.FPDFPath_CountSegments(path), _MAX_SEGMENTS)
         points = _points((pdfium_c.FPDFPath_GetPathSegment(path, n) for n in range(count)), _matrix(path, outer))
@@ -197,13 +202,11 @@ def _add_annotation(graphics: Graphics, document: pdfium.PdfDocument, annotation
             value = marks.UNTICKED if state in ("", "Off") else marks.TICKED
         label = _string(pdfium_c.FPDFAnnot_GetFormFieldAlternateName, form, annotation)
         name = label or _string(pdfium_c.FPDFAnnot_GetFormFieldName, form, annotation)
-        graphics.entries.append(FormEntry(_areas(annotation)[0], value, name))
+        graphics.entries.append((_areas(annotation)[0], value, name))
     elif kind in _COVERS:
-        graphics.paint.append(Paint(area := _areas(annotation)[0], WHITE))
+        graphics.paint.append((area := _areas(annotation)[0], WHITE))
         if kind == pdfium_c.FPDF_ANNOT_FREETEXT:
-            graphics.entries.append(
-                FormEntry(area, _string(pdfium_c.FPDFAnnot_GetStringValue, annotation, b"Contents"))
-            )
+            graphics.entries.append((area, _string(pdfium_c.FPDFAnnot_GetStringValue, annotation, b"Contents"), ""))
 
 
 def _areas(annotation: Any) -> list[Rectangle]:
@@ -222,3 +225,130 @@ def _string(getter: Any, *handles: object) -> str:
     buffer = (ctypes.c_ushort * (size_bytes // 2))()
     getter(*handles, buffer, size_bytes)
     return bytes(buffer).decode("utf-16-le", "replace").rstrip("\0")
+
+
+class Sight:
+    """Decides whether text can be seen by drawing the page with and without it, which covers boxes, clips and colours.
+
+    That is slow, so only doubtful text is put to it. `doubtful` holds each such text object by its address.
+    """
+
+    def __init__(self, page: pdfium.PdfPage, graphics: Graphics) -> None:
+        self._page, self._scale = page, min(_SCALE, _MAX_SIDE_PIXELS / max(*page.get_size(), 1))
+        _, bottom, _, top = page.get_bbox()
+        self._strips: dict[int, list[tuple[int, Paint]]] = defaultdict(list)
+        for depth, paint in enumerate(graphics.paint):
+            low, high = max(paint[0][1], bottom, top - 15_000), min(paint[0][3], top)
+            for strip in range(int(low // _STRIP_POINTS), int(high // _STRIP_POINTS) + 1):
+                self._strips[strip].append((depth, paint))
+        # Over or under a scan, text that is not seen says what the picture shows.
+        self._is_scan = 2 * sum(Box(*picture).area for picture in graphics.pictures) > Box(*page.get_bbox()).area
+        inks, fills = {text.colour for text in graphics.texts}, {WHITE, *(colour for _, colour in graphics.paint)}
+        self._lost_colours = {ink for ink in inks if any(is_lost(ink, fill) for fill in fills)}
+        has_drawing = bool(graphics.pictures) or graphics.paths >= 50
+        self.doubtful = {
+            ctypes.addressof(text.item.contents): text
+            for text in graphics.texts
+            if (not has_drawing if text.mode == _INVISIBLE else self._is_doubtful(text))
+        }
+
+    def shows(self, address: int, layer: Any, index: int, character: str) -> bool:
+        """Whether the character changes the page in its upper half, its lower half and its middle."""
+        text = self.doubtful[address]
+        if text.mode == _INVISIBLE:
+            return False
+        if character > "\u024f" and not pdfium_c.FPDFFont_GetIsEmbedded(pdfium_c.FPDFTextObj_GetFont(text.item)):
+            return True  # There may be no font here to draw it with.
+        sides = [ctypes.c_double() for _ in range(4)]
+        pdfium_c.FPDFText_GetCharBox(layer, index, *sides)
+        bitmap, to_bitmap, drawn, bare = self._drawings
+        corners = [to_bitmap(sides[x].value, sides[y].value) for x, y in ((0, 2), (1, 3))]
+        (left, right), (top, bottom) = (sorted(places) for places in zip(*corners, strict=True))
+        if left < 0 or top < 0 or right >= bitmap.width or bottom >= bitmap.height or self._scale < 1:
+            return True  # A line may run off its page, and a poster is drawn too small to tell.
+
+        def differs(x0: int, x1: int, y0: int, y1: int) -> bool:
+            rows = (slice(y * bitmap.stride + 3 * x0, y * bitmap.stride + 3 * x1) for y in range(y0, y1))
+            return any(drawn[row] != bare[row] for row in rows)
+
+        if min(right - left, bottom - top) < 4:  # A stop, a dash or a stroke.
+            return differs(left, right + 1, top, bottom + 1)
+        middle, inset = (top + bottom) // 2, (right - left) // 4
+        halves = differs(left, right, top, middle) and differs(left, right, middle, bottom)
+        return halves and differs(left + inset, right - inset, top, bottom)
+
+    def _is_doubtful(self, text: DrawnText) -> bool:
+        left, bottom, right, top = text.area
+        y, behind = (bottom + top) / 2, list[Colour]([WHITE])
+        strip = self._strips.get(int(y // _STRIP_POINTS), [])
+        may_be_lost = text.colour in self._lost_colours
+        for depth, ((x0, y0, x1, y1), colour) in strip[0 if may_be_lost else bisect_left(strip, (text.depth,)) :]:
+            if y0 < y < y1 and x0 < right - 1 and left + 1 < x1:
+                if depth < text.depth:
+                    behind = [colour] if x0 <= left + 1 and right - 1 <= x1 else [*behind, colour]
+                elif colour or not self._is_scan:
+                    return True
+        return text.may_be_unseen or (may_be_lost and any(is_lost(text.colour, colour) for colour in behind))
+
+    @cached_property
+    def _drawings(self) -> tuple[pdfium.PdfBitmap, Any, bytes, bytes]:
+        def draw() -> pdfium.PdfBitmap:
+            return self._page.render(self._scale, may_draw_forms=False, force_bitmap_format=pdfium_c.FPDFBitmap_BGR)
+
+        drawn = bytes(draw().buffer).translate(_LEVELS)
+        for text in self.doubtful.values():
+            pdfium_c.FPDFTextObj_SetTextRenderMode(text.item, _INVISIBLE)
+        bitmap = draw()
+        for text in self.doubtful.values():
+            pdfium_c.FPDFTextObj_SetTextRenderMode(text.item, text.mode)
+        return bitmap, bitmap.get_posconv(self._page).to_bitmap, drawn, bytes(bitmap.buffer).translate(_LEVELS)
+
+
+def has_wrong_font(document: pdfium.PdfDocument, used: Iterable[tuple[int, str, str]]) -> bool:
+    """Whether a font names other letters than it draws, as a comparison with the shapes of PDF's own fonts shows.
+
+    `used` holds the address and the name of each font on an open page, with each character that it names there.
+    """
+    letters: dict[int, list[bool]] = defaultdict(list)
+    for key in used:
+        font, _, named = key
+        if named not in _TELLING or (named.isalpha() and len(letters[font]) == _LETTERS_TRIED):
+            continue
+        if key not in _VERDICTS:
+            _VERDICTS[key] = _is_another(_shape(document, ctypes.cast(font, pdfium_c.FPDF_FONT), named), named)
+        letters[font] += [_VERDICTS[key]] * named.isalpha()
+        if _VERDICTS[key] and (named.isdigit() or sum(letters[font]) >= _LETTERS_WRONG):
+            return True
+    return False
+
+
+def _is_another(shape: list[float], named: str) -> bool:
+    def distances(characters: str) -> Iterable[float]:
+        return (math.dist(shape, _model(font, character)) for character in characters for font in _MODELS.split())
+
+    if not shape or any(distance < _ALIKE for distance in distances(named + named.swapcase())):
+        return False
+    others = string.digits + string.ascii_letters * named.isalpha()
+    return min(distances(others)) < _NEARER * min(distances(named + named.swapcase()))
+
+
+@cache
+def _model(font: str, character: str) -> list[float]:
+    return _shape(_BLANK, pdfium_c.FPDFText_LoadStandardFont(_BLANK, font.encode()), character)
+
+
+def _shape(document: pdfium.PdfDocument, font: Any, character: str) -> list[float]:
+    """What the font draws for it, stretched over a few pixels, as a unit vector. It is empty if nothing is drawn."""
+    item, sides, ink = pdfium_c.FPDFPageObj_CreateTextObj(document, font, 100), [ctypes.c_float() for _ in "lbrt"], b""
+    pdfium_c.FPDFText_SetText(item, (ctypes.c_ushort * 2)(ord(character)))
+    pdfium_c.FPDFPageObj_GetBounds(item, *sides)
+    left, bottom, right, top = (side.value for side in sides)
+    x, y = (_WIDTH - 2 * _RIM) / (right - left or 1), (_HEIGHT - 2 * _RIM) / (top - bottom or 1)
+    pdfium_c.FPDFPageObj_Transform(item, x, 0, 0, y, _RIM - x * left, _RIM - y * bottom)
+    if bitmap := pdfium_c.FPDFTextObj_GetRenderedBitmap(document, None, item, 1):
+        size_bytes = pdfium_c.FPDFBitmap_GetStride(bitmap) * pdfium_c.FPDFBitmap_GetHeight(bitmap)
+        ink = ctypes.string_at(pdfium_c.FPDFBitmap_GetBuffer(bitmap), size_bytes)[3::4]
+        pdfium_c.FPDFBitmap_Destroy(bitmap)
+    pdfium_c.FPDFPageObj_Destroy(item)
+    length = math.hypot(*ink) * (len(ink) == _WIDTH * _HEIGHT)
+    return [level / length for level in ink] if length else []

@@ -1,22 +1,20 @@
-"""Puts a page's fragments in reading order: down each column of text, and across each row of a table."""
+"""Puts a page's fragments in reading order: down each column of text, and across the cells of each table.
+
+Cells lie between rules, or without rules, are found from how their text lines up.
+"""
 
 import re
-from collections.abc import Iterator, Sequence
+from bisect import bisect
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
+from statistics import median_high
 
-from ragserve.documents.pdf.geometry import (
-    Band,
-    Box,
-    Fragment,
-    Grid,
-    as_line,
-    bands,
-    gap_between,
-    is_right_to_left,
-    is_unspaced,
-)
-from ragserve.documents.pdf.grids import Span, aligned_table, merged
-from ragserve.documents.pdf.prose import SENTENCE_END, Speller
+from ragserve.documents.blocks import Row
+from ragserve.documents.pdf.geometry import Band, Box, Fragment, Grid, as_line, bands, gap_between, is_right_to_left
+from ragserve.documents.pdf.prose import LIST_MARK, SENTENCE_END, Speller, is_unspaced
+from ragserve.documents.tables.model import CURRENCIES, UNITS, filled, kind_of
 
 Column = list[Fragment]
 """Lines that are read one after another."""
@@ -29,6 +27,16 @@ _BULLETS = tuple("•◦▪●")
 _MAX_DEPTH = 12
 _MAX_GROUP_LINES = 300
 _PUNCTUATION = re.compile(r"[.,;!?。，、،](\s|$)|[。，、]")
+Span = tuple[float, float]
+_Rules = dict[float, list[Span]]
+"""The stretches that are ruled, at each place across them."""
+
+_TOUCHING = 3.0
+_MAX_RULE_PAIRS = 200_000
+_MAX_HEAD_LINES = 8
+_LONG_LABEL_CHARS = 90
+_DATED = re.compile(r"(?<![\d,.$(])(19|20)\d\d(?![\d,.])")
+_FIGURES = ("number", "date", "year")
 
 
 def arrange(
@@ -142,3 +150,315 @@ def _flows(strip: Sequence[Fragment]) -> bool:
         for line, following in pairwise(lines)
     )
     return running_on >= max(1, 0.3 * (len(lines) - 1))
+
+
+def merged(spans: Iterable[Span], within: float = 0) -> list[Span]:
+    found: list[Span] = []
+    for start, end in sorted(spans):
+        if found and start <= found[-1][1] + within:
+            found[-1] = found[-1][0], max(end, found[-1][1])
+        else:
+            found.append((start, end))
+    return found
+
+
+def with_ruled_tables(fragments: list[Fragment], rules: Sequence[Box], speller: Speller) -> list[Fragment]:
+    """`fragments`, with those of each ruled table replaced by one that holds its grid."""
+    across = _joined((rule.top, rule.left, rule.right) for rule in rules if rule.right - rule.left > _TOUCHING)
+    down = _joined((rule.left, rule.top, rule.bottom) for rule in rules if rule.bottom - rule.top > _TOUCHING)
+    for xs, ys in _frames(across, down):
+        frame = Box(xs[0], ys[0], xs[-1], ys[-1])
+        inside = [one for one in fragments if frame.holds(*one.centre)]
+        if any(one.grid for one in inside) or _holds_tables(inside, xs, ys, down):
+            continue
+        rows = list(_ruled_rows(inside, xs, ys, across, down, speller))
+        if sum(filled(row) > 1 for row in rows) > 1:
+            table = Fragment("", *frame, inside[0].size, inside[0].order, grid=_grid(rows, list(pairwise(xs))))
+            fragments = [one for one in fragments if not frame.holds(*one.centre)] + [table]
+    return fragments
+
+
+def _joined(pieces: Iterable[tuple[float, float, float]]) -> _Rules:
+    rules: _Rules = defaultdict(list)
+    anchor = None
+    for place, start, end in sorted(pieces):
+        anchor = place if anchor is None or place - anchor > _TOUCHING else anchor
+        rules[anchor].append((start, end))
+    return {place: merged(spans, _TOUCHING) for place, spans in rules.items()}
+
+
+def _frames(across: _Rules, down: _Rules) -> list[tuple[list[float], list[float]]]:
+    """The places of the lines in each group of rules that cross each other."""
+    level = [(y, *span) for y, spans in across.items() for span in spans]
+    upright = [(x, *span) for x, spans in down.items() for span in spans]
+    if len(level) * len(upright) > _MAX_RULE_PAIRS:
+        return []
+    groups: list[tuple[set[float], set[tuple[float, float, float]]]] = []
+    for x, top, bottom in upright:
+        xs = {x}
+        crossed = {
+            (y, left, right)
+            for y, left, right in level
+            if top - _TOUCHING <= y <= bottom + _TOUCHING and left - _TOUCHING <= x <= right + _TOUCHING
+        }
+        for group in [group for group in groups if group[1] & crossed]:
+            groups.remove(group)
+            xs, crossed = xs | group[0], crossed | group[1]
+        groups += [(xs, crossed)] * bool(crossed)
+    frames = []
+    for xs, crossed in groups:
+        sides = {min(left for _, left, _ in crossed), max(right for _, _, right in crossed)}  # They may be left open.
+        edges = [start for start, _ in merged(((x, x) for x in xs | sides), 2 * _TOUCHING)]
+        frames.append((edges, sorted({y for y, _, _ in crossed})))
+    return [(xs, ys) for xs, ys in frames if len(xs) > 2 and len(ys) > 2]
+
+
+def _holds_tables(inside: Sequence[Fragment], xs: Sequence[float], ys: Sequence[float], down: _Rules) -> bool:
+    """Whether a box has columns of its own, so that the rules only lay out a form."""
+    split_lines: Counter[int] = Counter()
+    for band in (lines := bands(inside)):
+        y = band[0].centre[1]
+        walls = [x for x in xs if _is_ruled(down, x, y)]
+        are_amounts = all(kind_of(one.text) == "number" for one in band[1:])
+        words = [one for one in band if not LIST_MARK.fullmatch(one.text) and len(one.text) > 1]
+        words = band if are_amounts and CURRENCIES.isdisjoint(one.text for one in band) else words
+        split_lines[bisect(ys, y)] += len({bisect(walls, one.centre[0]) for one in words}) < len(words)
+    return max(split_lines.values(), default=0) > 2 or 3 * split_lines.total() > 2 * len(lines)
+
+
+def _is_ruled(rules: _Rules, place: float, at: float) -> bool:
+    near = (spans for other, spans in rules.items() if abs(other - place) <= 2 * _TOUCHING)
+    return any(start <= at <= end for spans in near for start, end in spans)
+
+
+def _ruled_rows(
+    inside: Sequence[Fragment], xs: Sequence[float], ys: Sequence[float], across: _Rules, down: _Rules, speller: Speller
+) -> Iterator[Row]:
+    def first_row(row: int, column: int) -> int:
+        """Of the merged cell that covers this place."""
+        x = (xs[column] + xs[column + 1]) / 2
+        while row and not any(start <= x <= end for start, end in across[ys[row]]):
+            row -= 1
+        return row
+
+    cells: dict[tuple[int, int], list[Fragment]] = defaultdict(list)
+    for fragment in inside:
+        x, y = fragment.centre
+        row, column = min(bisect(ys, y), len(ys) - 1) - 1, min(bisect(xs, x), len(xs) - 1) - 1
+        while column and not _is_ruled(down, xs[column], y):
+            column -= 1
+        cells[first_row(row, column), column].append(fragment)
+    for row in range(len(ys) - 1):
+        parts = [cells.get((first_row(row, column), column), []) for column in range(len(xs) - 1)]
+        lines = [[as_line(band) for band in bands(part)] for part in parts]
+        own = [cell for column, cell in enumerate(lines) if first_row(row, column) == row]
+        stacked_figures = sum(len(cell) > 1 and all(kind_of(line.text) in _FIGURES for line in cell) for cell in own)
+        if stacked_figures > (len(lines[0]) < 2):  # Only the columns are ruled, as on a bank statement.
+            yield from _rows(bands(line for cell in own for line in cell), list(pairwise(xs)), speller)
+        else:
+            y = (ys[row] + ys[row + 1]) / 2
+            spanned = frozenset(column for column in range(1, len(lines)) if not _is_ruled(down, xs[column], y))
+            is_bold = all(line.is_bold for cell in lines for line in cell)
+            yield Row([speller.join(line.text for line in cell) for cell in lines], None, is_bold, spanned)
+
+
+def aligned_table(
+    lines: Sequence[Band], group: range, earliest: int, rules: Sequence[Box], speller: Speller
+) -> tuple[Grid, range] | None:
+    """The table that `group` starts with, if it does, and its lines, which may begin as early as `earliest`."""
+    wide = [index for index in group if len(lines[index]) > 1]
+    if len(wide) < 2 or wide[0] != group.start or any(one.grid for index in group for one in lines[index]):
+        return None
+    start, end = wide[0], next((before for before, after in pairwise(wide) if after - before > 4), wide[-1]) + 1
+    full = [band for band in lines[start:end] if len(band) > 1]
+    columns = _columns(full)
+    narrowest = min((right[0] - left[1] for left, right in pairwise(columns)), default=0)
+    if len(full) < 2 or len(columns) < 2 or (len(full) == 2 and narrowest < 1.5 * full[0][0].size):
+        return None
+    are_marks = all(LIST_MARK.fullmatch(one.text) for band in full for one in band[:-1])
+    if are_marks and not any(kind_of(band[-1].text) in _FIGURES for band in full):  # A list with hanging numbers.
+        return None
+    body = next((index for index in range(start, len(lines))[:_MAX_HEAD_LINES] if _has_amounts(lines[index])), None)
+    if body is None or sum(map(_has_amounts, lines[start : end + 4])) < max(2, len(full) / 2 - 2) or body > end + 2:
+        body = start
+    else:
+        end = _end_of_amounts(lines, body)
+        columns = _columns([band for band in lines[body:end] if _has_amounts(band)])
+        if len(columns) < 2:
+            return None
+        while body > max(earliest, start - 3) and _is_label(lines[body - 1], lines[body], columns):
+            body -= 1
+        start = min(start, body)
+        while start > earliest and body - start < _MAX_HEAD_LINES and _is_over(lines[start - 1], lines[start], columns):
+            start -= 1
+        columns = _with_names(columns, next((band for band in reversed(lines[start:body]) if len(band) > 1), []))
+    head = _head(lines[start:body], columns, rules, speller) if start < body else []
+    while 1 < end < len(lines) and _is_last_line(lines, end, columns):
+        end += 1
+    return _grid(head + list(_rows(lines[body:end], columns, speller)), columns), range(start, end)
+
+
+def _columns(full: Sequence[Band]) -> list[Span]:
+    usual = median_high(map(len, full))
+    columns = merged((one.left, one.right) for band in full if len(band) >= usual for one in band)
+    spare = ((one.left, one.right) for band in full for one in band)
+    return sorted(columns + merged(span for span in spare if not any(_overlap(span, other) > 0 for other in columns)))
+
+
+def _with_names(columns: list[Span], names: Band) -> list[Span]:
+    """A name may be set flush left over amounts that are flush right, or stand over nothing."""
+    spans = [(one.left, one.right) for one in names]
+    for span in (span for span in spans if not any(_overlap(span, column) > 0 for column in columns)):
+        unnamed = [column for column in columns[1:] if not any(_overlap(column, other) > 0 for other in spans)]
+        at = bisect(columns, span)
+        own = next((column for column in columns[at : at + 1] + columns[at - 1 : at] if column in unnamed), span)
+        columns = merged([*columns, (min(own[0], span[0]), max(own[1], span[1]))])
+    return columns
+
+
+def _has_amounts(band: Band) -> bool:
+    """Years name columns, and amounts fill them."""
+    return len(band) > 1 and any(kind_of(one.text) == "number" and not _DATED.search(one.text) for one in band[1:])
+
+
+def _end_of_amounts(lines: Sequence[Band], body: int) -> int:
+    """Rows of amounts go on past a few labels, as long as they keep to the same columns."""
+    end, edges = body + 1, [(one.left, one.right) for one in lines[body][1:]]
+    for index in range(body + 1, len(lines)):
+        band, size = lines[index], lines[index][0].size
+        spans = [(one.left, one.right) for one in band[len(band) > 1 :]]
+        are_under = [any(_overlap(span, edge) > 0 for edge in edges) for span in spans]
+        if index - end > 6 or gap_between(lines[index - 1], band) > 3 * size or any(one.grid for one in band):
+            break
+        if len(band) == 1:
+            if band[0].right - band[0].left > 20 * size and are_under[0] and SENTENCE_END.search(band[0].text):
+                break
+            end = index + 1 if are_under[0] and kind_of(band[0].text) == "number" and index == end else end
+        elif _has_amounts(band) and (any(are_under) or index == end or band[0].left < edges[0][0] < spans[0][0]):
+            end, edges = index + 1, merged(edges + spans)
+        elif gap_between(lines[index - 1], band) > size or (are_under[-1] and _DATED.search(band[-1].text)):
+            break  # The next table's header.
+        elif index == end:
+            end += 1
+    return end
+
+
+def _is_label(band: Band, below: Band, columns: Sequence[Span]) -> bool:
+    """Whether a line above the first amounts is a section, or the start of a long label."""
+    is_near = gap_between(band, below) < 1.5 * band[0].size
+    return len(band) == 1 and is_near and band[0].right < columns[1][0] and not UNITS.search(band[0].text)
+
+
+def _is_over(band: Band, below: Band, columns: Sequence[Span]) -> bool:
+    """Whether a line above the table names some of its columns."""
+    first = band[len(band) > 1]
+    is_near = gap_between(band, below) < 1.5 * first.size and not any(one.grid for one in band)
+    is_title = len(band) == 1 and abs(first.left + first.right - columns[0][0] - columns[-1][1]) < 2 * first.size
+    is_inside = first.left > columns[1][0] - 5 * first.size > columns[0][0]
+    return is_near and is_inside and not (is_title or _has_amounts(band))
+
+
+def _head(lines: Sequence[Band], columns: Sequence[Span], rules: Sequence[Box], speller: Speller) -> list[Row]:
+    """The header, below any words that stand over all of it."""
+    names: list[list[str]] = [[] for _ in columns]
+    titles: list[Row] = []
+    for below, band in pairwise([[], *reversed(lines)]):
+        parts: dict[int, Band] = defaultdict(list)
+        for one in sorted(band, key=lambda one: one.bottom):  # Lines that are out of step may share a band.
+            parts[column_of((one.left, one.right), columns)].append(one)
+        texts = {column: speller.join(as_line(line).text for line in bands(part)) for column, part in parts.items()}
+        groups = {column: part[-1] for column, part in parts.items() if column}
+        for column in groups:
+            # A word that lines up with the one below it is the start of that name, unless nothing is above it.
+            offsets = [(one.left - groups[column].left, one.right - groups[column].right) for one in below]
+            is_wrapped = band is not lines[0] and any(min(abs(a + b), abs(b)) < 2 for a, b in offsets)
+            if (any(names) or len(groups) == 1 < len(lines)) and not is_wrapped:
+                texts = dict.fromkeys(_spanned(column, groups, columns, names, rules), texts[column]) | texts
+        name = texts[min(groups)] if len(groups) == 1 else ""
+        is_units = len(lines) > 1 and name.startswith("(") and UNITS.search(name)
+        if is_units or (name and len(texts.keys() - {0}) == len(columns) - 1 > 1):
+            titles.insert(0, Row([name]))
+            texts = {0: texts[0]} if 0 in texts else {}
+        for column, text in texts.items():
+            names[column].insert(0, text)
+    return [*titles, Row(list(map(speller.join, names)), is_header=True)]
+
+
+def _spanned(
+    own: int, groups: dict[int, Fragment], columns: Sequence[Span], below: list[list[str]], rules: Sequence[Box]
+) -> list[int]:
+    """The columns under a name: those over which its rule runs, or else years and names that recur."""
+    name, x = groups[own], groups[own].centre[0]
+    under = merged(((one.left, one.right) for one in rules if -2 < one.top - name.bottom < name.size / 2), _TOUCHING)
+    rule = next((span for span in under if span[0] < x < span[1]), None)
+
+    def is_near(column: int) -> bool:
+        nearest = min(groups.values(), key=lambda one: abs(one.left + one.right - sum(columns[column])))
+        is_vague = below.count(below[column]) > 1 or bool(_DATED.search(" ".join(below[column])))
+        return nearest is name and (_overlap(rule, columns[column]) > 0 if rule else is_vague)
+
+    near = list(filter(is_near, range(1, len(columns)))) or [own]
+    left, right = rule if rule and len(groups) == 1 else (columns[near[0]][0] - 2 * name.size, columns[near[-1]][1])
+    if abs(left + right - 2 * x) < 0.4 * (right - left) or abs(name.left - left) < name.size:
+        return near
+    return [column for column in near if _overlap((name.left, name.right), columns[column]) > 0]
+
+
+def _overlap(one: Span, other: Span) -> float:
+    return min(one[1], other[1]) - max(one[0], other[0])
+
+
+def column_of(span: Span, columns: Sequence[Span]) -> int:
+    return max(range(len(columns)), key=lambda index: _overlap(span, columns[index]))
+
+
+def _is_last_line(lines: Sequence[Band], index: int, columns: Sequence[Span]) -> bool:
+    """Whether a lone fragment after the last row is the end of a cell, or of a first column that is the longest."""
+    (upper, above, band), line = lines[index - 2 : index + 1], lines[index][0]
+    gap, is_word = gap_between(above, band), not (SENTENCE_END.search(line.text) or _has_amounts(above))
+    if column_of((line.left, line.left + 1), columns) > 0:
+        return len(band) == 1 and gap < line.size / 2
+    is_in_step = abs(line.left - above[0].left) < 1 and gap < gap_between(upper, above) + 1
+    return len(band) == 1 and is_in_step and is_word and line.right < columns[1][0] and not line.is_bold
+
+
+def _rows(group: Sequence[Band], columns: Sequence[Span], speller: Speller) -> Iterator[Row]:
+    row = Row([])
+    for index, band in enumerate(group):
+        parts: list[Band] = [[] for _ in columns]
+        for fragment in band:
+            end = fragment.right if len(band) > 1 else min(fragment.right, fragment.left + 3 * fragment.size)
+            parts[column_of((fragment.left, end), columns)].append(fragment)
+        cells, above = [as_line(part).text if part else "" for part in parts], group[index - 1]
+        is_close = row.cells and gap_between(above, band) < 0.6 * band[0].size
+        if is_close and (_continues(row.cells, cells) or _ends_label(row.cells, above[0], cells[0], columns)):
+            row = replace(row, cells=[speller.join(filter(None, pair)) for pair in zip(row.cells, cells, strict=True)])
+        else:
+            yield from [row] * bool(row.cells)
+            row = Row(cells, is_header=all(one.is_bold for one in band), indent=round(band[0].left / 2))
+    yield row
+
+
+def _ends_label(row: Sequence[str], line: Fragment, label: str, columns: Sequence[Span]) -> bool:
+    """Whether a label was too long for its line, so that its amounts stand beside its next line."""
+    if any(row[1:]) or not label or row[0].endswith(":"):
+        return False
+    is_full = len(row[0]) > _LONG_LABEL_CHARS or line.right > columns[1][0] - 8 * line.size > line.left + 12 * line.size
+    return is_full or label[0].islower() or row[0].endswith((",", "-"))
+
+
+def _continues(row: Sequence[str], cells: Sequence[str]) -> bool:
+    """Whether `cells` are only further lines of the cells in `row`."""
+    texts = [(above, text) for above, text in zip(row, cells, strict=True) if text]
+    if any(not above or (kind_of(text) in _FIGURES and kind_of(above) in _FIGURES) for above, text in texts):
+        return False
+    if cells[0]:
+        return cells[0][0].islower() and not row[0][0].islower()
+    return all(text[0].islower() or " " in above for above, text in texts) and kind_of(texts[0][0]) not in _FIGURES
+
+
+def _grid(rows: list[Row], columns: list[Span]) -> Grid:
+    rows = [row for row in rows if any(row.cells)]
+    if is_right_to_left("".join(cell for row in rows[:5] for cell in row.cells)):
+        return Grid([Row(row.cells[::-1], is_header=row.is_header) for row in rows], columns[::-1])
+    return Grid(rows, columns)

@@ -1,15 +1,17 @@
-"""Reads the text in a picture with RapidOCR, whose package holds its models. `recognise` runs in a child process."""
+"""Reads the text in a picture with RapidOCR, whose package holds its models. It reads in a child process."""
 
 import math
+from collections.abc import Iterator
 from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
 from ragserve.documents import limits, sandbox
-from ragserve.documents.errors import internal_error
-from ragserve.documents.pdf.geometry import Fault, Fragment, Page
-from ragserve.documents.source import ReadOptions
+from ragserve.documents.blocks import ReadOptions
+from ragserve.documents.limits import UnreadableError, corrupt, internal_error
+from ragserve.documents.pdf.geometry import Fault, Fragment, Outline, Page
 from ragserve.units import format_size
 
 if TYPE_CHECKING:
@@ -19,6 +21,8 @@ SIDE_PIXELS = 1760
 MAX_DPI = 200
 _SURE, _LEGIBLE = 0.9, 0.7
 _BOX_TO_FONT = 0.7
+_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP")
+_MAX_PIXELS = 60_000_000
 
 Line = tuple[str, float, list[tuple[float, float]]]
 """Its text, the model's confidence, and its corners, clockwise from the top left."""
@@ -35,6 +39,34 @@ def why_unavailable(options: ReadOptions) -> str | None:
     if options.worker_bytes < limits.OCR_BYTES:
         return f"OCR needs {format_size(limits.OCR_BYTES)} to spare, so raise `ram`"
     return None
+
+
+def pictures(path: Path, first_page: int, may_use_ocr: bool) -> Iterator[Outline | Page]:
+    """Scans, photographs and screenshots. A TIFF file may hold many pages."""
+    sandbox.require(limits.OCR_BYTES)
+    from PIL import Image, ImageOps, UnidentifiedImageError
+
+    Image.MAX_IMAGE_PIXELS = None  # Checked below, once a JPEG has been told to load smaller.
+    try:
+        file = Image.open(path, formats=_FORMATS)
+    except UnidentifiedImageError as error:
+        raise corrupt("it cannot be opened as a picture") from error
+    count = getattr(file, "n_frames", 1) if file.format == "TIFF" else 1
+    yield Outline(count)
+    for number in range(first_page, count + 1):
+        file.seek(number - 1)
+        file.draft("RGB", (SIDE_PIXELS, SIDE_PIXELS))
+        if file.width * file.height > _MAX_PIXELS:
+            raise UnreadableError("too large", f"it has more than {_MAX_PIXELS:,} pixels; save a smaller copy")
+        picture = ImageOps.exif_transpose(file)
+        if picture.mode.startswith("I"):  # 16 bits a pixel, which a plain conversion would clip to white.
+            picture = picture.convert("I").point(lambda value: value / 256)
+        picture = picture.convert("RGBA" if picture.has_transparency_data else "L")
+        picture.thumbnail((SIDE_PIXELS, SIDE_PIXELS))
+        paper = Image.new("RGB", picture.size, "white")
+        paper.paste(picture, mask=picture if picture.mode == "RGBA" else None)
+        del picture
+        yield recognise(paper, number)[0]
 
 
 def recognise(picture: "Image", number: int, scale: float = 1) -> tuple[Page, bool]:
@@ -61,9 +93,7 @@ def _is_level(line: Line) -> bool:
 
 def _lines(picture: "Image") -> list[Line]:
     found = _engine()(picture.convert("RGB"))
-    if not getattr(found, "txts", None):
-        return []
-    return list(zip(found.txts, found.scores, found.boxes.tolist(), strict=True))
+    return list(zip(found.txts, found.scores, found.boxes.tolist(), strict=True)) if getattr(found, "txts", ()) else []
 
 
 @cache

@@ -6,12 +6,13 @@ from itertools import pairwise
 from statistics import median_low
 
 from ragserve.documents.blocks import Paragraph
-from ragserve.documents.pdf.geometry import Fragment, is_unspaced
+from ragserve.documents.pdf.geometry import Fragment
 
 LIST_MARK = re.compile(
     r"[•◦▪‣●○■*–☐☒✓-]|\(?(?:\d{1,3}|[a-z]|[ivx]{1,4})[.)]|\d{1,2}(?:\.\d{1,2})+\.?|\.\d{1,2}|\[\d+\]"
 )
 SENTENCE_END = re.compile(r"[.!?:。！？؟][\"'”’)\]」』）]*(\^\S+)?$")
+_UNSPACED = re.compile("[\u2e80-\u2fdf\u3000-\u30ff\u3400-\u9fff\ufe10-\ufe4f\uff00-\uffef]")
 _ITEM = re.compile(rf"(?!\d+\.\d+ [^A-Z])(?:{LIST_MARK.pattern}) ")
 _WORD = re.compile(r"[^\W\d_]+(?:-[^\W\d_]+)?")
 _NOT_A_WORD = re.compile(r"[@/\\_=\d-]|\w\.\w")  # An address, a code, or a compound with other hyphens.
@@ -20,6 +21,10 @@ _PREFIX = re.compile("[b-df-hj-np-tv-xz]+|all|cross|full|half|high|ill|long|low|
 _PROSE_WORD_SHARE = 0.2
 _MAX_WORDS = 50_000
 _MIN_PROSE_WIDTH = 12  # In font sizes.
+
+
+def is_unspaced(character: str) -> bool:
+    return bool(_UNSPACED.match(character))
 
 
 class Speller:
@@ -61,8 +66,6 @@ class Speller:
 
 
 def paragraphs(column: Sequence[Fragment], speller: Speller) -> Iterator[Paragraph]:
-    if not column:
-        return
     left, right = min(line.left for line in column), max(line.right for line in column)
     usual_gap = median_low([after.top - before.bottom for before, after in pairwise(column)] or [0])
     is_justified = 2 * sum(right - line.right < line.size / 4 for line in column) > max(len(column), 4)
@@ -83,9 +86,8 @@ def _line_end(line: Fragment, following: Fragment, width: float, usual_gap: floa
     is_lower = following.text[:1].islower()
     if line.is_monospaced and following.is_monospaced:
         return "\n" if gap < 2 * size else "\n\n"
-    is_apart = gap > min(usual_gap + 0.4 * size, 1.6 * size) and not (
-        is_lower and gap < 2 * size and not SENTENCE_END.search(line.text)
-    )
+    runs_on = is_lower and gap < 2 * size and not SENTENCE_END.search(line.text)
+    is_apart = gap > min(usual_gap + 0.4 * size, 1.6 * size) and not runs_on
     is_heading = line.is_bold != following.is_bold and not is_lower and (line.is_bold or SENTENCE_END.search(line.text))
     if is_apart or is_heading or abs(following.size - size) > 0.12 * size or _ITEM.match(following.text):
         return "\n\n"

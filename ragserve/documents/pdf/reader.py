@@ -1,6 +1,5 @@
-"""PDF files, a page at a time: their text layer, or OCR where they have none."""
+"""PDF files and pictures, a page at a time: their text layer, or OCR where they have none."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
@@ -8,15 +7,12 @@ from itertools import groupby
 from pathlib import Path
 
 from ragserve.documents import sandbox
-from ragserve.documents.blocks import Block
-from ragserve.documents.errors import Cause, UnreadableError
+from ragserve.documents.blocks import Block, SourceFile
+from ragserve.documents.limits import Cause, UnreadableError
 from ragserve.documents.pdf import ocr
 from ragserve.documents.pdf.assembly import assemble
 from ragserve.documents.pdf.geometry import Fault, Outline, Page
 from ragserve.documents.sandbox import OverLimitError, over_limit
-from ragserve.documents.source import SourceFile
-
-log = logging.getLogger(__name__)
 
 Extractor = Callable[[Path, int, bool], Iterator[Outline | Page]]
 """Takes a file, its first page to read, and whether OCR may be used. Yields its outline and then each page."""
@@ -25,18 +21,11 @@ _MAX_RESTARTS = 3
 _SPANS_LISTED = 12
 _FAULTS: dict[Fault, tuple[Cause, str]] = {
     "scanned": ("scanned", "no text layer on {pages}; {ocr}"),
-    "garbled": ("garbled", "a font on {pages} does not say which letters it draws, so its text may be wrong; {ocr}"),
+    "garbled": ("garbled", "a font on {pages} names the wrong letters or none, so its text may be wrong; {ocr}"),
     "corrupt": ("corrupt", "damaged content on {pages}; save or copy the file again"),
     "ocr": ("scanned", "OCR read {pages}, and may have misread a letter or digit; check what matters in the original"),
-    "illegible": (
-        "scanned",
-        "OCR could not read all of {pages}; it needs a sharp scan of print in the Latin alphabet, Chinese or Japanese",
-    ),
+    "illegible": ("scanned", "OCR could not read all of {pages}; it needs sharp Latin, Chinese or Japanese print"),
 }
-
-
-def read(source: SourceFile) -> Iterator[Block]:
-    return read_pages(source, _extract)
 
 
 def _extract(path: Path, first_page: int, may_use_ocr: bool) -> Iterator[Outline | Page]:
@@ -45,7 +34,10 @@ def _extract(path: Path, first_page: int, may_use_ocr: bool) -> Iterator[Outline
     return pages(path, first_page, may_use_ocr)
 
 
-def read_pages(source: SourceFile, extract: Extractor) -> Iterator[Block]:
+def read(source: SourceFile) -> Iterator[Block]:
+    extract = _extract if source.suffix == ".pdf" or source.head(5) == b"%PDF-" else ocr.pictures
+    if extract is ocr.pictures and (cure := ocr.why_unavailable(source.options)):
+        raise UnreadableError("scanned", f"it is a picture; {cure}")
     faulty: dict[Fault, list[int]] = defaultdict(list)
     has_text = False
     with source.on_disk() as path, closing(_extracted(source, extract, path)) as items:
@@ -58,7 +50,7 @@ def read_pages(source: SourceFile, extract: Extractor) -> Iterator[Block]:
                 if page.fault:
                     faulty[page.fault].append(page.number)
                 if page.fault in ("ocr", "illegible"):
-                    (source.options.progress or _log_progress)(f"OCR of {source.name}", page.number, outline.page_count)
+                    source.options.progress(f"OCR of {source.name}", page.number, outline.page_count)
                 if len(faulty.get("too large", ())) > _MAX_RESTARTS:
                     raise _report("too large", faulty["too large"], source)
                 yield page
@@ -70,10 +62,6 @@ def read_pages(source: SourceFile, extract: Extractor) -> Iterator[Block]:
         if not has_text:
             raise _report(fault, numbers, source)
         source.warn(str(_report(fault, numbers, source)))
-
-
-def _log_progress(task: str, done: int, total: int) -> None:
-    log.info("%s: page %d of %d", task, done, total)
 
 
 def _extracted(source: SourceFile, extract: Extractor, path: Path) -> Generator[Outline | Page, None, None]:
@@ -97,7 +85,7 @@ def _extracted(source: SourceFile, extract: Extractor, path: Path) -> Generator[
 
 
 def _report(fault: Fault, numbers: Sequence[int], source: SourceFile) -> UnreadableError:
-    """HeaderCells the pages like `page 2` or `pages 2, 5-9`."""
+    """Names the pages like `page 2` or `pages 2, 5-9`."""
     runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
     spans = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_SPANS_LISTED]]
     more = " and others" if len(runs) > _SPANS_LISTED else ""

@@ -1,1 +1,1 @@
-"""One model of a table for every format: where it starts, its title, header and sections, and its passages."""
+"""One model of a table for every format: where it starts, and its title, header and sections."""

@@ -6,10 +6,9 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 
-from ragserve.documents.blocks import Block, Row
+from ragserve.documents.blocks import Block, Row, SourceFile
 from ragserve.documents.limits import CHUNK, MAX_PIECE_CHARS, check_columns, check_size
-from ragserve.documents.source import SourceFile
-from ragserve.documents.text.decoding import decoded
+from ragserve.documents.text.plain import decoded
 
 _SEPARATORS = "\t;,|"  # A tie goes to the earlier: commas also turn up inside values.
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)

@@ -2,54 +2,31 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import pairwise
 from urllib.parse import unquote
-from zipfile import ZipFile
 
-from ragserve.documents.blocks import Block, Heading
-from ragserve.documents.errors import corrupt, locked
-from ragserve.documents.markup.archive import elements, events, open_archive, resolve
-from ragserve.documents.source import SourceFile
+from ragserve.documents.blocks import Block, Heading, SourceFile
+from ragserve.documents.limits import corrupt, locked
+from ragserve.documents.markup.archive import open_archive
 from ragserve.documents.text import webpage
-
-_ENCRYPTION = "META-INF/encryption.xml"
+from ragserve.documents.text.plain import decoded, pieces
 
 
 def read(source: SourceFile) -> Iterator[Block]:
-    with open_archive(source) as archive:
-        root = next(elements(archive, "META-INF/container.xml", "rootfile"), None)
-        if root is None or "full-path" not in root:
+    with open_archive(source) as book:
+        if not (path := book.beside("META-INF/container.xml").xml().find("rootfile").get("full-path")):
             raise corrupt("it names no package file")
-        package = root["full-path"]
-        files = {
-            item.get("id"): resolve(package, unquote(item.get("href", "")))
-            for item in elements(archive, package, "item")
-        }
-        order = (reference.get("idref", "") for reference in elements(archive, package, "itemref"))
-        chapters = dict.fromkeys(files.get(key, key) for key in order)
-        if chapters.keys() & _encrypted(archive):  # Many free books encrypt their fonts and nothing else.
+        root = (package := book.beside(path)).xml()
+        files = {item.get("id"): unquote(item.get("href")) for item in root.all("item")}
+        order = (reference.get("idref") for reference in root.all("itemref"))
+        chapters = dict.fromkeys(package.beside(files.get(key, key)) for key in order)
+        encrypted = listing.xml().all("CipherReference") if (listing := book.beside("META-INF/encryption.xml")) else []
+        if any(book.beside(unquote(one.get("URI"))) in chapters for one in encrypted):  # Fonts often are, and no more.
             raise locked()
-        yield Heading(_title(archive, package) or source.stem, 0)
+        yield Heading(root.find("title").text or source.stem, 0)
         for chapter in chapters:
-            if chapter not in archive.NameToInfo or not archive.getinfo(chapter).file_size:
-                source.warn(f"its chapter {chapter} is missing; download or copy the file again")
+            if not chapter or not book.archive.getinfo(chapter.name).file_size:
+                source.warn(f"its chapter {chapter.name} is missing; download or copy the file again")
                 continue
             yield Heading("", 1)
-            with archive.open(chapter) as file:
-                blocks = webpage.read(replace(source, file=file))
-                # A chapter's <title> repeats its heading, or is a file name.
-                yield from (block for block in blocks if not (isinstance(block, Heading) and block.level == 0))
-
-
-def _title(archive: ZipFile, package: str) -> str:
-    pairs = pairwise(events(archive, package))
-    return next((text for first, (kind, text, _) in pairs if first[:2] == ("start", "title") and kind == "text"), "")
-
-
-def _encrypted(archive: ZipFile) -> set[str]:
-    if _ENCRYPTION not in archive.NameToInfo:
-        return set()
-    return {
-        resolve("", unquote(reference.get("URI", "")))
-        for reference in elements(archive, _ENCRYPTION, "CipherReference")
-    }
+            with book.archive.open(chapter.name) as file:  # Its <title> repeats its heading, or is a file name.
+                yield from webpage.parse(pieces(decoded(replace(source, file=file))), source.warn, with_title=False)

@@ -3,130 +3,103 @@
 import io
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import chain
-from typing import Any, TextIO
+from itertools import chain, count, groupby, takewhile
+from typing import TextIO
 
 import ijson
 
-from ragserve.documents.blocks import Block, Heading, Paragraph, Warn
+from ragserve.documents.blocks import Block, Heading, Paragraph, SourceFile
 from ragserve.documents.limits import CHUNK, check_depth
-from ragserve.documents.source import SourceFile
-from ragserve.documents.text.decoding import decoded, pieces
+from ragserve.documents.text.plain import decoded, pieces
 from ragserve.errors import first_line
 
 HELD_CHARS = 8 * CHUNK
 _MAX_PATH_CHARS = 120
 _INVALID = (ijson.JSONError, UnicodeError, ArithmeticError)
+_Pair = tuple[str, str]
+"""An event's kind, or a field's path, and its text."""
 
 
 def read(source: SourceFile) -> Iterator[Block]:
-    file, records = decoded(source), _Records(source.stem)
+    file, numbers = decoded(source), count(1)
     try:
         deque(_events(file), maxlen=0)  # First, so that an invalid file is not read half one way and half another.
     except _INVALID as error:
         file.seek(0)
         if source.suffix != ".json":
-            yield from _by_line(file, records, source.warn)
+            yield from _by_line(file, source, numbers)
             return
         source.warn(f"it is not valid JSON ({first_line(error).rstrip('.')}), so it was read as plain text")
         yield from (Paragraph(piece, end="") for piece in pieces(file))
     else:
         file.seek(0)
-        yield from records.feed(_events(file))
+        yield from _records(_events(file), source.stem, numbers)
 
 
-def _events(file: TextIO) -> Iterator[tuple[str, Any]]:
+def _events(file: TextIO) -> Iterator[_Pair]:
     events, depth = ijson.sendable_list(), 0
     parser = ijson.basic_parse_coro(events, multiple_values=True, allow_comments=True)
     for piece in chain(["null "], pieces(file), [""]):  # An empty text is no error.
         parser.send(piece.encode()) if piece else parser.close()
         for kind, value in events:
             check_depth(depth := depth + kind.startswith("start_") - kind.startswith("end_"))
-            yield kind, value
+            yield kind, "" if value is None else str(value).lower() if kind == "boolean" else str(value)
         events.clear()
 
 
-def _by_line(file: TextIO, records: "_Records", warn: Warn) -> Iterator[Block]:
+def _by_line(file: TextIO, source: SourceFile, numbers: Iterator[int]) -> Iterator[Block]:
     """A bad line of JSON Lines costs no other record."""
     faults = []
     for number, line in enumerate(file, start=1):
         try:
-            yield from records.feed(list(_events(io.StringIO(line))))
+            yield from _records(iter(list(_events(io.StringIO(line)))), source.stem, numbers)
         except _INVALID:
             faults.append(number)
-            yield from records.unparsed(line)
+            yield from (Heading(source.stem, 0, page := next(numbers)), Paragraph(line, page))
     if faults:
-        warn(f"the value at line {faults[0]} is not valid JSON; {len(faults)} such line(s) were read as plain text")
+        first = f"the value at line {faults[0]} is not valid JSON"
+        source.warn(f"{first}; {len(faults)} such line(s) were read as plain text")
 
 
-class _Records:
-    """Turns events into lines of `path.to.key: value`. A record is held, while it is small, to find its title."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._open: list[tuple[str, bool]] = []  # Each container's path, and whether it is an array.
-        self._key = ""
-        self._in_list = False
-        self._record_depth: int | None = None
-        self._number = self._held_chars = 0
-        self._fields: list[tuple[str, list[str]]] = []
-        self._is_titled = False
-
-    def feed(self, events: Iterable[tuple[str, Any]]) -> Iterator[Block]:
-        for kind, value in events:
-            if kind == "map_key":
-                self._key = value
-            elif kind.startswith("start_"):
-                if kind == "start_map" and self._record_depth is None:
-                    yield from self.flush()
-                    self._record_depth, self._is_titled = len(self._open), False
-                    self._number += 1
-                self._open.append((self._path(), kind == "start_array"))
-                self._in_list = False
-            elif kind.startswith("end_"):
-                self._open.pop()
-                self._in_list = False
-                if len(self._open) == self._record_depth:
-                    yield from self.flush()
-                    self._record_depth = None
-                elif kind == "end_map" and self._open and self._open[-1][1]:
-                    self._fields.append(("", [""]))
-                    self._held_chars += 1
-            elif value is not None:
-                self._add(str(value).lower() if kind == "boolean" else str(value))
-            if self._held_chars > HELD_CHARS:
-                yield from self.flush()
-        if not self._open:
-            yield from self.flush()
-
-    def flush(self) -> Iterator[Block]:
-        """A record's `title` and `text` are taken as they are, its `_id` is dropped, and its other fields follow."""
-        fields = [(path, ", ".join(values)) for path, values in self._fields]
-        self._fields, self._held_chars, self._in_list = [], 0, False
-        page = None if self._record_depth is None else self._number
-        if page and not self._is_titled:
-            self._is_titled, named = True, dict(fields)
-            yield Heading(named.get("title", self._name), 0, page)
-            yield from (Paragraph(text, page) for path, text in fields if path == "text")
+def _records(events: Iterator[_Pair], name: str, numbers: Iterator[int]) -> Iterator[Block]:
+    """A record's `title` and `text` are taken as they are, its `_id` is dropped, and its other fields follow."""
+    for kind, text in events:
+        if kind == "start_map":
+            page, fields = next(numbers), _object(events, "")
+            named = dict(first := list(_a_few(fields)))
+            yield Heading(named.get("title", name), 0, page)
+            yield from (Paragraph(text, page) for path, text in first if path == "text")
             taken = ("title", "text", "_id") if "text" in named else ("title",)
-            fields = [(path, text) for path, text in fields if path not in taken]
-        for path, text in fields:
-            if text or not path:
-                yield Paragraph(f"{path}: {text}" if path else text, page, end="\n")
+            for path, text in chain((field for field in first if field[0] not in taken), fields):
+                yield from [Paragraph(f"{path}: {text}" if path else text, page, end="\n")] * bool(text or not path)
+        elif text:
+            yield Paragraph(text, end="\n")
 
-    def unparsed(self, line: str) -> Iterator[Block]:
-        self._number += 1
-        yield Heading(self._name, 0, self._number)
-        yield Paragraph(line, self._number)
 
-    def _add(self, text: str) -> None:
-        self._held_chars += len(text) + 20
-        if self._in_list:
-            self._fields[-1][1].append(text)
-        else:
-            self._fields.append((self._path(), [text]))
-            self._in_list = self._record_depth is not None and self._open[-1][1]
+def _object(events: Iterator[_Pair], path: str) -> Iterator[_Pair]:
+    """Each value in it, under a path such as `home.city`."""
+    for _, key in takewhile(lambda event: event[0] != "end_map", events):
+        yield from _value(next(events), events, f"{path[-_MAX_PATH_CHARS:]}.{key}" if path else key)
 
-    def _path(self) -> str:
-        path, is_array = self._open[-1] if self._open else ("", True)
-        return path if is_array else f"{path[-_MAX_PATH_CHARS:]}.{self._key}" if path else self._key
+
+def _value(event: _Pair, events: Iterator[_Pair], path: str) -> Iterator[_Pair]:
+    """An array's plain values share a line, and a blank line follows each of its objects."""
+    if event[0] != "start_array":
+        yield from _object(events, path) if event[0] == "start_map" else [(path, event[1])] * (event[0] != "null")
+        return
+    items = takewhile(lambda item: item[0] != "end_array", events)
+    for is_nested, run in groupby(items, lambda item: item[0].startswith("start_")):
+        for item in run:
+            if is_nested:
+                yield from chain(_value(item, events, path), [("", "")] * (item[0] == "start_map"))
+            else:
+                yield path, ", ".join(text for kind, text in _a_few(chain([item], run)) if kind != "null")
+
+
+def _a_few(pairs: Iterable[_Pair]) -> Iterator[_Pair]:
+    """As many of the first as may be held at once."""
+    chars = 0
+    for pair in pairs:
+        yield pair
+        if (chars := chars + len(pair[1]) + 20) > HELD_CHARS:
+            return

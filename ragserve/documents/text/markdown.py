@@ -9,11 +9,10 @@ from typing import Any
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
-from ragserve.documents.blocks import Block, Heading, Paragraph
+from ragserve.documents.blocks import Block, Heading, Paragraph, SourceFile, Warn
 from ragserve.documents.limits import CHUNK, MAX_DEPTH, check_depth
-from ragserve.documents.source import SourceFile
 from ragserve.documents.text import webpage
-from ragserve.documents.text.decoding import decoded, pieces
+from ragserve.documents.text.plain import decoded, pieces
 
 WINDOW_CHARS = 2 * CHUNK
 _FRONT_MATTER = re.compile(r"---[ \t]*\n((?:[\w\"'#-].*\n)(?:.*\n){0,100}?)---[ \t]*(?:\n|$)")
@@ -38,11 +37,11 @@ def read(source: SourceFile) -> Iterator[Block]:
             yield Heading(title[1].strip("\"' "), 0)
         yield Paragraph(_FRONT_TITLE.sub("", front[1], count=1))
         start = start[front.end() :]
-    yield from parse(chain([start], chunks))
+    yield from parse(chain([start], chunks), source.warn)
 
 
-def parse(chunks: Iterable[str]) -> Iterator[Block]:
-    return webpage.parse(_rendered(chunks), all_links=True)
+def parse(chunks: Iterable[str], warn: Warn) -> Iterator[Block]:
+    return webpage.parse(_rendered(chunks), warn, all_links=True)
 
 
 def _without_pictures(chunks: Iterator[str]) -> Iterator[str]:
@@ -124,17 +123,12 @@ def _definition(_: object, tokens: Sequence[Token], index: int, options: object,
     return f"<p>{html.escape(f'[{label}]: {address}')}</p>" if state.get("is_long") else ""
 
 
-def _parser() -> MarkdownIt:
-    parser = MarkdownIt("commonmark", {"breaks": True, "maxNesting": MAX_DEPTH, "inline_definitions": True})
-    parser.enable(["table", "strikethrough"]).disable(["emphasis", "escape"])
-    parser.normalizeLink = lambda url: url  # type: ignore[method-assign]
-    parser.add_render_rule("text", _text)
-    parser.add_render_rule("definition", _definition)
-    for name in ("fence", "code_inline"):
-        parser.add_render_rule(name, _code)
-    for name in ("html_block", "html_inline"):
-        parser.add_render_rule(name, _markup)
-    return parser
-
-
-_PARSER = _parser()
+_PARSER = MarkdownIt("commonmark", {"breaks": True, "maxNesting": MAX_DEPTH, "inline_definitions": True})
+_PARSER.enable(["table", "strikethrough"]).disable(["emphasis", "escape"])
+_PARSER.normalizeLink = lambda url: url  # type: ignore[method-assign]
+_PARSER.add_render_rule("text", _text)
+_PARSER.add_render_rule("definition", _definition)
+for _name in ("fence", "code_inline"):
+    _PARSER.add_render_rule(_name, _code)
+for _name in ("html_block", "html_inline"):
+    _PARSER.add_render_rule(_name, _markup)

@@ -4,12 +4,10 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from ragserve.documents.blocks import Block, Paragraph
-from ragserve.documents.errors import corrupt
-from ragserve.documents.limits import MAX_HELD_BYTES, check_size
-from ragserve.documents.source import SourceFile
+from ragserve.documents.blocks import Block, Paragraph, SourceFile, Warn
+from ragserve.documents.limits import MAX_HELD_BYTES, check_size, corrupt
 from ragserve.documents.text import markdown, webpage
-from ragserve.documents.text.decoding import decoded
+from ragserve.documents.text.plain import decoded
 
 
 def read(source: SourceFile) -> Iterator[Block]:
@@ -19,21 +17,21 @@ def read(source: SourceFile) -> Iterator[Block]:
         raise corrupt("it is not a notebook: it has no cells")
     for sheet in _objects(notebook, "worksheets") or [notebook]:  # Version 3 had worksheets.
         for cell in _objects(sheet, "cells"):
-            yield from _cell(cell)
+            yield from _cell(cell, source.warn)
 
 
-def _cell(cell: dict[str, Any]) -> Iterator[Block]:
+def _cell(cell: dict[str, Any], warn: Warn) -> Iterator[Block]:
     text = _text(cell.get("source", cell.get("input")))
     if cell.get("cell_type") in ("markdown", "heading"):
-        yield from markdown.parse([text])
+        yield from markdown.parse([text], warn)
     else:
         yield Paragraph(text, kind="code")
     for output in _objects(cell, "outputs"):
         data = output["data"] if isinstance(output.get("data"), dict) else {}
         if "text/markdown" in data:
-            yield from markdown.parse([_text(data["text/markdown"])])
+            yield from markdown.parse([_text(data["text/markdown"])], warn)
         elif "<table" in (html := _text(data.get("text/html"))) or (html and _is_placeholder(data)):
-            yield from webpage.parse([html])
+            yield from webpage.parse([html], warn)
         elif "ename" in output:
             yield Paragraph(f"{output['ename']}: {output.get('evalue', '')}", kind="code")
         elif "text/latex" in data or not _is_placeholder(data):

@@ -1,27 +1,25 @@
 """Turns HTML into blocks as a reader of the page sees it, with its closed panels opened. No tree is built."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lxml import etree
 
-from ragserve.documents.blocks import Block, Kind
+from ragserve.documents.blocks import Block, Kind, SourceFile, Warn
 from ragserve.documents.limits import MAX_HTML_DEPTH, MAX_HTML_TAG_CHARS, MAX_PIECE_CHARS, check_depth, check_size
 from ragserve.documents.markup import marks
-from ragserve.documents.markup.equations import Equation
-from ragserve.documents.markup.flow import Flow
-from ragserve.documents.markup.numbering import BULLET, numeral
-from ragserve.documents.source import SourceFile
-from ragserve.documents.text import css
-from ragserve.documents.text.decoding import decoded, pieces
-from ragserve.documents.visibility import BLACK, WHITE, Colour, is_lost, parse_colour
-
-Attributes = Mapping[str, str]
+from ragserve.documents.markup.flow import Flow, Look
+from ragserve.documents.markup.marks import BULLET, equation, numeral
+from ragserve.documents.markup.tree import Attributes, TreeBuilder
+from ragserve.documents.text.plain import decoded, pieces
+from ragserve.documents.visibility import BLACK, Behind, parse_colour
 
 _MAX_SPAN = 1000
 _NOT_SHOWN = {"datalist", "iframe", "nav", "rp", "rt", "script", "style", "svg", "template", "xml"}
+_WITH_LOOKS = {"a", "b", "blockquote", "strong", "sub", "sup"}
 _STRUCK = {"s", "strike", "del"}
 _HEADINGS = {"title": 0} | {f"h{level}": level for level in range(1, 7)}
 _PARAGRAPHS = {
@@ -29,7 +27,6 @@ _PARAGRAPHS = {
     *("dl", "dt", "fieldset", "figcaption", "figure", "footer", "form", "header", "hr", "legend", "li", "main"),
     *("ol", "p", "pre", "section", "summary", "ul"),
 }
-_SCRIPTS: dict[str, marks.Script] = {"sup": "super", "super": "super", "sub": "sub"}
 _NUMERALS = {"lower-alpha": "a", "upper-alpha": "A", "lower-roman": "i", "upper-roman": "I", "none": ""}
 _NUMERALS |= {"lower-latin": "a", "upper-latin": "A", "a": "a", "A": "A", "i": "i", "I": "I"}
 _FONT_SIZES = {"4": "large", "5": "x-large", "6": "xx-large", "7": "xx-large", "+1": "large", "+2": "x-large"}
@@ -38,18 +35,29 @@ _SPACES = re.compile(r"[ \t\n\f]+")
 _PANEL_NAME = re.compile(r"accordion|collaps|answer|faq|spoiler|(?<![a-z])(tab(?!l)|pane|slide)")
 _TARGETS = ("aria-controls", "data-target", "data-bs-target", "data-tab", "onclick")
 # A link to another page of the same site is navigation, and there may be one on every other word.
-_WORTH_SHOWING = re.compile(
-    r"(https?|ftp|mailto|tel|file):|//|[^:?#]*\.(pdf|docx?|xlsx?|pptx?|od[tsp]|csv|zip)\b", re.I
-)
+_WORTH_SHOWING = re.compile(r"(?i)(https?|ftp|mailto|tel|file):|//|[^:?#]*\.(pdf|(doc|xls|ppt)x?|od[tsp]|csv|zip)\b")
 _VALUELESS_INPUTS = {"hidden", "password", "submit", "reset", "button", "image", "file", "search"}
+_DECLARATION = re.compile(
+    r"(?<![\w-])(display|visibility|opacity|vertical-align|text-decoration|list-style-type|font-size|font-weight|"
+    r"color|background|float|position|(?:margin|padding)-(?:left|right))(?:-line|-color|-image)?\s*:\s*([^;!]*)"
+)
+_COMMENT = re.compile(r"/\*.*?(\*/|$)|<!--|-->", re.DOTALL)
+_SIMPLE_SELECTOR = re.compile(r"[.#]?[\w-]+|>")
+_PLAIN_SELECTOR = re.compile(r"[\w\s.#>-]+")
+_LENGTH = re.compile(r"(\d*\.?\d+)(px|pt|r?em|%)?")
+_POINTS = {"px": 0.75, "pt": 1, "rem": 12, "small": 10, "medium": 12, "large": 14, "x-large": 18, "xx-large": 24}
+_MAX_STEPS = 30
+_SIDES = ("margin-left", "margin-right", "padding-left", "padding-right")
+
+_Ancestry = Sequence[set[str]]
 
 
 def read(source: SourceFile) -> Iterator[Block]:
-    return parse(pieces(decoded(source)))
+    return parse(pieces(decoded(source)), source.warn)
 
 
-def parse(chunks: Iterable[str], all_links: bool = False) -> Iterator[Block]:
-    page = _PageParser(all_links)
+def parse(chunks: Iterable[str], warn: Warn, all_links: bool = False, with_title: bool = True) -> Iterator[Block]:
+    page = _PageParser(Flow(warn), all_links, with_title)
     parser = etree.HTMLParser(target=page, encoding="utf-8", huge_tree=True)  # type: ignore[arg-type]
     parser.feed(b" ")  # An empty page is no error.
     for chunk in chunks:
@@ -65,27 +73,35 @@ def parse(chunks: Iterable[str], all_links: bool = False) -> Iterator[Block]:
 
 @dataclass
 class _List:
-    style: str | None
-    number: int = 1
-    step: int = 1
+    """With no `style`, it has bullets."""
+
+    style: str
+    number: int
+    step: int
+
+    @staticmethod
+    def of(tag: str, attributes: Attributes, style: Attributes) -> "_List":
+        start, step = _number(attributes.get("start")), -1 if "reversed" in attributes else 1
+        numerals = _NUMERALS.get(style.get("list-style-type") or attributes.get("type", ""), "1")
+        is_known = tag == "ol" and (step > 0 or start is not None)  # Or it starts from its length, which comes later.
+        return _List(numerals * is_known, 1 if start is None else start, step)
+
+    def next_label(self, attributes: Attributes) -> str:
+        self.number = (_number(attributes.get("value")) or self.number) + self.step
+        return f"{numeral(self.number - self.step, self.style)}." if self.style else BULLET
 
 
 class _Inherited(NamedTuple):
     """What an element passes on to those inside it."""
 
     is_hidden: bool = False
-    is_struck: bool = False
-    size: float = 12
-    is_bold: bool = False
-    ink: Colour = BLACK
-    paper: Colour = WHITE
+    look: Look = Look(size=12, ink=BLACK)
     quotes: int = 0
     gap: str = ""
     """What sets this element apart from its neighbours: nothing, a space or a line break."""
     has_boxes: bool = False
     """It lays out its children as boxes."""
     in_heading: bool = False
-    script: marks.Script = None
     kind: Kind = "prose"
     numbers: _List | None = None
 
@@ -93,34 +109,33 @@ class _Inherited(NamedTuple):
 class _PageParser:
     """lxml's parser target. The parser supplies the end tags that the page leaves out."""
 
-    def __init__(self, all_links: bool) -> None:
-        self.flow = Flow()
-        self.unparsed_chars = 0
-        self._all_links = all_links
+    def __init__(self, flow: Flow, all_links: bool, with_title: bool) -> None:
+        self.flow, self.unparsed_chars = flow, 0
+        self._all_links, self._not_shown = all_links, _NOT_SHOWN if with_title else {"title", *_NOT_SHOWN}
         self._open: list[tuple[str, Attributes, _Inherited]] = [("", {}, _Inherited())]
-        self._styles = css.StyleSheet()
+        self._styles = _StyleSheet()
         self._path: list[set[str]] = []
         self._sheet = self._gap = ""
         self._controlled: set[str] = set()
-        self._equation: Equation | None = None
+        self._equation: TreeBuilder | None = None
         self._after_space, self._after_control, self._only_names = True, False, True
 
     def start(self, tag: str, attributes: Attributes) -> None:
         self.unparsed_chars = 0
         check_depth(len(self._open), MAX_HTML_DEPTH)
         attributes = dict(attributes)  # lxml's mapping for an element with none is slow.
-        self._path.append(css.names(tag, attributes))
+        self._path.append(_selectors(tag, attributes))
         self._styles.has_unread_fills |= tag == "link" and "stylesheet" in attributes.get("rel", "").lower()
         style = self._styles.of(self._path, attributes)
         context = self._context(tag, attributes, style)
         self._open.append((tag, attributes, context))
         self._note_targets(attributes)
         if self._equation:
-            self._equation.feed(("start", tag, attributes))
+            self._equation.start(tag, attributes)
         elif not context.is_hidden:
             self._start_shown(tag, attributes, context)
         elif tag == "li" and context.numbers and _is_struck(tag, style):
-            context.numbers.number += context.numbers.step
+            context.numbers.next_label({})
 
     def end(self, tag: str) -> None:
         tag, attributes, context = self._open.pop()
@@ -128,10 +143,11 @@ class _PageParser:
         if tag == "style":
             self._styles.add_sheet(self._sheet)
             self._sheet = ""
+        elif self._equation and len(self._equation.open) > 1:
+            self._equation.end()
         elif self._equation:
-            if (written := self._equation.feed(("end", tag, {}))) is not None:
-                self._equation = None
-                self._write_apart(written)
+            self._write_apart(equation(self._equation.root))
+            self._equation = None
         elif not context.is_hidden:
             self._end_shown(tag, attributes)
             self._gap = max(self._gap, context.gap, key=_GAPS.index)
@@ -143,8 +159,10 @@ class _PageParser:
         if tag == "style":
             self._sheet += text[: MAX_PIECE_CHARS - len(self._sheet)]
         elif self._equation:
-            self._equation.feed(("text", text, {}))
-        elif not (context.is_hidden or context.is_struck or not context.size or self._is_lost(context)):
+            self._equation.text(text)
+        elif not context.is_hidden and (look := context.look).size:
+            look = look._replace(may_be_painted=True) if self._styles.has_unread_fills else look
+            text = look.shown(text, self.flow.warn)
             if text.strip():
                 if self._gap and not self._after_space:
                     self.flow.write(self._gap)
@@ -153,9 +171,8 @@ class _PageParser:
             if context.kind != "code":
                 text = _SPACES.sub(" ", text).removeprefix(" " if self._after_space else "")
             if text:
-                self.flow.mark_kind(context.kind)
-                self.flow.mark_quotes(context.quotes)
-                self.flow.write(text, context.script, context.size, context.is_bold)
+                self.flow.mark_kind(context.kind, context.quotes)
+                self.flow.write(text, look)
                 self._after_space = text.endswith(" ")
             if text.strip():
                 self._after_control = text.rstrip().endswith(("?", "？"))
@@ -173,27 +190,20 @@ class _PageParser:
         context = _with_looks(context, tag, attributes, style)
         if tag in ("html", "body"):  # These are hidden only until a script has run.
             return context
-        is_closed = attributes.get("hidden", "until-found") != "until-found" or css.is_invisible(style)
+        is_closed = attributes.get("hidden", "until-found") != "until-found" or _is_invisible(style)
         if (
-            tag in _NOT_SHOWN
+            tag in self._not_shown
             or (_is_struck(tag, style) and tag != "td")
             or attributes.get("role") in ("navigation", "search")
             or (is_closed and not self._is_panel(tag, attributes))
             or (tag == "option" and "selected" not in attributes)
         ):
             return context._replace(is_hidden=True)
-        if _is_struck(tag, style):  # A struck cell keeps its place.
-            context = context._replace(is_struck=True)
-        if script := _SCRIPTS.get(tag) or _SCRIPTS.get(style.get("vertical-align", "")):
-            context = context._replace(script=script)
         if tag in _HEADINGS:
             return context._replace(in_heading=True)
         if tag in ("ol", "ul"):
-            return context._replace(numbers=_new_list(tag, attributes, style))
+            return context._replace(numbers=_List.of(tag, attributes, style))
         return context._replace(kind="item" if tag == "li" else "code") if tag in ("li", "pre") else context
-
-    def _is_lost(self, context: _Inherited) -> bool:
-        return not self._styles.has_unread_fills and is_lost(context.ink, context.paper)
 
     def _is_panel(self, tag: str, attributes: Attributes) -> bool:
         """Whether a hidden element is one that the reader can open: a tab, or the answer under a question."""
@@ -219,13 +229,13 @@ class _PageParser:
             self._end_paragraph(self._open[-2][2], keep_label=True)
         match tag:
             case "li":
-                self.flow.mark_item(_next_label(context.numbers, attributes))
+                self.flow.mark_item(context.numbers.next_label(attributes) if context.numbers else BULLET)
             case "br":
                 self.flow.write("\n")
                 self._after_space = True
             case "a" if self._all_links or _WORTH_SHOWING.match(attributes.get("href", "")):
                 address = attributes.get("href", "")
-                self.flow.begin_link("" if context.in_heading or address.startswith("data:") else address)
+                self.flow.link("" if context.in_heading or address.startswith("data:") else address)
             case "img" if not context.in_heading:
                 self._write_apart(marks.picture(attributes.get("alt", "")), then=" ")
             case "input":
@@ -233,7 +243,7 @@ class _PageParser:
             case "option" | "textarea" | "label" if not self._after_space:
                 self.data(" ")
             case "math":
-                self._equation = Equation()
+                self._equation = TreeBuilder()
             case "table":
                 self.flow.table_edge()
             case "tr":
@@ -246,19 +256,18 @@ class _PageParser:
         if tag in _HEADINGS or tag in _PARAGRAPHS:
             self._end_paragraph(self._open[-1][2], keep_label=tag != "li")
         elif tag == "a":
-            self.flow.end_link()
+            self.flow.link("")
         elif tag == "table":
             self.flow.table_edge()
         elif tag == "tr":
-            self.flow.mark_header(self._only_names or self._open[-1][0] == "thead")
-            self.flow.end_row()
+            self.flow.end_row(self._only_names or self._open[-1][0] == "thead")
         elif tag in ("td", "th"):
             self._only_names &= tag == "th"
             self.flow.end_cell(_span(attributes.get("colspan")), _span(attributes.get("rowspan")))
 
     def _write_apart(self, text: str, then: str = "") -> None:
         if text:
-            self.flow.write_apart(text + then)
+            self.flow.write_apart(text, then=then)
             self._after_space = bool(then)
 
     def _end_paragraph(self, outside: _Inherited, keep_label: bool) -> None:
@@ -270,48 +279,38 @@ class _PageParser:
 
 
 def _with_looks(outer: _Inherited, tag: str, attributes: Attributes, style: Attributes) -> _Inherited:
-    if not (style or attributes or outer.gap or outer.has_boxes or tag in ("a", "b", "blockquote", "strong")):
+    if not (style or attributes or outer.gap or outer.has_boxes or tag in _WITH_LOOKS):
         return outer
-    looks: dict[str, Any] = {"gap": " " * outer.has_boxes, "has_boxes": False} if outer.gap or outer.has_boxes else {}
+    look, gap, has_boxes = outer.look, " " * outer.has_boxes, False
     if display := style.get("display", "inline").removeprefix("inline"):
         is_line = display in ("block", "flex", "grid", "list-item", "table", "table-row") and not outer.has_boxes
-        looks |= {"gap": _GAPS[1 + is_line] * (display != "contents"), "has_boxes": display.endswith(("flex", "grid"))}
-    elif "float" in style or any(css.points(style[side], 12) > 2 for side in style if side in css.SIDES):
-        looks["gap"] = " "
-    if size := style.get("font-size") or (tag == "font" and _FONT_SIZES.get(attributes.get("size", ""))):
-        looks["size"] = css.points(size, outer.size)
-    if weight := style.get("font-weight", "bold" * (tag in ("b", "strong"))):
-        looks["is_bold"] = weight in ("bold", "bolder", "600", "700", "800", "900")
-    if ink := style.get("color") or attributes.get("color") or attributes.get("text") or "link" * (tag == "a"):
-        looks["ink"] = outer.paper if ink == "transparent" and "background" not in style else parse_colour(ink)
+        gap, has_boxes = _GAPS[1 + is_line] * (display != "contents"), display.endswith(("flex", "grid"))
+    elif "float" in style or any(_points(style[side], 12) > 2 for side in style if side in _SIDES):
+        gap = " "
+    size = style.get("font-size") or (tag == "font" and _FONT_SIZES.get(attributes.get("size", "")))
+    weight = style.get("font-weight", "bold" * (tag in ("b", "strong")))
+    ink = style.get("color") or attributes.get("color") or attributes.get("text") or "link" * (tag == "a")
     fill = style.get("background") or attributes.get("background") or attributes.get("bgcolor", "none")
-    if fill not in ("none", "transparent") or style.get("position") in ("absolute", "fixed"):
-        looks["paper"] = parse_colour(fill)
-    if tag == "blockquote":
-        looks["quotes"] = outer.quotes + 1
-    return outer._replace(**looks) if looks else outer
+    is_filled = fill not in ("none", "transparent") or style.get("position") in ("absolute", "fixed")
+    look = Look(
+        script=marks.SCRIPTS.get(tag) or marks.SCRIPTS.get(style.get("vertical-align", "")) or look.script,
+        size=_points(size, look.size) if size else look.size,
+        is_bold=weight in ("bold", "bolder", "600", "700", "800", "900") if weight else look.is_bold,
+        is_hidden=look.is_hidden or _is_struck(tag, style),  # A struck cell keeps its place.
+        ink=look.behind[0] if ink == "transparent" and not is_filled else parse_colour(ink) if ink else look.ink,
+        behind=_colours(fill) if is_filled else look.behind,
+    )
+    return outer._replace(look=look, gap=gap, has_boxes=has_boxes, quotes=outer.quotes + (tag == "blockquote"))
+
+
+def _colours(fill: str) -> Behind:
+    """Those of a gradient, or its one colour."""
+    stops = re.findall(r"#\w+|rgba?\([^)]*\)|white|black", fill) if "gradient(" in fill else ()
+    return tuple(map(parse_colour, stops if len(stops) > 1 else [fill]))
 
 
 def _is_struck(tag: str, style: Attributes) -> bool:
     return tag in _STRUCK or "line-through" in style.get("text-decoration", "")
-
-
-def _new_list(tag: str, attributes: Attributes, style: Attributes) -> _List:
-    if tag == "ul":
-        return _List(None)
-    start = _number(attributes.get("start"))
-    if "reversed" in attributes and start is None:  # Its first number is its length, which is not known yet.
-        return _List(None)
-    numerals = _NUMERALS.get(style.get("list-style-type") or attributes.get("type", ""), "1")
-    return _List(numerals, 1 if start is None else start, -1 if "reversed" in attributes else 1)
-
-
-def _next_label(numbers: _List | None, attributes: Attributes) -> str:
-    if not (numbers and numbers.style):
-        return BULLET
-    number = _number(attributes.get("value")) or numbers.number
-    numbers.number = number + numbers.step
-    return f"{numeral(number, numbers.style)}."
 
 
 def _input_text(attributes: Attributes) -> str:
@@ -328,3 +327,88 @@ def _number(attribute: str | None) -> int | None:
 
 def _span(attribute: str | None) -> int:
     return min(max(_number(attribute) or 1, 1), _MAX_SPAN)
+
+
+class _StyleSheet:
+    """The CSS that changes what text says: by tag, class, id, ancestry and `style`. `@media` never applies."""
+
+    def __init__(self) -> None:
+        self.has_unread_fills = False
+        """A rule that is not applied, or a sheet in another file, may paint behind any text."""
+        self._rules: dict[str, list[tuple[tuple[int, ...], _Ancestry, dict[str, str]]]] = defaultdict(list)
+        self._count = 0
+        self._showing: set[str] = set()  # Named in a rule that shows things, and that may apply at some time.
+
+    def add_sheet(self, sheet: str) -> None:
+        depth = 0
+        selectors = ""
+        self.has_unread_fills |= "@import" in sheet
+        for text, brace in re.findall(r"([^{}]*)([{}]|$)", _COMMENT.sub("", sheet)):
+            if brace == "{":
+                depth, selectors = depth + 1, text.rpartition(";")[2]
+            elif brace:
+                depth = max(depth - 1, 0)
+                declarations = _declarations(text)
+                for selector in selectors[:4096].split(",") if declarations else ():
+                    self._add_rule(selector, dict(declarations), is_conditional=depth > 0)
+
+    def of(self, path: _Ancestry, attributes: Attributes) -> dict[str, str]:
+        """`path` holds the selectors of each open element, from the outermost to this one."""
+        style: dict[str, str] = {}
+        rules = (rule for name in path[-1] & self._rules.keys() for rule in self._rules[name][-_MAX_STEPS:])
+        for _, _, declarations in sorted([rule for rule in rules if _selects(rule[1], path[-_MAX_STEPS:])]):
+            style |= declarations
+        if style.get("display") == "none" and not self._showing.isdisjoint(path[-1]):
+            del style["display"]
+        return style | _declarations(attributes["style"]) if "style" in attributes else style
+
+    def _add_rule(self, selector: str, declarations: dict[str, str], is_conditional: bool) -> None:
+        steps = [set(_SIMPLE_SELECTOR.findall(step)) for step in selector.replace(">", " > ").split()]
+        if declarations.get("display", "none") != "none" and steps:
+            self._showing.update(name for name in steps[-1] if name[0] in ".#" or len(steps[-1]) == 1 < len(steps))
+        if is_conditional or not (steps and _PLAIN_SELECTOR.fullmatch(selector) and all(steps)):
+            self.has_unread_fills |= "background" in declarations and ":hover" not in selector
+            return
+        for fading in ("visibility", "opacity"):  # In a sheet, these start animations.
+            declarations.pop(fading, None)
+        self._count += 1
+        weights = Counter(name[0] for step in steps for name in step)
+        rank = (weights["#"], weights["."], weights.total(), self._count)
+        self._rules[min(steps[-1])].append((rank, steps, declarations))
+
+
+def _selectors(tag: str, attributes: Attributes) -> set[str]:
+    """The simple selectors that an element answers to."""
+    return {tag, f"#{attributes.get('id', '')}", *(f".{name}" for name in attributes.get("class", "").split())}
+
+
+def _selects(steps: _Ancestry, path: _Ancestry) -> bool:
+    if not (path and steps[-1] <= path[-1]):
+        return False
+    depth, is_child = len(path) - 1, False
+    for step in reversed(steps[:-1]):
+        if step == {">"}:
+            is_child = True
+            continue
+        candidates = range(depth - 1, max(depth - 2, -1) if is_child else -1, -1)
+        depth, is_child = next((above for above in candidates if step <= path[above]), -1), False
+        if depth < 0:
+            return False
+    return True
+
+
+def _is_invisible(style: Attributes) -> bool:
+    return style.get("display") == "none" or style.get("visibility") == "hidden" or style.get("opacity") == "0"
+
+
+def _points(size: str, inherited: float) -> float:
+    if match := _LENGTH.fullmatch(size):
+        return float(match[1]) * {"em": inherited, "%": inherited / 100}.get(match[2], _POINTS.get(match[2], 1))
+    return _POINTS.get(size, inherited or _POINTS["medium"])
+
+
+def _declarations(text: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for name, value in _DECLARATION.findall(text.lower()):
+        found[name] = found[name] if "url(" in found.get(name, "") else value.strip()  # A picture covers a colour.
+    return found

@@ -2,101 +2,57 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from xml.parsers import expat
 
-from ragserve.documents.blocks import Block, Row
-from ragserve.documents.errors import UnreadableError
+from ragserve.documents.blocks import Block, Row, SourceFile
 from ragserve.documents.limits import CHUNK
-from ragserve.documents.markup.archive import Attributes, xml_events
-from ragserve.documents.markup.flow import Flow
-from ragserve.documents.markup.marks import Script
-from ragserve.documents.source import SourceFile
+from ragserve.documents.markup.flow import Flow, Look
+from ragserve.documents.markup.marks import SCRIPTS
+from ragserve.documents.markup.tree import Node, parse_xml
 from ragserve.documents.text import webpage
-from ragserve.documents.text.decoding import decoded, pieces
+from ragserve.documents.text.plain import decoded, pieces
 
 _HTML = re.compile(r"</(p|div|a|b|i|em|strong|span|li|td|h\d|su[bp]|del|s)>|<(br|p|img)\b[^<>]*>|&#?\w{2,8};", re.I)
-_SCRIPTS: dict[str, Script] = {"sup": "super", "superscript": "super", "sub": "sub", "subscript": "sub"}
-_NOT_SHOWN = {"del", "strike"}
 _PLUMBING = {"schemaLocation", "noNamespaceSchemaLocation", "space", "isPermaLink"}
-_SPACES = re.compile(r"\s+")
-
-
-@dataclass
-class _Element:
-    name: str
-    is_inline: bool = False
-    has_text: bool = False
-    has_children: bool = False
+_INVALID = "it is not valid XML ({}); mend it, or rename it to .txt to index it as it is"
 
 
 def read(source: SourceFile) -> Iterator[Block]:
-    chunks = (
-        piece.encode() if index else piece.lstrip().encode() for index, piece in enumerate(pieces(decoded(source)))
-    )
-    lines = _Lines()
-    try:
-        for kind, data, attributes in xml_events(chunks, _NOT_SHOWN, "utf-8"):
-            if kind == "text":
-                lines.add(data)
-            elif kind == "start":
-                lines.start(data, attributes)
-            else:
-                lines.end()
-            yield from lines.flow.drain()
-    except expat.ExpatError as error:
-        raise UnreadableError(
-            "corrupt", f"it is not valid XML ({error}); mend it, or rename it to .txt to index it as it is"
-        ) from error
-    lines.flow.end_paragraph()
-    yield from lines.flow.drain()
+    chunks = ((piece if index else piece.lstrip()).encode() for index, piece in enumerate(pieces(decoded(source))))
+    yield from _lines(parse_xml(chunks, _INVALID, {"del", "strike"}, "utf-8"), flow := Flow(source.warn), False)
+    flow.end_paragraph()
+    yield from flow.drain()
 
 
-class _Lines:
+def _lines(element: Node, flow: Flow, is_inline: bool) -> Iterator[Block]:
     """An element among running text is part of that text. Any other starts a line, and a group of them a paragraph."""
+    label, has_text, has_children, held = f"\n{element.name}", is_inline, False, ""
 
-    def __init__(self) -> None:
-        self.flow = Flow()
-        self._open = [_Element("")]
-        self._text = ""
-
-    def add(self, text: str) -> None:
-        self._text += text
-        if len(self._text) > 4 * CHUNK:
-            self._write()
-
-    def start(self, name: str, attributes: Attributes) -> None:
-        self._write()
-        parent = self._open[-1]
-        parent.has_children = True
-        element = _Element(name, is_inline=parent.has_text or parent.is_inline)
-        self._open.append(element)
-        values = ", ".join(f"{key}: {value}" for key, value in attributes.items() if value and key not in _PLUMBING)
-        if values:
-            self.flow.write(f"({values}) " if element.is_inline else f"\n{name} ({values})")
-            element.name = name if element.is_inline else ""  # It has been written.
-
-    def end(self) -> None:
-        self._write()
-        element = self._open.pop()
-        if element.has_children and not element.is_inline:
-            self.flow.end_paragraph()
-        elif element.name in ("br", "lb"):
-            self.flow.write("\n")
-
-    def _write(self) -> None:
-        text, self._text, element = self._text, "", self._open[-1]
+    def write(text: str) -> bool:
+        """Returns whether the element has had text."""
         if not text.strip():
-            self.flow.write(" " if text and (element.has_text or element.is_inline) else "")
-            return
+            flow.write(" " if text and has_text else "")
+            return has_text
         if _HTML.search(text):
-            blocks = webpage.parse([text])
-            text = "\n".join(
-                " | ".join(block.cells) if isinstance(block, Row) else block.text for block in blocks
-            ).strip()
-        elif element.has_children or element.is_inline:
-            text = _SPACES.sub(" ", text)
-        if not (element.has_text or element.is_inline or element.has_children):
-            text = f"\n{element.name}: {text.lstrip()}" if element.name else f": {text.lstrip()}"
-        element.has_text = True
-        self.flow.write(text, _SCRIPTS.get(element.name) if element.is_inline else None)
+            blocks = webpage.parse([text], flow.warn)
+            text = "\n".join(" | ".join(one.cells) if isinstance(one, Row) else one.text for one in blocks).strip()
+        elif has_children or is_inline:
+            text = re.sub(r"\s+", " ", text)
+        text = text if has_text or has_children else f"{label}: {text.lstrip()}"
+        flow.write(text, Look(script=SCRIPTS.get(element.name) if is_inline else None))
+        return True
+
+    attributes = ((key, text) for key, text in element.attributes.items() if text and key not in _PLUMBING)
+    if values := ", ".join(f"{key}: {text}" for key, text in attributes):
+        flow.write(f"({values}) " if is_inline else f"{label} ({values})")
+        label = ""
+    for node in element.stream():
+        held += node.data
+        if node or len(held) > 4 * CHUNK:
+            has_text, held, has_children = write(held), "", has_children or bool(node)
+            yield from _lines(node, flow, has_text) if node else ()
+            yield from flow.drain()
+    write(held)
+    if has_children and not is_inline:
+        flow.end_paragraph()
+    elif element.name in ("br", "lb"):
+        flow.write("\n")

@@ -10,9 +10,9 @@ from compressed_rtf import compress
 
 from harness import samples
 from harness.samples import outlook
+from ragserve.documents.blocks import ReadOptions, SourceFile
 from ragserve.documents.mail import msg
 from ragserve.documents.reading import read_blocks
-from ragserve.documents.source import ReadOptions, SourceFile
 from ragserve.units import MIB
 
 ENVELOPE = "From: Zoé <zoe@example.org>\nTo: office@example.org\nDate: 2025-06-02 09:30+00:00\nSubject: Café order"

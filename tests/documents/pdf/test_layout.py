@@ -11,7 +11,7 @@ from ragserve.documents.headings import with_headings
 from ragserve.documents.passages import assemble
 from ragserve.documents.pdf import assembly
 from ragserve.documents.pdf.geometry import Box, Fragment, Outline, Page
-from ragserve.documents.tables.boundaries import separate_tables
+from ragserve.documents.tables.model import separate_tables
 
 pytestmark = pytest.mark.usefixtures("pdfs_in_this_process")
 

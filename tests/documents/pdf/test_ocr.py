@@ -2,9 +2,9 @@ import pypdfium2 as pdfium
 import pytest
 
 from harness.samples import pdf, pdf_at
-from ragserve.documents import ReadOptions, UnreadableError, reader_version
+from ragserve.documents import ReadOptions, UnreadableError
 from ragserve.documents.pdf import ocr
-from ragserve.documents.reading import read_blocks
+from ragserve.documents.reading import read_blocks, reader_version
 from ragserve.units import MIB
 
 needs_ocr = pytest.mark.skipif(not ocr.is_installed(), reason="needs the ocr extra")

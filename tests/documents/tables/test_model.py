@@ -11,8 +11,7 @@ from ragserve.documents import read_passages
 from ragserve.documents.blocks import Row
 from ragserve.documents.passages import assemble
 from ragserve.documents.reading import read_blocks
-from ragserve.documents.tables.boundaries import separate_tables
-from ragserve.documents.tables.model import find_table, kind_of
+from ragserve.documents.tables.model import find_table, kind_of, separate_tables
 
 pytestmark = pytest.mark.usefixtures("pdfs_in_this_process")
 

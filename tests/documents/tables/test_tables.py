@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from harness import samples
 from ragserve.documents import Splitter
 from ragserve.documents.blocks import Row
-from ragserve.documents.tables.cutting import split_table
+from ragserve.documents.passages import split_table
 from ragserve.documents.tables.model import find_table
 from tests.documents import saved
 

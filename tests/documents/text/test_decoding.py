@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from ragserve.documents import ReadOptions, clean_text, reader_version
-from ragserve.documents.reading import read_blocks
+from ragserve.documents import ReadOptions, clean_text
+from ragserve.documents.reading import read_blocks, reader_version
 from ragserve.errors import UsageError
 
 SPANISH = "El año pasado la reunión fue en Málaga."

@@ -61,7 +61,7 @@ def test_json_larger_than_the_window_reads_like_json_within_it(write, read, monk
     long_text = write("b.jsonl", json.dumps({"title": "Book", "text": "Long words. " * 300}))
     expected = read(nested), read(long_text)
     monkeypatch.setattr("ragserve.documents.text.json.HELD_CHARS", 300)
-    monkeypatch.setattr("ragserve.documents.text.decoding.CHUNK", 37)
+    monkeypatch.setattr("ragserve.documents.text.plain.CHUNK", 37)
     assert (read(nested), read(long_text)) == expected
 
 
@@ -149,7 +149,7 @@ def test_markdown_comments_are_hidden_and_what_only_looks_like_markup_is_kept(wr
 
 
 def test_long_markdown_keeps_its_code_tables_and_links_across_windows(write, read, monkeypatch):
-    monkeypatch.setattr("ragserve.documents.text.decoding.CHUNK", 500)
+    monkeypatch.setattr("ragserve.documents.text.plain.CHUNK", 500)
     monkeypatch.setattr("ragserve.documents.text.markdown.WINDOW_CHARS", 1000)
     code, rows = ("".join(form.format(n) for n in range(400)) for form in ("# step {}\n", "|r|{}|\n"))
     source = f"[Form][f]\n\n```\n{code}```\n\n|A|B|\n|-|-|\n{rows}\n[f]: https://example.org/f"

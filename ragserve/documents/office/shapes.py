@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from ragserve.documents.blocks import Block, Paragraph, Warn
+from ragserve.documents.blocks import Block, Heading, Paragraph, Warn
 from ragserve.documents.pdf.geometry import Box
 from ragserve.documents.tables.model import kind_of
-from ragserve.documents.visibility import WHITE, Colour, is_lost
+from ragserve.documents.visibility import WHITE, Behind, is_lost, report_covered
 
 _ACROSS, _DOWN = attrgetter("left", "right"), attrgetter("top", "bottom")
 _MAX_SHAPES = 200  # More make a drawing, which has no order.
@@ -16,36 +16,46 @@ _MAX_SHAPES = 200  # More make a drawing, which has no order.
 @dataclass
 class Shape:
     box: Box | None = None
-    is_filled: bool = False
-    fill: Colour = None
+    fill: Behind = ()
     is_opaque: bool = False
     """It is a rectangle that nothing shows through."""
+    is_picture: bool = False
     blocks: list[Block] = field(default_factory=list)
 
 
-def behind(shape: Shape, earlier: Sequence[Shape], paper: Colour) -> Colour:
-    """The colour that a shape's text is seen against."""
-    if shape.is_filled or not shape.box or len(earlier) > _MAX_SHAPES:
-        return shape.fill
+def behind(shape: Shape, earlier: Sequence[Shape], paper: Behind) -> Behind:
+    """What a shape's text may be seen against."""
+    if shape.fill or not shape.box or len(earlier) > _MAX_SHAPES:
+        return shape.fill or (*paper, None)
+    found: Behind = ()
     for other in reversed(earlier):
-        if other.is_filled and (not other.box or other.box.meets(shape.box)):
-            return other.fill if other.box and other.is_opaque and other.box.covers(shape.box) else None
-    return paper
+        if other.fill and (not other.box or other.box.meets(shape.box)):
+            found += other.fill
+            if other.box and other.box.covers(shape.box):
+                return found if other.is_opaque or None in found else (*found, None)
+    return found + paper
 
 
-def read_shapes(shapes: Sequence[Shape], slide: Box | None, warn: Warn | None = None) -> Iterator[Block]:
+def read_shapes(shapes: Sequence[Shape], slide: Box | None, warn: Warn) -> Iterator[Block]:
     """`shapes` are from back to front. Those whose place is not known come last."""
     placed = []
     for depth, shape in enumerate(shapes):
-        if shape.blocks and (box := shape.box) and len(shapes) <= _MAX_SHAPES:
-            over = [(other.box, other.fill) for other in shapes[depth + 1 :] if other.is_opaque and other.box]
-            is_covered = any(cover.covers(box) for cover, _ in over)
-            if warn and not is_covered and any(is_lost(fill, WHITE) and box.covers(cover) for cover, fill in over):
-                page = shape.blocks[0].page
-                warn(f"slide {page}: a white box lies on text that was read all the same; delete what it should hide")
-            placed += [(box, shape)] * (not is_covered and (not slide or slide.meets(box)))
+        if shape.blocks and (box := shape.box) and len(shapes) <= _MAX_SHAPES and (not slide or slide.meets(box)):
+            over = [(one, one.box) for one in shapes[depth + 1 :] if one.fill and one.box]
+            if any(one.is_opaque and cover.covers(box) for one, cover in over):
+                continue
+            placed.append((box, shape))
+            is_patched = any(is_lost(one.fill[0], WHITE) and box.covers(cover) for one, cover in over)
+            if not shape.is_picture and (is_patched or any(cover.covers(box) for _, cover in over)):
+                report_covered(f"on slide {shape.blocks[0].page}", warn)
     unplaced = (shape for shape in shapes if not shape.box or len(shapes) > _MAX_SHAPES)
     return (block for shape in (*_in_order(placed), *unplaced) for block in shape.blocks)
+
+
+def under_title(blocks: Sequence[Block], page: int) -> list[Block]:
+    """A slide's title need not be its first shape."""
+    title = next((block for block in blocks if isinstance(block, Heading)), Heading("", 1, page))
+    return [title, *(block for block in blocks if block != title)]
 
 
 _Placed = list[tuple[Box, Shape]]
