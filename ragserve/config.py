@@ -168,9 +168,9 @@ class KeySettings(Grant):
 class Settings(QuestionSettings):
     index: Path = Field(Path(".ragserve"), description="The index folder")
     model: str = Field(
-        "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct:int4",
         min_length=1,
-        description="The generator: a GGUF file, owner/repo:Q4_K_M, a Hub name or a local folder",
+        description="The generator: a GGUF file, owner/repo:Q4_K_M, ollama:NAME, a Hub name or a local folder",
     )
     embedder: str | None = Field(
         None, min_length=1, description=f"The embedding model: the index's own, or {DEFAULT_EMBEDDER} for a new index"

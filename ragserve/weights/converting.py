@@ -14,14 +14,14 @@ from filelock import FileLock
 from ragserve.errors import ModelError
 from ragserve.records import Progress
 from ragserve.units import format_size, round_up
-from ragserve.weights.formats import Format
+from ragserve.weights.formats import Q8_0, RECODED, Format
 from ragserve.weights.matrix import Matrix
-from ragserve.weights.reader import read_matrix
+from ragserve.weights.reader import read_cached
 from ragserve.weights.recoding import recoded
 from ragserve.weights.stored import StoredTensor, TensorSpec, WeightFile
 
 _VERSION = 2
-_WEIGHTS_AT_ONCE, _MOST_THREADS = 2**18, 8
+_WEIGHTS_AT_ONCE, _RECODING_THREADS = 2**18, 4  # Larger pieces take fresh pages from the system each time.
 _ALIGNMENT = 32
 
 
@@ -75,8 +75,9 @@ def _write(path: Path, matrices: Wanted, offsets: Mapping[str, int], progress: P
             stream.seek(offsets[name])
             stream.writelines(_pieces(*matrices[name]))
 
+    is_numpy = any(format in RECODED for _, format in matrices.values())  # torch spreads its work by itself.
     try:
-        with partial.open("wb") as whole, ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS)) as pool:
+        with partial.open("wb") as whole, ThreadPoolExecutor(_RECODING_THREADS if is_numpy else 1) as pool:
             try:
                 progress("Converting weights", 0, len(matrices))
                 for done, _ in enumerate(pool.map(write, matrices), 1):
@@ -90,30 +91,38 @@ def _write(path: Path, matrices: Wanted, offsets: Mapping[str, int], progress: P
 
 
 def _pieces(stored: StoredTensor, format: Format) -> Iterator[bytes]:
-    whole = _gathered(stored) if isinstance(stored, Scattered) else None
+    whole = _gathered(stored) if isinstance(stored, Scattered) else read_cached(stored) if stored.transposed else None
     if whole and format == stored.format:
         yield whole.data.numpy().tobytes()
         return
-    import gguf
-
-    if not whole and stored.transposed:  # Its rows do not lie together.
-        whole = read_matrix(stored)
-    step, kind = max(1, _WEIGHTS_AT_ONCE // stored.shape[1]), gguf.GGMLQuantizationType
+    step = max(1, _WEIGHTS_AT_ONCE // stored.shape[1])
     for start in range(0, stored.shape[0], step):
-        if whole:
-            weights = whole.dense(torch.float32, slice(start, start + step)).numpy()
+        if whole:  # Its rows do not lie together.
+            yield _rounded(whole.dense(torch.float32, slice(start, start + step)), format)
+        elif format in RECODED:
+            yield recoded(read_cached(stored.rows(start, start + step)))
         else:
-            blocks = read_matrix(stored.rows(start, start + step)).data.numpy()[None]
-            weights = gguf.dequantize(blocks, kind(stored.format.gguf_id))
-        if format.gguf_id < 0:
-            yield recoded(blocks, weights, stored.format).tobytes()
-        else:  # As one long row, since the package takes 16 rows at a time.
-            yield gguf.quantize(weights.reshape(1, -1), kind(format.gguf_id)).tobytes()
+            yield _rounded(read_cached(stored.rows(start, start + step)).dense(torch.float32), format)
+
+
+def _rounded(weights: torch.Tensor, format: Format) -> bytes:
+    """Q4_0 or Q8_0, as llama.cpp rounds them. The `gguf` package takes six times as long."""
+    blocks = weights.reshape(-1, format.block_weights)
+    least, most = blocks.amin(1, keepdim=True), blocks.amax(1, keepdim=True)
+    largest = torch.where(-least > most, least, most)
+    scales = largest.abs() / 127 if format == Q8_0 else largest / -8
+    codes = blocks * scales.reciprocal().nan_to_num_(0, 0, 0)
+    if format == Q8_0:
+        codes = codes.round_().to(torch.int8).view(torch.uint8)
+    else:
+        low, high = codes.add_(8.5).clamp_(max=15).to(torch.uint8).chunk(2, 1)
+        codes = low.add(high, alpha=16)
+    return torch.cat([scales.half().view(torch.uint8), codes], 1).numpy().tobytes()
 
 
 def _gathered(tensor: Scattered) -> Matrix:
     def rows_of(part: StoredTensor) -> torch.Tensor:
-        return read_matrix(part).dense(part.format.dtype or torch.float32, slice(tensor.first_row, None, tensor.step))
+        return read_cached(part).dense(part.format.dtype or torch.float32, slice(tensor.first_row, None, tensor.step))
 
     rows = rows_of(tensor.whole).contiguous()
     if tensor.exponents is not None:

@@ -24,8 +24,13 @@ class Matrix:
         if self.format.dtype is not None:
             values = self.data.view(self.format.dtype)
             return (values.view(self.columns, -1).T if self.transposed else values.view(self.rows, -1))[rows].to(dtype)
-        assert self.format.layout is not None
-        blocks = self.data.view(self.rows, -1)[rows].view(-1, self.format.block_bytes)
+        stored = self.data.view(self.rows, -1)[rows]
+        if self.format.layout is None:  # Only while it is converted.
+            import gguf
+
+            weights = gguf.dequantize(stored.numpy(), gguf.GGMLQuantizationType(self.format.gguf_id))
+            return torch.from_numpy(weights).to(dtype)
+        blocks = stored.view(-1, self.format.block_bytes)
         return _dequantized(blocks, self.format.layout, self.format.block_weights).view(-1, self.columns).to(dtype)
 
 

@@ -46,6 +46,14 @@ def read_matrix(tensor: StoredTensor) -> Matrix:
     return tensor.matrix(torch.from_numpy(read_into(map_pages(room_for(tensor.size_bytes)), tensor.extent)))
 
 
+def read_cached(tensor: StoredTensor) -> Matrix:
+    """Through the page cache, which reads ahead, and still holds a file that has just been downloaded."""
+    data = torch.empty(tensor.size_bytes, dtype=torch.uint8)
+    with _explained(tensor.file):
+        _read(tensor.file, tensor.offset, data.numpy(), 0)
+    return tensor.matrix(data)
+
+
 def read_rows(tensor: StoredTensor, rows: dict[int, int], target: HostBuffer) -> None:
     """Reads row `rows[i]` of `tensor` into `target[i]`. These reads are small and recur, so they use the page cache."""
     with _explained(tensor.file), _open(tensor.file, 0) as stream:

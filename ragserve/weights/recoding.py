@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
+import torch
 
 from ragserve.weights.formats import IQ1_TABLE, IQ2_TABLE, IQ3_S_TABLE, IQ3_XXS_TABLE, Q8_0, Field, Format
+from ragserve.weights.matrix import Matrix
 
 Bytes = npt.NDArray[np.uint8]
 
@@ -48,23 +50,24 @@ def runnable(format: Format) -> Format:
     return format if format.layout or format.dtype else Q8_0
 
 
-def recoded(stored: Bytes, weights: npt.NDArray[np.float32], format: Format) -> Bytes:
-    """The blocks of `runnable(format)`, from the stored ones and the weights that they stand for."""
-    target, unit, groups, group_bits, scale_bits = _RECODINGS[format.name]
+def recoded(matrix: Matrix) -> bytes:
+    """Its blocks in its `runnable` format."""
+    target, unit, groups, group_bits, scale_bits = _RECODINGS[matrix.format.name]
     layout: Any = target.layout
-    bits = np.unpackbits(stored.reshape(-1, format.block_bytes), 1, bitorder="little")
+    bits = np.unpackbits(matrix.data.numpy().reshape(-1, matrix.format.block_bytes), 1, bitorder="little")
     scales = np.packbits(bits.take(scale_bits, 1), 1, bitorder="little").view(np.float16) * np.float32(unit)
     places = np.arange(group_bits, dtype=np.uint8)
     odd = 1 + 2 * (bits[:, np.add.outer(groups, places)] << places).sum(-1, np.uint8)
     odd = odd.repeat(target.block_weights // layout.group_weights // len(groups), 1)
-    integers = weights.reshape(*odd.shape, -1) / np.where(scales == 0, 1, scales * odd)[..., None]
+    weights = matrix.dense(torch.float32).numpy().reshape(*odd.shape, -1)
+    integers = weights / np.where(scales == 0, 1, scales * odd)[..., None]
     code_of = np.zeros(256, np.uint8)
     code_of[np.array(layout.codes.table[::-1])] = range(15, -1, -1)
     blocks = np.zeros((len(bits), target.block_bytes), np.uint8)
     blocks[:, layout.scale_at : layout.scale_at + 2] = scales.astype(np.float16).view(np.uint8)
     _store(blocks, layout.group_scales, odd + layout.group_scales.zero)
     _store(blocks, layout.codes, code_of.take(np.rint(integers).astype(np.int8).view(np.uint8)).reshape(len(bits), -1))
-    return blocks
+    return blocks.tobytes()
 
 
 def _store(blocks: Bytes, field: Field, numbers: Bytes) -> None:

@@ -7,6 +7,7 @@ from ragserve.device.cpu import CpuDevice
 from ragserve.models.sizes import model_shape
 from ragserve.models.source import ModelSource
 from ragserve.records import no_progress
+from ragserve.weights import converting
 from ragserve.weights.converting import converted
 from ragserve.weights.fetching import open_checkpoint
 from ragserve.weights.formats import F32, FORMATS, IQ1_TABLE, Q8_0, gguf_format
@@ -68,7 +69,7 @@ def test_conversion_happens_once_and_an_interrupted_one_leaves_nothing(tiny_llam
         source.load(interrupt)
     assert [path.suffix for path in cache.iterdir()] in ([], [".lock"])
     first = source.load(no_progress)
-    monkeypatch.setattr(gguf, "quantize", None)
+    monkeypatch.setattr(converting, "read_cached", None)
     assert source.load(no_progress).tensors == first.tensors
 
 
