@@ -10,6 +10,7 @@ from llguidance import LLMatcher, LLParserLimits
 from ragserve.errors import GeneratorError, UsageError, first_line
 from ragserve.records import JsonSchema
 
+ANY_OBJECT = {"type": "object"}
 MOST_SCHEMA_CHARS = 100_000
 # llguidance follows references on the stack, which 3,000 objects overflow, and its time grows as the keys squared.
 _MOST_OBJECTS, _MOST_KEYS = 1000, 3000
@@ -59,7 +60,8 @@ def closed(schema: dict[str, Any]) -> dict[str, Any]:
 def check_reply(text: str, schema: dict[str, Any]) -> None:
     """Another server may ignore a schema, and a grammar cannot hold every rule, such as that keys differ."""
     try:
-        _validator(schema).validate(json.loads(text))
+        if not (validator := _validator(schema)).is_valid(value := json.loads(text)):
+            validator.validate(value)  # It names the fault, but goes over a shared part once for each reference.
     except (ValueError, RecursionError) as error:
         raise GeneratorError(
             f"the model's reply does not fit the schema ({_described(error)}); ask again, or simplify the schema. "

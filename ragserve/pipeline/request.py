@@ -15,7 +15,7 @@ from ragserve.config import QuestionSettings
 from ragserve.context import Context, ContextRequest
 from ragserve.errors import GeneratorError, UsageError
 from ragserve.generation.protocol import Completion, OnText, unheard
-from ragserve.generation.schema import closed, grammar_bytes, read_schema
+from ragserve.generation.schema import ANY_OBJECT, closed, grammar_bytes, read_schema
 from ragserve.pipeline.citations import cite
 from ragserve.pipeline.counting import counts_within
 from ragserve.pipeline.prompt import Prompt, room_for_passages
@@ -65,7 +65,7 @@ class Request:
             schema, self.parse = closed(schema.model_json_schema()), schema.model_validate_json
         self.schema = read_schema(schema)
         text = json.dumps(self.schema, ensure_ascii=False, separators=(",", ":"))
-        shown = f" that fits this schema: {text}" if len(text) <= max_context else "."
+        shown = f" that fits this schema: {text}" if len(text) <= max_context and self.schema != ANY_OBJECT else "."
         self.history = [*self.history, Message("system", f"Reply with JSON{shown}")]
 
     @property
@@ -104,6 +104,12 @@ class Request:
         self.first_text_at = self.first_text_at or time.perf_counter()
         if self.on_text is not None:
             self.on_text(text)
+
+    def refusal(self, context: Context) -> str | None:
+        """Required fields leave the model no way to say that the sources are about something else."""
+        text = str(self.schema).casefold()
+        absent = [name for name in context.absent if name.casefold() not in f"json {text}"]
+        return f"The passages found do not mention {' or '.join(absent)}." if absent and "'required'" in text else None
 
     def reply(self, context: Context, prompt: Prompt, text: str) -> Answer:
         """An answer that the model had no part in. It is not JSON, so under a schema it is a refusal."""

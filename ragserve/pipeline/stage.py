@@ -133,8 +133,8 @@ class RetrievalStage:
         self._publish(max(len(self.lanes) - 1, 0))
         if request.on_sources is not None:
             request.on_sources(prompt.sources)
-        if context.reply is not None:
-            settle(request.future, request.reply(context, prompt, context.reply))
+        if (reply := context.reply or request.refusal(context)) is not None:
+            settle(request.future, request.reply(context, prompt, reply))
             return 0
         generating = self.generator.submit(prompt.messages, request.sampling, request.emit, request.on_reasoning)
         relay(generating, request.future, partial(request.answer, context, prompt))

@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, Field, PlainValidator, WithJson
 
 from ragserve.config import MAX_TOKENS, MAX_TOP_K
 from ragserve.errors import UsageError
-from ragserve.generation.schema import closed
+from ragserve.generation.schema import ANY_OBJECT, closed
 from ragserve.records import Answer, FinishReason, Message, ReasoningEffort, Source
 from ragserve.server.http import limits
 from ragserve.server.http.errors import HttpError
@@ -81,6 +81,7 @@ class Tool(Function, extra="allow"):
 
 
 class NamedSchema(BaseModel):
+    name: str | None = None
     value: dict[str, Any] | None = Field(None, alias="schema")
 
 
@@ -228,7 +229,7 @@ class ChatRequest(Overrides):
             return {"anyOf": [closed({"type": "object", "properties": own, "required": [*own]}) for own in calls]}
         if (schema := (format.json_schema or format).value) is None and format.type == "json_schema":
             raise UsageError("the format json_schema has no schema; give one, or use json_object")
-        return {"text": None, "json_object": {"type": "object"}, "json_schema": schema}[format.type]
+        return {"text": None, "json_object": ANY_OBJECT, "json_schema": schema}[format.type]
 
     def call_in(self, answer: Answer) -> Call | None:
         if not (functions := self.functions_to_call()) or answer.parsed is None:

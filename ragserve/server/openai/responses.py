@@ -91,6 +91,7 @@ class Response:
     model: str
     tools: list[Json]
     tool_choice: str | Json
+    text: Json
     status: Literal["in_progress", "completed", "incomplete", "failed"] = "in_progress"
     output: tuple[Json, ...] = ()
     usage: Json | None = None
@@ -107,7 +108,7 @@ class ResponseWriter:
 
     def __init__(self, body: ChatRequest, ending: Callable[[Answer], str]) -> None:
         self._body, self._ending, self._id, self._numbers = body, ending, uuid.uuid4().hex, count()
-        echoed = body.model_dump(include={"tools", "tool_choice"}, by_alias=True, exclude_none=True)
+        echoed = body.model_dump(include={"tools", "tool_choice", "text"}, by_alias=True, exclude_none=True)
         self._response = Response(f"resp_{self._id}", int(time.time()), body.model, **echoed)
         self._sent: dict[str, str] = {}  # The text of each kind of output that has begun.
 

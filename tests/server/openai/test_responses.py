@@ -23,7 +23,8 @@ def test_the_real_pipeline_cites_its_sources_and_fills_a_class(real):
     request = {"model": "ragserve", "input": QUESTION, "text_format": Leave}
     with connect(real).responses.stream(**request) as stream:
         assert stream.get_final_response().output_parsed == Leave(weeks=16)
-    assert connect(real).responses.parse(**request).output_parsed == Leave(weeks=16)
+    parsed = connect(real).responses.parse(**request)
+    assert (parsed.output_parsed, parsed.text.format.name) == (Leave(weeks=16), "Leave")  # LangChain reads the format.
 
 
 def test_events_build_the_same_response_as_comes_whole(fake):

@@ -55,6 +55,11 @@ def test_when_nothing_is_found_the_reply_is_a_refusal(real):
     assert (answer["text"], answer["parsed"], answer["refusal"]) == ("", None, part.refusal)
 
 
+def test_required_fields_are_not_filled_with_facts_about_another(real):
+    answer = real.pipeline.ask("How long is parental leave at Siemens? Give Weeks in JSON.", schema=Leave)
+    assert (answer.parsed, answer.refusal) == (None, "The passages found do not mention Siemens.")
+
+
 def test_the_real_model_calls_one_of_the_functions_though_their_schemas_have_references(real):
     for tools in (TOOLS[1:], [TOOLS[1], openai.pydantic_function_tool(Trip, name="Other")]):
         reply = chat(real, user("Two weeks"), model=MODEL, tools=tools, tool_choice="required", max_tokens=40)
@@ -87,10 +92,11 @@ def test_a_tools_result_may_come_last_and_auto_says_that_it_gives_text(fake):
     assert chat(fake, user("hi"), tools=TOOLS, tool_choice="none").warnings == []
 
 
-def test_json_object_asks_for_any_object_and_the_model_is_shown_a_schema(fake):
+def test_the_model_is_shown_a_schema_and_json_object_is_any_object(fake):
+    fake.post("/query", {"question": "1", "schema": {"type": "integer"}})
     chat(fake, user("{}"), response_format={"type": "json_object"})
-    [(messages, sampling)] = fake.parrot.calls
-    assert sampling.schema == {"type": "object"} and '{"type":"object"}' in messages[0].content
+    [(messages, _), (_, sampling)] = fake.parrot.calls
+    assert '{"type":"integer"}' in messages[0].content and sampling.schema == {"type": "object"}
 
 
 @pytest.mark.parametrize("stream", [False, True])
