@@ -48,17 +48,19 @@ def outcomes(generator: LocalGenerator, folder: Path) -> dict[str, Any]:
 
 
 def cost(generator: LocalGenerator, batch: int) -> dict[str, Any]:
-    """The time of a pass under each schema over that of a free one. Forced tokens come on top, and are not credited."""
+    """The time under each schema over that with none: for a token, and for a pass, which forced tokens share."""
 
-    def pass_s(schema: dict[str, Any] | None) -> float:
+    def timed(schema: dict[str, Any] | None) -> dict[str, float]:
         started, passes = time.perf_counter(), generator.status().counters.passes
-        for future in [generator.submit(STORY, Sampling(TIMED_TOKENS, schema=schema), unheard) for _ in range(batch)]:
-            future.result()
-        return (time.perf_counter() - started) / (generator.status().counters.passes - passes)
+        futures = [generator.submit(STORY, Sampling(TIMED_TOKENS, schema=schema), unheard) for _ in range(batch)]
+        tokens, seconds = sum(future.result().completion_tokens for future in futures), time.perf_counter() - started
+        return {"token": seconds / tokens, "pass": seconds / (generator.status().counters.passes - passes)}
 
-    rounds = [[pass_s(schema) for schema in (None, *TIMED.values())] for _ in range(ROUNDS + 1)][1:]
-    ratios = {name: ratio([own[at] / own[0] for own in rounds]) for at, name in enumerate(TIMED, 1)}
-    return {"free_pass_s": ratio([own[0] for own in rounds])} | ratios
+    rounds = [[timed(schema) for schema in (None, *TIMED.values())] for _ in range(ROUNDS + 1)][1:]
+    return {
+        name: {unit: ratio([own[at][unit] / own[0][unit] for own in rounds]) for unit in ("token", "pass")}
+        for at, name in enumerate(TIMED, 1)
+    }
 
 
 def main() -> None:

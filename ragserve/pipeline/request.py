@@ -62,7 +62,7 @@ class Request:
         if isinstance(schema, type):
             if not issubclass(schema, BaseModel):
                 raise UsageError(f"schema is the class {schema.__name__}; give a pydantic model or a JSON Schema")
-            schema, self.parse = closed(schema.model_json_schema()), schema.model_validate_json
+            self.parse, schema = schema.model_validate_json, closed(schema.model_json_schema())
         self.schema = read_schema(schema)
         text = json.dumps(self.schema, ensure_ascii=False, separators=(",", ":"))
         shown = f" that fits this schema: {text}" if len(text) <= max_context and self.schema != ANY_OBJECT else "."

@@ -14,6 +14,7 @@ from ragserve.config import QuestionSettings, Settings
 from ragserve.device import open_device
 from ragserve.device.base import Precision
 from ragserve.errors import BudgetError, KnowledgeBaseError, UsageError
+from ragserve.generation.grammar import TRIE_TOKEN_BYTES
 from ragserve.generation.loading import measure_budget, with_draft, with_gpu
 from ragserve.generation.probe import probe, warm_up
 from ragserve.index.folder import Index
@@ -139,7 +140,8 @@ def preview(settings: Settings, described: str | None, users: int | None, progre
         warm_up(device, source.architecture)
         machine = profile.machine or probe(device, source.architecture, None, progress, logging.WARNING)
         budget = measure_budget(device, source.shape(device), settings.ram, settings.gpu_memory, settings.max_requests)
-        budget = replace(budget, reserved_ram_bytes=budget.reserved_ram_bytes + _HELPER_BYTES)
+        later_bytes = _HELPER_BYTES + TRIE_TOKEN_BYTES * source.architecture.config.vocabulary
+        budget = replace(budget, reserved_ram_bytes=budget.reserved_ram_bytes + later_bytes)
         planner = Planner(
             source.shape(device), machine, budget, index, profile.retrieval or RetrievalCosts(), profile.tuning
         )
@@ -191,6 +193,7 @@ def described_planner(
 ) -> Planner:
     shape = described_shape(architecture, hardware)
     reserved_bytes = _RUNTIME_BYTES + _HELPER_BYTES + headroom_bytes(1, shape.max_context)
+    reserved_bytes += TRIE_TOKEN_BYTES * architecture.config.vocabulary
     budget = Budget(ceiling("ram", ram, hardware.ram_bytes, hardware.ram_bytes), reserved_ram_bytes=reserved_bytes)
     if hardware.gpu_bytes is not None:
         gpu_bytes = ceiling("gpu_memory", gpu_memory, hardware.gpu_bytes, hardware.gpu_bytes)

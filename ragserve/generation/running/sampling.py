@@ -22,9 +22,8 @@ def sampling_arrays(chunks: list[Chunk]) -> dict[str, npt.NDArray[np.int64] | np
     """What `sample` needs on the device: each row's `draws` and `masks`, and what penalised sequences have `seen`."""
     draws = [_draw(chunk.sequence, row) for chunk in chunks for row in range(chunk.sampled_tokens)]
     seen = [token for chunk in chunks if _is_penalised(chunk) for token in _seen(chunk)]
-    return {"draws": np.array(draws or [(0, 1, 0, 0)], np.float32), "seen": np.array(seen or [0], np.int64)} | _masks(
-        chunks
-    )
+    masks = _masks(chunks)
+    return {"draws": np.array(draws or [(0, 1, 0, 0)], np.float32), "seen": np.array(seen or [0], np.int64), **masks}
 
 
 def sample(logits: Tensor, chunks: list[Chunk], arrays: Mapping[str, Tensor]) -> Tensor:
@@ -58,15 +57,16 @@ def _masks(chunks: list[Chunk]) -> dict[str, npt.NDArray[np.int64]]:
 
 def _forbid(logits: Tensor, chunks: list[Chunk], masks: Tensor) -> None:
     """A model may have more rows of logits than its tokenizer has tokens, or fewer."""
-    bits = 1 << torch.arange(8, dtype=torch.uint8, device=masks.device)
-    allowed = (masks.view(torch.uint8)[..., None] & bits).bool().flatten(1)[:, : logits.shape[1]]
-    forbidden, row, width = allowed.logical_not_(), 0, allowed.shape[1]
+    byte, bit = (torch.arange(count, device=masks.device) for count in (256, 8))
+    table = (byte[:, None] >> bit & 1).to(logits.dtype).log_()  # For each byte, what its eight tokens gain: 0 or -inf.
+    bias = table.index_select(0, masks.view(torch.uint8).flatten().int()).view(len(masks), -1)[:, : logits.shape[1]]
+    row, width = 0, bias.shape[1]
     for has_grammar, run in groupby(chunks, lambda chunk: chunk.sequence.grammar is not None):
         count = sum(chunk.sampled_tokens for chunk in run)
         if has_grammar:
-            logits[row : row + count, :width].masked_fill_(forbidden[:count], -torch.inf)
+            logits[row : row + count, :width].add_(bias[:count])
             logits[row : row + count, width:].fill_(-torch.inf)
-            forbidden = forbidden[count:]
+            bias = bias[count:]
         row += count
 
 

@@ -82,7 +82,7 @@ class Tool(Function, extra="allow"):
 
 class NamedSchema(BaseModel):
     name: str | None = None
-    value: dict[str, Any] | None = Field(None, alias="schema")
+    value: dict[str, Any] | None = Field(default=None, alias="schema")
 
 
 class Format(NamedSchema):
@@ -181,7 +181,7 @@ class ChatRequest(Overrides):
 
     @field_validator("messages")
     @classmethod
-    def _ends_with_the_user(cls, messages: list[ChatMessage]) -> list[ChatMessage]:
+    def _ends_with_the_user_or_a_tool(cls, messages: list[ChatMessage]) -> list[ChatMessage]:
         last = messages[-1]
         if not (last.role == "user" and last.content) and last.role not in ("tool", "function"):
             raise ValueError("the last one must be the user's, with content, or a tool's result")
@@ -239,12 +239,9 @@ class ChatRequest(Overrides):
         return Call(name=answer.parsed["name"], arguments=json.dumps(answer.parsed["arguments"], ensure_ascii=False))
 
     def warnings(self) -> tuple[str, ...]:
-        is_left_to_model = (
-            (self.tools or self.functions) and self.tool_choice == "auto" and self.function_call != "none"
-        )
-        return ("With tool_choice auto the answer is text; for a call, give required or a function",) * bool(
-            is_left_to_model
-        )
+        if (self.tools and self.tool_choice == "auto") or (self.functions and self.function_call != "none"):
+            return ("With tool_choice auto the answer is text; for a call, give required or a function",)
+        return ()
 
     def overrides(self) -> dict[str, Any]:
         overrides = super().overrides()

@@ -160,11 +160,12 @@ class ResponseWriter:
         """With no `text`, as it is when it has only begun."""
         is_cut = answer is not None and answer.finish_reason == "length"
         status = "in_progress" if text is None else "incomplete" if is_cut else "completed"
-        item = {"type": (name := _KINDS[kind][0]), "id": f"{name}_{self._id}", "status": status}
+        item: Json = {"type": (name := _KINDS[kind][0]), "id": f"{name}_{self._id}", "status": status}
         if answer and name == "function_call" and (call := self._body.call_in(answer)):
             return item | {"call_id": f"call_{self._id}", "name": call.name, "arguments": text or ""}
         content = [] if text is None else [_part(kind, text, answer)]
-        return item | {"content": content} | ({"role": "assistant"} if name == "message" else {"summary": []})
+        own: Json = {"role": "assistant"} if name == "message" else {"summary": []}
+        return item | own | {"content": content}
 
     def _delta(self, kind: str, piece: str, answer: Answer | None = None) -> str:
         events = ""
@@ -193,21 +194,14 @@ class ResponseWriter:
 
 
 def _part(kind: str, text: str, answer: Answer | None) -> Json:
-    """A source is cited after the first sentence that it supports, or else at the end, as one that was read."""
     part: Json = {"type": kind, _KINDS[kind][1]: text}
-    if kind != "output_text":
-        return part
-    places = (
-        dict.fromkeys(
-            (
-                source.document,
-                source.source,
-                min((c.end for c in answer.citations if n in c.sources), default=len(text)),
-            )
-            for n, source in enumerate(answer.sources)
-        )
-        if answer
-        else {}
-    )
-    cited = [{"type": "file_citation", "file_id": file, "filename": name, "index": at} for file, name, at in places]
-    return part | {"annotations": cited}
+    return part | {"annotations": _citations(answer) if answer else []} if kind == "output_text" else part
+
+
+def _citations(answer: Answer) -> list[Json]:
+    """A source is cited after the first sentence that it supports, or else at the end, as one that was read."""
+    cited = {}
+    for number, source in enumerate(answer.sources):
+        at = min((own.end for own in answer.citations if number in own.sources), default=len(answer.text))
+        cited[source.document, at] = {"file_id": source.document, "filename": source.source, "index": at}
+    return [{"type": "file_citation"} | each for each in cited.values()]
