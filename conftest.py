@@ -7,7 +7,16 @@ from pathlib import Path
 
 import pytest
 
-if not Path("/dev/nvidiactl").exists():
+
+def _has_gpu():
+    if not any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dxg")):  # The second is WSL2's.
+        return False
+    import torch
+
+    return torch.accelerator.is_available()
+
+
+if not _has_gpu():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton then runs kernels on the CPU. It reads this on import.
 
 try:
@@ -54,3 +63,14 @@ def seeded_torch():
     """A test draws the same numbers whichever tests ran before it."""
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def empty_gpu():
+    """Each test's streams are new, and torch keeps a cuBLAS workspace for each, of 32 MiB on an H100."""
+    yield
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        gc.collect()
+        torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(1.0)

@@ -126,15 +126,16 @@ def run_tests(share: str, options: list[str], seconds: float) -> Figures:
 
 @contextmanager
 def watching_memory(uuid: str | None) -> Iterator[list[float]]:
-    """The GiB in use on the card by NVML, ten times a second, above what was in use before."""
+    """The GiB in use on the card by NVML, ten times a second, above what was in use before. Empty if it cannot tell."""
     used: list[float] = []
-    if uuid is None:
+    command, before = ["nvidia-smi", f"--id=GPU-{uuid}", "--query-gpu=memory.used", "--format=csv,noheader,nounits"], ""
+    with suppress(OSError, subprocess.SubprocessError):
+        before = subprocess.check_output(command, text=True, timeout=10).strip() if uuid else ""
+    if not before.isdigit():  # Some cards and containers give "[N/A]".
         yield used
         return
-    command = ["nvidia-smi", f"--id=GPU-{uuid}", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-    before_mib = int(subprocess.check_output(command))
     with subprocess.Popen([*command, "--loop-ms=100"], stdout=subprocess.PIPE, text=True) as watcher:
-        samples = ((int(line) - before_mib) / 1024 for line in watcher.stdout or () if line.strip().isdigit())
+        samples = ((int(line) - int(before)) / 1024 for line in watcher.stdout or () if line.strip().isdigit())
         reader = threading.Thread(target=used.extend, args=(samples,))
         reader.start()
         try:
@@ -169,6 +170,8 @@ def check(report: Report, setting: Setting, seconds: float, test_options: list[s
         if used_gib:
             exceeded = engine == "ragserve" and max(used_gib) > cap_gib
             report.add(name, {"peak_gib": max(used_gib)} | ({"error": "the peak exceeded the cap"} if exceeded else {}))
+        elif uuid:
+            report.add(name, {"peak_gib": "nvidia-smi did not say"})
         own = name.replace("accelerate", "ragserve")
         if own != name and all("answer_s" in report.results[key] for key in (name, own)):
             times = report.results[name]["answer_s"] / report.results[own]["answer_s"]
@@ -186,7 +189,10 @@ def main() -> None:
     # Every tensor is read from these few files, so they are kept in RAM where there is room.
     has_room = in_ram.is_dir() and shutil.disk_usage(in_ram).free > 2 * GIB
     with tempfile.TemporaryDirectory(dir=in_ram if has_room else None) as folder:
-        check(report, Setting(Path(folder), arguments.tiny), arguments.seconds, arguments.tests)
+        try:
+            check(report, Setting(Path(folder), arguments.tiny), arguments.seconds, arguments.tests)
+        except Exception:  # What has been found still deserves its verdict.
+            report.add("the check itself", {"error": traceback.format_exc(limit=-8)})
     failed = [name for name, figures in report.results.items() if figures.get("error") or figures.get("warnings")]
     unfinished = [name for name, figures in report.results.items() if "unfinished" in figures]
     tests = sum(figures.get("passed", 0) for figures in report.results.values())

@@ -5,6 +5,7 @@ not touch memory before its stream has waited for the compute that last did.
 """
 
 import ctypes
+import math
 import random
 import threading
 import weakref
@@ -158,7 +159,7 @@ class SimulatedDevice:
 
     name = "simulated"
     kernels, host_kernels = REFERENCE, cpu_kernels("auto")
-    torch_device = torch.device("cpu")
+    torch_device, pinnable_bytes = torch.device("cpu"), math.inf
 
     def __init__(self, total_bytes=GIB, seed=0):
         self.total_bytes = self.limit_bytes = total_bytes
@@ -170,7 +171,7 @@ class SimulatedDevice:
         self.host_waits = Counter()
         self.seen_by_thread = {}
         self.compute, self.weights, self.kv = _ComputeStream(self), _Stream(self), _Stream(self)
-        self.capturing_thread = None
+        self.capturing_thread, self.workspace = None, 0  # The second counts those that cuBLAS has had.
         self._allocations = {}
 
     def choose_kernels(self, trials, dtype):
@@ -186,7 +187,7 @@ class SimulatedDevice:
         with self.computing():
             return torch.zeros(size_bytes, dtype=torch.uint8)
 
-    def allocate_host(self, size_bytes):
+    def allocate_host(self, size_bytes, bulk=False):
         buffer = map_pages(size_bytes)
         self._count_host(size_bytes)
         weakref.finalize(buffer, self._count_host, -size_bytes)

@@ -2,6 +2,7 @@
 
 Capturing runs nothing. A replay repeats the same operations on the same memory, with the same Python numbers. It is an
 error for a region to read a value back or to read host memory, and for memory that it uses to be freed before a replay.
+As in torch 2.14, every graph uses its stream's cuBLAS workspace, and the end of any one of them frees it.
 """
 
 import threading
@@ -60,13 +61,16 @@ class SimulatedGraph(TorchDispatchMode):
         self._capture.enter_context(self)
         self._capture.enter_context(_NoReads())
         self._capture.enter_context(mock.patch("triton.KernelInterface.__getitem__", self._launcher()))
-        device.capturing_thread = threading.get_ident()
+        device.capturing_thread, self._workspace = threading.get_ident(), device.workspace
+        self.drop = weakref.finalize(self, lambda: setattr(device, "workspace", device.workspace + 1))
 
     def end(self):
         self._device.capturing_thread = None
         self._capture.close()
 
     def replay(self):
+        if self._workspace != self._device.workspace:
+            raise RaceError("a graph is replayed after another took its workspace with it")
         for step in self._steps:
             work, arguments, options, outputs = tree_map_only(_Address, _Address.tensor, step)
             results = work(*arguments, **options)

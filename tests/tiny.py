@@ -189,7 +189,8 @@ def rig(folder, device, pattern=None, budget=None, tuning=None, quantize=None, d
     """With a `pattern` the placement is fixed, and otherwise the real planner works within `budget`."""
     source = ModelSource.of(open_checkpoint(str(folder), no_progress), 256, quantize, int8_kv)
     shape = source.shape(device)
-    budget = budget or Budget(GIB, GIB if device.memory() else None)
+    memory = device.memory()
+    budget = budget or Budget(GIB, memory and GIB + memory.context_bytes)
     planner = Planner(shape, MACHINE, budget, tuning=tuning or Tuning())
     if pattern:
         planner = FixedPlanner(**vars(planner), fixed=placement(shape, device, pattern, **changes))

@@ -5,7 +5,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.gpu_check import Report, run_jobs
+from benchmarks.gpu_check import Report, run_jobs, watching_memory
 
 ROOT = Path(__file__).parents[2]
 
@@ -14,7 +14,9 @@ def test_the_gpu_check_runs_end_to_end_with_no_network_and_only_the_engines_libr
     lacking = "faiss=None, pydantic=None, gguf=None, pynvml=None"
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update({lacking})\n")
     environment = os.environ | {"PYTHONPATH": str(tmp_path), "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
-    options = f"--tiny --output {tmp_path}/report.json --tests='-k olmo2'"
+    # One family of each way of loading: as stored, transposed, and rearranged first.
+    families = "test_parity and (olmo2 or gpt2 or gpt_oss)"
+    options = f"""--tiny --output {tmp_path}/report.json --tests='-k "{families}"'"""
     command = ["make", "gpu-check", f"GPU_PYTHON={sys.executable}", f"GPU_CHECK={options}"]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -34,3 +36,11 @@ def test_a_job_that_faults_or_hangs_keeps_what_it_had_found_and_spoils_no_other(
     assert report["ends"] == {"found": 1} and report["hangs"] == {"found": 1, "unfinished": "its time ran out"}
     assert report["faults"] == {"found": 1, "error": "it ended with status 9"}
     assert "ZeroDivisionError" in report["raises"]["error"] and str(ROOT) not in report["raises"]["error"]
+
+
+def test_a_card_whose_memory_nvidia_smi_cannot_tell_is_still_measured(tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho '[N/A]'\n")
+    (tmp_path / "nvidia-smi").chmod(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with watching_memory("0123") as used_gib:
+        assert used_gib == []

@@ -67,6 +67,12 @@ class Graph(Protocol):
 
     def replay(self) -> None: ...
 
+    def drop(self) -> None:
+        """After this, no other graph of the device may be replayed either.
+
+        torch frees the stream's cuBLAS workspace with any graph, though all use it (pytorch/pytorch#193402).
+        """
+
 
 class Device(Protocol):
     name: str
@@ -76,6 +82,8 @@ class Device(Protocol):
     compute: Stream
     weights: Stream
     kv: Stream
+    pinnable_bytes: float
+    """How much of the host memory that is allocated in `bulk` can be copied at full speed, as far as is known."""
 
     def choose_kernels(self, trials: Sequence[Trial], dtype: torch.dtype) -> None:
         """Sets `kernels` to the fastest that can be trusted with these trials, and activations of `dtype`."""
@@ -89,8 +97,11 @@ class Device(Protocol):
     def allocate(self, size_bytes: int) -> Tensor:
         """Bytes on the device, which the compute stream sets to zero."""
 
-    def allocate_host(self, size_bytes: int) -> HostBuffer:
-        """Page-aligned bytes that this device copies from and to at full speed."""
+    def allocate_host(self, size_bytes: int, bulk: bool = False) -> HostBuffer:
+        """Page-aligned bytes that this device copies from and to at full speed.
+
+        Where not all can be so, those in `bulk`, which hold weights or pages, give way to the buffers of every pass.
+        """
 
     def computing(self) -> AbstractContextManager[object]:
         """Within it, this thread's torch operations run on the compute stream, in inference mode."""

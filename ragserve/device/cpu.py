@@ -1,15 +1,19 @@
 """The CPU as a device: its memory is the host's, and work is done by the time the call returns."""
 
 import ctypes
+import math
 import platform
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from ragserve.device.base import Event, Graph, Precision, Stream
 from ragserve.kernels.cpu import cpu_kernels
+from ragserve.kernels.cpu.instructions import instruction_set
+from ragserve.kernels.cpu.recording import Recording
 from ragserve.kernels.reference import REFERENCE
 from ragserve.kernels.trials import Trial
 from ragserve.memory.buffers import HostBuffer, map_pages
@@ -47,7 +51,7 @@ class CpuDevice:
         self.compute: Stream = _Immediate()
         self.weights: Stream = self.compute
         self.kv: Stream = self.compute
-        self._exact = exact
+        self.pinnable_bytes, self._exact = math.inf, exact
         # Every layer allocates the same scratch. Handing it back to the system each time doubles attention's cost.
         _call_glibc("mallopt", _M_MMAP_THRESHOLD, 32 * MIB)
         _call_glibc("mallopt", _M_TRIM_THRESHOLD, 96 * MIB)
@@ -64,14 +68,14 @@ class CpuDevice:
     def allocate(self, size_bytes: int) -> Tensor:
         return torch.from_numpy(map_pages(size_bytes))
 
-    def allocate_host(self, size_bytes: int) -> HostBuffer:
+    def allocate_host(self, size_bytes: int, bulk: bool = False) -> HostBuffer:
         return map_pages(size_bytes)
 
     def computing(self) -> AbstractContextManager[object]:
         return torch.inference_mode()
 
     def capture(self, beside: Graph | None) -> Graph:
-        raise RuntimeError("the CPU has no graphs")
+        return Recording(instruction_set(self.kernels.name), cast(Recording | None, beside))
 
     def energy_j(self) -> None:
         return None

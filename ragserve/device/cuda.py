@@ -1,11 +1,13 @@
 """An NVIDIA GPU as a device. It only translates; what waits for what is decided above it."""
 
 import logging
+import math
 import warnings
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -27,6 +29,9 @@ log = logging.getLogger(__name__)
 _LARGEST_CONTEXT_BYTES = 640 * MIB
 _LAZY_KERNEL_BYTES = 160 * MIB  # CUDA loads a kernel's code when it is first launched.
 _REGISTER_PORTABLE = 1
+_WSL_DEVICE = Path("/dev/dxg")
+_WSL_PINNABLE_BYTES = 512 * MIB  # It may refuse at 1 GiB in all (microsoft/WSL#14078).
+_PINNING_ROOM_BYTES = 256 * MIB  # Left after a refusal, for the buffers of a pass and for the driver's own.
 
 
 @dataclass(frozen=True)
@@ -87,12 +92,17 @@ class CudaGraph:
     def replay(self) -> None:
         self._graph.replay()
 
+    def drop(self) -> None:
+        self._graph.reset()
+
 
 class CudaDevice:
     def __init__(self, index: int, kernels: str = "auto") -> None:
         self.name = torch.cuda.get_device_name(index)
         self.torch_device = torch.device("cuda", index)
-        self._pinning, self._reference_only = True, kernels == "reference"
+        self.pinnable_bytes = _WSL_PINNABLE_BYTES if _WSL_DEVICE.exists() else math.inf
+        self._pinned_in_bulk: dict[int, tuple[int, Callable[[], object]]] = {}  # By address: the size, and its undoing.
+        self._reference_only = kernels == "reference"
         self.kernels = REFERENCE
         self.host_kernels = REFERENCE if self._reference_only else cpu_kernels(kernels)
         try:
@@ -154,31 +164,40 @@ class CudaDevice:
         with self.computing():
             return torch.zeros(size_bytes, dtype=torch.uint8, device=self.torch_device)
 
-    def allocate_host(self, size_bytes: int) -> HostBuffer:
+    def allocate_host(self, size_bytes: int, bulk: bool = False) -> HostBuffer:
         # torch's own pinned allocator rounds up to a power of two, which could double a layer.
         buffer = map_pages(size_bytes)
-        if self._pinning and size_bytes:
-            self._pin(buffer)
+        is_wanted = size_bytes and not (bulk and self._bulk_bytes() + size_bytes > self.pinnable_bytes)
+        if is_wanted and not self._pin(buffer, bulk):
+            if self.pinnable_bytes == math.inf:
+                pinned = format_size(self._bulk_bytes())
+                log.warning("could not pin more than %s of RAM, so some copies to the GPU will be slower", pinned)
+            self.pinnable_bytes = max(0, self._bulk_bytes() - _PINNING_ROOM_BYTES - (0 if bulk else size_bytes))
+            torch.cuda.synchronize(self.torch_device)
+            while self._bulk_bytes() > self.pinnable_bytes:
+                self._pinned_in_bulk.popitem()[1][1]()
+            if not bulk:
+                self._pin(buffer, bulk)
         return buffer
 
-    def _pin(self, buffer: HostBuffer) -> None:
-        runtime = torch.cuda.cudart()
+    def _bulk_bytes(self) -> int:
+        return sum(size_bytes for size_bytes, _ in list(self._pinned_in_bulk.values()))
+
+    def _pin(self, buffer: HostBuffer, bulk: bool) -> bool:
         with self.computing():
-            code = int(runtime.cudaHostRegister(buffer.ctypes.data, buffer.nbytes, _REGISTER_PORTABLE))
-            if code == 0:
-                weakref.finalize(buffer, self._unpin, buffer.ctypes.data).atexit = False
-                return
-            # The runtime keeps the code as this thread's last error, which torch raises at its next launch.
-            with suppress(RuntimeError):
-                torch.ones(1, device=self.torch_device)
-        self._pinning = False
-        log.warning(
-            "could not pin %s of RAM (CUDA error %d), so copies to the GPU will be slower; lower ram to avoid this",
-            format_size(buffer.nbytes),
-            code,
-        )
+            if int(torch.cuda.cudart().cudaHostRegister(buffer.ctypes.data, buffer.nbytes, _REGISTER_PORTABLE)):
+                # The runtime keeps the code as this thread's last error, which torch raises at its next launch.
+                with suppress(RuntimeError):
+                    torch.ones(1, device=self.torch_device)
+                return False
+        unpin = weakref.finalize(buffer, self._unpin, buffer.ctypes.data)
+        unpin.atexit = False
+        if bulk:
+            self._pinned_in_bulk[buffer.ctypes.data] = buffer.nbytes, unpin
+        return True
 
     def _unpin(self, address: int) -> None:
+        self._pinned_in_bulk.pop(address, None)
         with self.computing():
             torch.cuda.cudart().cudaHostUnregister(address)
 

@@ -19,7 +19,7 @@ from ragserve.placement.adaptation import Adapter
 from ragserve.placement.budget import Budget, ceiling, host_memory, rss_bytes
 from ragserve.placement.costs import PassCosts
 from ragserve.placement.footprint import footprint
-from ragserve.placement.layout import ModelShape, Placement, Tier, pages_for
+from ragserve.placement.layout import MOST_GRAPHS, ModelShape, Placement, Tier, pages_for
 from ragserve.placement.planner import Planner
 from ragserve.records import Progress
 from ragserve.units import MIB, format_size
@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 _GPU_LIBRARY_RAM_BYTES = 512 * MIB  # cuBLAS and the attention kernels load on first use.
 _GPU_WORKSPACE_BYTES = 96 * MIB
 _GPU_ROUNDING_BYTES = 2 * MIB  # The allocator rounds each large allocation up to this.
+_GRAPH_POOL_BYTES = 40 * MIB  # It gives graphs memory of their own, 20 MiB at a time.
+_GRAPH_LAYER_BYTES = 54 * 1024  # An allowance for the driver's own record of a layer's launches.
 _DRAFT_TOKENS, _DRAFT_PASS_TOKENS, _DRAFT_SEQUENCES = 4096, 128, 4
 
 
@@ -60,6 +62,8 @@ def _first_rss_bytes() -> int:
 def with_gpu(budget: Budget, shape: ModelShape, gpu_bytes: int, context_bytes: int) -> Budget:
     allocations = len(shape.block_bytes) + shape.layers * (2 if shape.state_bytes else 1)
     slack_bytes = _GPU_WORKSPACE_BYTES + _GPU_ROUNDING_BYTES * allocations
+    if shape.graph_bytes:
+        slack_bytes += _GRAPH_POOL_BYTES + MOST_GRAPHS * shape.layers * _GRAPH_LAYER_BYTES
     return replace(
         budget,
         gpu_bytes=gpu_bytes,
@@ -91,7 +95,7 @@ def load_engine(
                 draft.shape(device), planner.machine, _draft_placement(draft.shape(device), planner.budget)
             )
             with explained_if_full():
-                runner.draft = DeviceRunner(device, draft.load(progress))
+                runner.draft = DeviceRunner(device, draft.load(progress), runner.graphs)
             runner.draft.apply(costs.placement, progress)
             drafter = DraftModel(
                 runner.draft.likeliest, costs, min(own.stored.config.vocabulary for own in (source, draft))

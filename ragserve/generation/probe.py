@@ -10,7 +10,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import reduce
 from pathlib import Path
 from statistics import median
 
@@ -19,10 +20,12 @@ import torch
 
 from ragserve.device import explained_if_full
 from ragserve.device.base import Device
+from ragserve.generation.running.graphs import Graphs
 from ragserve.generation.running.host import HostExecutor
 from ragserve.kernels.samples import scattered_batch
 from ragserve.kernels.table import Rotation, page_shape
 from ragserve.kernels.trials import Feeding, Noise, Products
+from ragserve.memory.buffers import HostBuffer, map_pages
 from ragserve.models.architecture import Architecture
 from ragserve.models.config import TABLE, Attention
 from ragserve.models.trials import trials_for
@@ -40,11 +43,11 @@ log = logging.getLogger(__name__)
 
 Model = Architecture[TensorSpec]
 
-_FORMAT = 4
+_FORMAT = 5
 _PROBE_BYTES = 64 * MIB  # More than a processor's caches, and within any plan's headroom.
 _CONTEXT_TOKENS, _MANY_TOKENS = 256, 64
 _BUSY_WEIGHTS = 2**22  # A product of this size keeps every core busy.
-_OPERATIONS_A_LAYER = 60
+_OPERATIONS_A_LAYER, _KERNELS_A_LAYER = 60, 15
 _KV_PROBE_BYTES = 16 * MIB
 _QUIET_SHARE = 0.2
 _LEAST_RUNS, _LEAST_S = 3, 0.08
@@ -64,7 +67,15 @@ def probe(
         .st_dev
     )
     model = _layer_forms(architecture), architecture.precision(device).kv, _host_can_compute(device, architecture)
-    identity = (_FORMAT, device.name, device.kernels.name, torch.__version__, drive, model)
+    identity = (
+        _FORMAT,
+        device.name,
+        device.kernels.name,
+        torch.__version__,
+        drive,
+        model,
+        _pinned_share(device, architecture),
+    )
     path = cache_folder() / "probes" / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:24]}.json"
     with suppress(OSError, ValueError, TypeError):
         return Machine(**json.loads(path.read_bytes()))
@@ -111,7 +122,8 @@ def measure(device: Device, architecture: Model, weight_file: Path | None) -> Ma
         attention_s, kv_bytes_per_s, attention_flops = _attention_costs(device, architecture)
         small = torch.ones(architecture.config.hidden_size, device=device.torch_device)
         layer_s = attention_s + _best_s(device, lambda: [small * 2.0 for _ in range(_OPERATIONS_A_LAYER)])
-        link_bytes_per_s = _link_rate(device)
+        replayed_layer_s = _replayed_layer_s(device, architecture)
+        link_bytes_per_s = _link_rate(device, _pinned_share(device, architecture))
         disk_bytes_per_s, stolen_bytes_per_s = _disk_rates(device, architecture, weight_file)
         host_rates = _host_rates(device, architecture)
     device.settle()
@@ -125,7 +137,7 @@ def measure(device: Device, architecture: Model, weight_file: Path | None) -> Ma
         1 / layer_s,
         stolen_bytes_per_s,
     )
-    return Machine(*rates, *host_rates)
+    return replace(Machine(*rates, *host_rates), replayed_layers_per_s=1 / replayed_layer_s)
 
 
 def _layer_forms(architecture: Model) -> list[object]:
@@ -243,9 +255,33 @@ def _attention_costs(device: Device, architecture: Model) -> tuple[float, float,
     )
 
 
-def _link_rate(device: Device) -> float:
-    source, target = device.allocate_host(_PROBE_BYTES // 4), device.allocate(_PROBE_BYTES // 4)
-    return source.nbytes / _best_s(device, lambda: device.compute.upload(target, source))
+def _replayed_layer_s(device: Device, architecture: Model, layers: int = 16) -> float:
+    """What the kernels of a layer take in a graph when they have next to no work."""
+    x, graphs = _ones(device, architecture, 1, architecture.config.hidden_size), Graphs(device)
+
+    def work(x: torch.Tensor) -> torch.Tensor:
+        return reduce(torch.mul, [x] * layers * _KERNELS_A_LAYER)
+
+    layer_s = _best_s(device, lambda: graphs.run(None, x, work)) / layers
+    graphs.clear()
+    return layer_s
+
+
+def _pinned_share(device: Device, architecture: Model) -> float:
+    return min(1.0, device.pinnable_bytes / sum(tensor.size_bytes for tensor in architecture.tensors.values()))
+
+
+def _link_rate(device: Device, pinned_share: float) -> float:
+    """Weights that cannot be pinned are copied through the driver's own buffer, at about half the rate."""
+    target = device.allocate(_PROBE_BYTES // 4)
+
+    def copy_s(source: HostBuffer) -> float:
+        source.fill(1)
+        return _best_s(device, lambda: device.compute.upload(target, source))
+
+    pinned_s = copy_s(device.allocate_host(len(target)))
+    unpinned_s = copy_s(map_pages(len(target))) if pinned_share < 1 else 0.0
+    return len(target) / (pinned_share * pinned_s + (1 - pinned_share) * unpinned_s)
 
 
 def _disk_rates(device: Device, architecture: Model, weight_file: Path | None) -> tuple[float, float]:

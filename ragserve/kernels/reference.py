@@ -39,6 +39,8 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 def product(x: Tensor, matrix: Matrix) -> Tensor:
     """`x @ matrix.T`, in the dtype of `x`."""
+    if matrix.format.dtype == torch.float32:  # Such as a router. Converting the tokens costs less, and loses nothing.
+        return (x.float() @ matrix.dense(torch.float32).T).to(x.dtype)
     step = matrix.rows if matrix.format.dtype == x.dtype else max(1, SLICE_WEIGHTS // matrix.columns)
     parts = [x @ matrix.dense(x.dtype, slice(start, start + step)).T for start in range(0, matrix.rows, step)]
     return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
@@ -160,8 +162,9 @@ def feed_experts(
 ) -> None:
     """Sets `out[pair]` to the expert's output for the token, for each pair whose expert is at hand."""
     bounds, used = routes.bounds.tolist(), routes.experts.shape[1]
-    for number, matrices in experts.matrices.items():
-        if len(pairs := routes.pairs[bounds[number] : bounds[number + 1]]):
+    for number, addresses in enumerate(experts.addresses.tolist()):
+        if addresses[0] and len(pairs := routes.pairs[bounds[number] : bounds[number + 1]]):
+            matrices = [experts.matrix(part, address) for part, address in enumerate(addresses)]
             own, added = (
                 x.index_select(0, pairs // used),
                 [biases[part][number] if biases else 0.0 for part in range(3)],
@@ -241,6 +244,9 @@ REFERENCE = Kernels(
     weighted_sum,
     convolve,
     delta_rule,
+    dot=lambda x, vector: (x.float() * vector).sum(-1, keepdim=True),
+    sigmoid=torch.sigmoid,
+    softplus=functional.softplus,
     expands=lambda matrix: True,
     gathers_pages=True,
 )

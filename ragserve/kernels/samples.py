@@ -54,4 +54,5 @@ def scattered_batch(sizes: list[tuple[int, int]], page_tokens: int, device: torc
 def expert_weights(matrices: Mapping[int, Sequence[Matrix]], count: int, device: torch.device) -> ExpertWeights:
     """Of `count` experts, those in `matrices`, which are on the device."""
     rows = [[m.data.data_ptr() for m in matrices[number]] if number in matrices else [0] * 3 for number in range(count)]
-    return ExpertWeights(matrices, torch.tensor(rows).to(device))
+    memory = sorted((matrix.data for own in matrices.values() for matrix in own), key=torch.Tensor.data_ptr)
+    return ExpertWeights(next(iter(matrices.values())), torch.tensor(rows).to(device), memory)

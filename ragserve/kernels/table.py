@@ -1,7 +1,8 @@
 """What the decoder asks of kernels. Activations are [tokens, width], with each token's values side by side."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -87,10 +88,16 @@ class Routes:
 
 @dataclass(frozen=True)
 class ExpertWeights:
-    """Those of a layer's experts that are at hand, by number. Each is a gate, an up and a down matrix."""
+    """Those of a layer's experts that are at hand. Each is a gate, an up and a down matrix, like those of `forms`."""
 
-    matrices: Mapping[int, Sequence[Matrix]]
+    forms: Sequence[Matrix]
     addresses: Tensor  # [experts, 3], int64: where each matrix lies, or 0 for an expert that is not at hand
+    memory: Sequence[Tensor]  # The bytes that they lie in, by address.
+
+    def matrix(self, part: int, address: int) -> Matrix:
+        form, memory = self.forms[part], self.memory[bisect_right(self.memory, address, key=Tensor.data_ptr) - 1]
+        start = address - memory.data_ptr()
+        return replace(form, data=memory[start : start + form.format.size_bytes(form.rows * form.columns)])
 
 
 ExpertBiases = Sequence[Tensor]
@@ -134,6 +141,9 @@ class Kernels:
     weighted_sum: Callable[[Tensor, Tensor], Tensor]
     convolve: Callable[[Tensor, Tensor, Tensor, Batch, bool], Tensor]
     delta_rule: Callable[[Tensor, Tensor, Tensor, Tensor, Batch, DeltaHeads], Tensor]
+    dot: Callable[[Tensor, Tensor], Tensor]
+    sigmoid: Callable[[Tensor], Tensor]
+    softplus: Callable[[Tensor], Tensor]
     expands: Callable[[Matrix], bool]
     """Whether `products` dequantises this matrix into memory, a slice at a time. Its data is not looked at."""
     gathers_pages: bool

@@ -1,6 +1,7 @@
 """A model as it will be held: which tensors form each block, in what format, and what state its layers keep."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -127,9 +128,13 @@ class Architecture(Generic[Spec]):
 
     @property
     def stored_dtype(self) -> torch.dtype | None:
-        """None if the layers are quantised."""
-        dtypes = {matrix.format.dtype for layer in self.layers for matrix in layer.values()}
-        return dtypes.pop() if len(dtypes) == 1 else None
+        """The dtype that spares the most weights a conversion on every pass. None if all that matter are quantised."""
+        sizes: Counter[torch.dtype | None] = Counter()
+        for block in [*self.blocks.values(), *(experts[0] for experts in self.experts.values())]:
+            for matrix in (matrix for part, matrix in block.items() if part not in _NEVER_QUANTIZED):
+                sizes[matrix.format.dtype] += matrix.size_bytes
+        halves = [dtype for dtype, _ in sizes.most_common() if dtype in (torch.float16, torch.bfloat16)]
+        return halves[0] if halves else None if None in sizes else torch.float32
 
     @property
     def long_rope_after(self) -> int | None:

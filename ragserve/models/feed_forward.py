@@ -23,7 +23,7 @@ def feed_forward(parts: Parts, x: Tensor, normed: Tensor, layer: Layer, feed_exp
     routes = kernels.route(logits, layer.experts.routing, parts.vector("exp_probs_b"))
     shared = parts.norm("post_ffw_norm_1", _dense(parts, normed)) if layer.feed_forward_size else None
     if shared is not None and (gate := parts.vector("ffn_gate_inp_shexp")) is not None:
-        shared *= (normed.float() * gate).sum(-1, keepdim=True).sigmoid_()
+        shared *= kernels.sigmoid(kernels.dot(normed, gate))
 
     inputs = parts.norm("pre_ffw_norm_2", x) if has_own_norms else normed
     biases = [parts.small[name] for part in EXPERT_PARTS if (name := f"{part}.bias") in parts.small]

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from torch import Tensor
-from torch.nn import functional
 
 from ragserve.kernels.reference import rotate
 from ragserve.kernels.table import Batch, Rotation
@@ -43,6 +42,6 @@ def recall(parts: Parts, x: Tensor, own: DeltaNet, batch: Batch, history: Tensor
     kernels, small = parts.kernels, parts.small
     x, gates, rates, steps = parts.project(x, "ssm_qkv", "ssm_gate", "ssm_beta", "ssm_alpha")
     x = kernels.convolve(x, small["ssm_conv1d.weight"], history, batch, True)
-    decays = functional.softplus(steps + small["ssm_dt.weight"]).mul_(small["ssm_a.weight"])
-    recalled = kernels.delta_rule(x, decays, rates.float().sigmoid(), memory, batch, own.heads)
+    decays = kernels.softplus(steps + small["ssm_dt.weight"]).mul_(small["ssm_a.weight"])
+    recalled = kernels.delta_rule(x, decays, kernels.sigmoid(rates.float()), memory, batch, own.heads)
     return kernels.gate(gates, parts.norm("ssm_norm", recalled), "silu")

@@ -11,6 +11,7 @@ from ragserve.kernels.table import Kernels
 from ragserve.models.architecture import Architecture, Spec
 from ragserve.models.config import HEAD, TABLE, Attention, DeltaNet, Layer, ModelConfig
 from ragserve.placement.layout import (
+    MOST_GRAPH_ROWS,
     MOST_GRAPH_TOKENS,
     MOST_GRAPHS,
     MOST_HOST_TOKENS,
@@ -19,12 +20,11 @@ from ragserve.placement.layout import (
     ModelShape,
     StateKind,
 )
-from ragserve.units import MIB, round_up
+from ragserve.units import round_up
 from ragserve.weights.reader import room_for
 from ragserve.weights.stored import TensorSpec
 
-GRAPH_LAYER_BYTES = 64 * 1024  # An allowance for the driver's own record of a layer's launches.
-GRAPH_POOL_BYTES = 40 * MIB  # The allocator takes memory 20 MiB at a time.
+GRAPH_LAYER_BYTES = 10 * 1024  # A layer's calls, as the CPU records them.
 _EXPANSION_BYTES = 16  # For each weight that is being dequantised: codes, indices, float32, and the result.
 
 
@@ -46,7 +46,10 @@ def model_shape(model: Architecture[Spec], precision: Precision, kernels: Kernel
     gathered_item = precision.kv.itemsize + 2 * item + 4 * (precision.kv == torch.int8)
     token_bytes = max(_token_scratch_bytes(config, layer, item) for layer in config.layers)
     used = max((own.routing.used for own in config.experts.values()), default=0)
-    kept_bytes = GRAPH_LAYER_BYTES * len(model.layers) + MOST_GRAPH_TOKENS * (used + 4) * config.hidden_size * item
+    kept_bytes = (
+        GRAPH_LAYER_BYTES * len(model.layers) + MOST_GRAPH_TOKENS * (used + 2 + bool(used)) * config.hidden_size * item
+    )
+    logit_rows = sum(range(MOST_GRAPH_ROWS + 1)) + 2 * MOST_GRAPH_ROWS  # What each graph keeps, and their slices.
     widest = max(sum(m.shape[0] for m in block.values()) for block in model.blocks.values())
     expert_biases = sum(4 * math.prod(t.shape) for key, t in model.small.items() if key.endswith("_exps.bias"))
     return ModelShape(
@@ -63,6 +66,7 @@ def model_shape(model: Architecture[Spec], precision: Precision, kernels: Kernel
         )
         + min(SLICE_WEIGHTS, max(expanded, default=0)) * _EXPANSION_BYTES
         + 2 * max(part_bytes[StateKind.RECURRENT], default=0)  # A layer's state, while it is worked on.
+        + sum(24 * own.count for own in config.experts.values())  # The experts' addresses.
         + 8 * 32 * config.vocabulary,  # Sampling sorts eight rows at a time.
         kv_token_bytes=(state_bytes[StateKind.PAGES] + state_bytes[StateKind.WINDOW]) // PAGE_TOKENS,
         attention_pair_flops=sum(4 * own.heads * own.head_size for own in attention),
@@ -80,7 +84,7 @@ def model_shape(model: Architecture[Spec], precision: Precision, kernels: Kernel
         experts=_expert_shape(model),
         # Graphs share their scratch with each other, but not with plain passes.
         graph_bytes=kernels.replayable
-        * (MOST_GRAPH_TOKENS * token_bytes + GRAPH_POOL_BYTES + MOST_GRAPHS * kept_bytes),
+        * (2 * MOST_GRAPH_TOKENS * token_bytes + MOST_GRAPHS * kept_bytes + logit_rows * config.vocabulary * item),
         host_scratch_bytes=MOST_HOST_TOKENS * (token_bytes * 4 // item + (4 + 2 * item) * widest) + expert_biases,
     )
 

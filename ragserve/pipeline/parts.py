@@ -200,7 +200,7 @@ class Components:
         from ragserve.generation.probe import probe, warm_up
         from ragserve.models.source import ModelSource, open_draft
 
-        device = open_device(settings.device, settings.kernels)
+        device = open_device(settings.device, settings.kernels, settings.gpu_memory is not None)
         source = ModelSource.of(self._checkpoint(), settings.max_context, settings.quantize, settings.kv_bits == 8)
         chat = self.chat()
         draft = open_draft(settings.draft_model, source, chat, progress) if settings.draft_model else None

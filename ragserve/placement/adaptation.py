@@ -26,6 +26,7 @@ _LEVELS = (8, 32, 128)
 _WORTHWHILE_GAIN = 0.03
 _GAIN_UNDER_LOAD = 0.1  # A backlog often drains before a plan that was made for it has repaid the change.
 _PASS_WEIGHT = 0.15
+_LEARNING_INTERVAL_S = 0.1  # Learning from every pass would take a twentieth of a small model's time.
 _REQUEST_WEIGHT = 0.1
 _TELLING_STALL = 0.1  # A pass that waits for less of its time than this says little of the disk.
 _LARGEST_SURPRISE = 3.0
@@ -54,7 +55,7 @@ class Adapter:
         self.changes: tuple[PlanChange, ...] = ()
         self.passes: deque[TimedPass] = deque(maxlen=512)
         self.stalled_s: Callable[[], float] | None = None  # How long compute has waited for the disk, in all.
-        self._stalled_before_s = 0.0
+        self._stalled_before_s = self._unlearnt_s = 0.0
         self.on_change: Callable[[Placement], None] = lambda placement: None
         self._peaks: dict[tuple[int, int], float] = {}  # When each level of demand was last seen.
         self._reviewed_at = 0.0
@@ -78,7 +79,9 @@ class Adapter:
             before_s, self._stalled_before_s = self._stalled_before_s, self.stalled_s()
             stall_s = min(self._stalled_before_s - before_s, duration_s)
         self.passes.append(TimedPass(self.placement, work, duration_s, stall_s))
-        self.costs = learn(self.costs, self.passes[-1], max(_PASS_WEIGHT, 2 / (3 + len(self.passes))))
+        self._unlearnt_s += duration_s
+        if (weight := 2 / (3 + len(self.passes))) > _PASS_WEIGHT or self._unlearnt_s > _LEARNING_INTERVAL_S:
+            self.costs, self._unlearnt_s = learn(self.costs, self.passes[-1], max(_PASS_WEIGHT, weight)), 0.0
 
     def observe_upstream(self, upstream: Upstream) -> None:
         self.planner = replace(self.planner, index=upstream.index)

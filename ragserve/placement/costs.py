@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Self
 
-from ragserve.placement.layout import MOST_HOST_TOKENS, ModelShape, Placement, Split, Tier
+from ragserve.placement.layout import MOST_GRAPH_TOKENS, MOST_HOST_TOKENS, ModelShape, Placement, Split, Tier
 from ragserve.records import IndexShape
 
 _NUDGE = 1.05
@@ -33,6 +33,10 @@ class Machine:
     host_flops: float | None = None
     host_trips_per_s: float | None = None
     """Beside a GPU: the host's own products, and round trips of activations to it. Without them it computes nothing."""
+    replayed_layers_per_s: float = 20_000
+    """As `layers_per_s`, where a graph replays them. The default is for a GPU: some 15 launches of about 3 µs."""
+    fetches_per_s: float = 8_000
+    """Layers a second for which the host can look at the routes and send for the experts that are lacking."""
 
 
 @dataclass(frozen=True)
@@ -143,16 +147,18 @@ class PassCosts:
             # A product overlaps its loads with its arithmetic, and least well where the two are equal.
             return math.hypot(size_bytes / machine.memory_bytes_per_s, 2 * operations / machine.flops)
 
-        routed_s = 0.0
+        home = Tier.GPU if self._on_gpu else Tier.RAM
+        replays = model.graph_bytes and work.tokens <= MOST_GRAPH_TOKENS
+        replayed = self.placement.tiers[: model.layers].count(home) / model.layers if replays else 0.0
+        layer_s, routed_s = replayed / machine.replayed_layers_per_s + (1 - replayed) / machine.layers_per_s, 0.0
         if experts := model.experts:
             used_bytes = experts.touched(work.tokens) * experts.count * experts.rank_bytes
             routed_s = products_s(used_bytes, experts.used * experts.rank_weights * work.tokens)
-            routed_s += (
-                len(experts.expert_bytes) / machine.layers_per_s
-                + self._missed_bytes(work)[1] / machine.stolen_bytes_per_s
-            )
+            routed_s += len(experts.expert_bytes) * layer_s + self._missed_bytes(work)[1] / machine.stolen_bytes_per_s
+            if (self.placement.gpu_experts if self._on_gpu else self.placement.ram_experts) < experts.count:
+                routed_s += len(experts.expert_bytes) / machine.fetches_per_s
         return (
-            model.layers / machine.layers_per_s
+            model.layers * layer_s
             + routed_s
             + self._transfers[1].size_bytes / machine.stolen_bytes_per_s
             + products_s(sum(model.block_bytes[: model.layers]), model.layer_weights * work.tokens)

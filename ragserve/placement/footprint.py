@@ -30,6 +30,7 @@ def footprint(model: ModelShape, budget: Budget, placement: Placement) -> tuple[
         + placement.pass_rows * model.row_scratch_bytes
         + context * model.context_scratch_bytes,
     }
+    working |= {"graphs": model.graph_bytes} if model.graph_bytes else {}
     shared_with_head = held(Tier.RAM, head) if model.table_is_head else 0
     ram = {
         "runtime_and_helper_models": budget.reserved_ram_bytes,
@@ -53,8 +54,7 @@ def footprint(model: ModelShape, budget: Budget, placement: Placement) -> tuple[
         "output_head": held(Tier.GPU, head),
         "prefetch_slots": placement.gpu_slots * slot_bytes,
     }
-    graphs = {"graphs": model.graph_bytes} if model.graph_bytes else {}
-    return gpu | on_gpu | working | graphs, ram | {"host_activations": model.host_scratch_bytes}
+    return gpu | on_gpu | working, ram | {"host_activations": model.host_scratch_bytes}
 
 
 def state_price(model: ModelShape, kind: StateKind) -> int:

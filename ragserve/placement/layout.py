@@ -4,8 +4,10 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 
 PAGE_TOKENS = 16
-MOST_GRAPHS, MOST_GRAPH_TOKENS, MOST_HOST_TOKENS = 12, 32, 32
-"""The kinds of pass that are kept as graphs, the largest such pass, and the largest that the host takes part in."""
+MOST_GRAPHS, MOST_GRAPH_TOKENS, MOST_GRAPH_ROWS = 16, 32, 4
+"""The kinds of pass that are kept as graphs, the largest such pass, and the most rows of logits that a graph makes."""
+MOST_HOST_TOKENS = 32
+"""The largest pass that the host takes part in, beside a GPU."""
 NEARLY_ALL = 0.8
 """Where a pass uses this share of a layer's experts, those of the next layer load before its routes are known."""
 
@@ -74,7 +76,7 @@ class ModelShape:
     experts: ExpertShape | None = None
     graph_bytes: int = 0
     host_scratch_bytes: int = 0
-    """What replayed passes hold on a GPU, and what the host needs to compute beside one."""
+    """What replayed passes hold, and what the host needs to compute beside a GPU."""
 
     def slot_bytes(self, kind: StateKind) -> int:
         """Of one page, or one recurrent state."""

@@ -16,9 +16,10 @@ from ragserve.weights.stored import Extent, StoredTensor
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """In memory, a block is a list of byte ranges, one for each of `matrices`."""
+    """In memory, a block is a list of byte ranges, one for each of `matrices`, which have this `alignment`."""
 
     matrices: Mapping[str, StoredTensor]
+    alignment: int = ALIGNMENT
 
     @cached_property
     def tensors(self) -> list[StoredTensor]:
@@ -32,7 +33,7 @@ class Block:
         """Tensors that lie side by side in a file are read at once: the loader must win a core after each read."""
         parts, start = {}, 0
         for extent, tensors in self._extents:
-            data = read_into(buffer[start:], extent)
+            data = read_into(buffer[start:], extent, self.alignment)
             parts.update({tensor: data[tensor.offset - extent.offset :][: tensor.size_bytes] for tensor in tensors})
             start += room_for(extent.size_bytes)
         return [parts[tensor] for tensor in self.tensors]
@@ -61,7 +62,7 @@ class Block:
                 distance, members = tensor.offset - last.offset, [*extents[-1][1], tensor]
                 joined = replace(last, size_bytes=max(last.size_bytes, distance + tensor.size_bytes))
                 room_apart = sum(room_for(member.size_bytes) for member in members)
-                if distance % ALIGNMENT == 0 and room_for(joined.size_bytes) <= room_apart:
+                if distance % self.alignment == 0 and room_for(joined.size_bytes) <= room_apart:
                     extents[-1] = joined, members
                     continue
             extents.append((tensor.extent, [tensor]))

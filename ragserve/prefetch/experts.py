@@ -1,101 +1,131 @@
 """Holds routed experts in RAM and on the device by how much they are used. The generation thread owns it.
 
-Each layer has its own cache on each tier: with one for all, every pass would push out what the next needs first. An
-expert that is not worth a place passes through a staging slot. Reader threads only fill the slots that they are given.
-The four rules of `streamer.py` hold here too.
+Each layer has its own cache on each tier: with one for all, every pass would push out what the next needs first.
+Kernels find an expert by a table of addresses on the device, so one that is at hand costs the host nothing. The others
+come in lots, and one that is not worth a place passes through its lot's tray. Reader threads only fill the slots that
+they are given. The four rules of `streamer.py` hold here too.
 """
 
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
-from itertools import accumulate, islice
-from typing import Any, Generic
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from ragserve.device.base import Device, Event, Stream
-from ragserve.kernels.table import ExpertWeights, Routes
+from ragserve.device.base import Device, Event
+from ragserve.kernels.table import ExpertWeights
 from ragserve.placement.layout import NEARLY_ALL, Placement
 from ragserve.prefetch.blocks import Block
-from ragserve.prefetch.ring import Buffer
 from ragserve.records import Progress
-from ragserve.weights.matrix import Matrix
 
 _READERS = 4
 _USE_DECAY = 0.97  # What a use still counts for after one more pass.
+_SHELF_RANKS = 32
+_GPU_ALIGNMENT = 16
+
+Uses = npt.NDArray[np.float64]
 
 
-@dataclass(eq=False)
-class _Slot(Generic[Buffer]):
-    """`rank` is None for a staging slot. `last_use` follows the latest work queued on the buffer."""
+@dataclass(eq=False, slots=True)
+class _Slot:
+    """Room for one expert, from `start` in a shelf or a tray. `addresses` are those of the matrices that it holds."""
 
-    buffer: Buffer
-    rank: int | None
-    last_use: Event
-    parts: list[Buffer] = field(default_factory=list)
-    matrices: list[Matrix] = field(default_factory=list)
-    addresses: list[int] = field(default_factory=list)
-
-    def holds(self, block: Block, parts: list[Buffer]) -> None:
-        self.parts, self.matrices = parts, list(block.view(parts).values())  # type: ignore[arg-type]
-        self.addresses = [matrix.data.data_ptr() for matrix in self.matrices]
+    memory: Any
+    start: int
+    address: int
+    shelf: int | None
+    addresses: Sequence[int] = ()
 
 
 class _Tier:
-    """Memory comes in ranks, each with one slot for every layer, so that a tier grows and shrinks with no copy."""
+    """Memory comes in ranks, each with one slot for every layer, so that a tier grows and shrinks with no copy.
 
-    def __init__(self, sizes: Mapping[int, int], allocate: Callable[[int], Any], now: Callable[[], Event]) -> None:
-        self.kept: dict[int, dict[int, _Slot[Any]]] = {layer: {} for layer in sizes}
-        self.empty: dict[int, list[_Slot[Any]]] = {layer: [] for layer in sizes}
-        self.staging: deque[_Slot[Any]] = deque()
-        self._sizes, self._allocate, self._now, self._ranks = sizes, allocate, now, 0
+    A shelf is several ranks with each layer's slots side by side, so that one copy can take them. A tier that shrinks
+    gives up whole shelves, so the last are small.
+    """
 
-    def shed(self, ranks: int, staging: int) -> None:
-        self._ranks, self.staging = min(ranks, self._ranks), deque(self.staging if staging == len(self.staging) else ())
+    def __init__(self, sizes: Mapping[int, int], count: int, allocate: Callable[..., Any], shelf_ranks: int) -> None:
+        self.kept: dict[int, dict[int, _Slot]] = {layer: {} for layer in sizes}
+        self.empty: dict[int, deque[_Slot]] = {layer: deque() for layer in sizes}
+        self.tables = {layer: np.zeros((count, 3), np.int64) for layer in sizes}
+        self.memory: list[Tensor] = []
+        self._sizes, self._allocate, self._shelf_ranks = sizes, allocate, shelf_ranks
+        self._shelves: list[tuple[Any, int]] = []
+        self._trays: list[tuple[Any, dict[int, list[_Slot]]]] = []  # Its slots, for each size of expert.
+
+    def shed(self, ranks: int) -> None:
+        shelves = sum(end <= ranks for end in accumulate(own for _, own in self._shelves))
+        self._shelves, self._trays, self.memory = self._shelves[:shelves], [], []
         for layer, kept in self.kept.items():
-            self.kept[layer] = {expert: slot for expert, slot in kept.items() if (slot.rank or 0) < ranks}
-            self.empty[layer] = [slot for slot in self.empty[layer] if (slot.rank or 0) < ranks]
+            self.empty[layer] = deque(slot for slot in self.empty[layer] if (slot.shelf or 0) < shelves)
+            for expert in [expert for expert, slot in kept.items() if (slot.shelf or 0) >= shelves]:
+                self.evict(layer, expert)
 
-    def grow(self, ranks: int, staging: int) -> None:
-        if staging and not self.staging:
-            self.staging.extend(self._slots([max(self._sizes.values())] * staging, None))
-        while self._ranks < ranks:
-            for layer, slot in zip(self._sizes, self._slots(list(self._sizes.values()), self._ranks), strict=True):
-                self.empty[layer].append(slot)
-            self._ranks += 1
+    def grow(self, ranks: int, trays: int, tray_slots: int) -> None:
+        for _ in range(trays):
+            memory = self._allocate(tray_slots * max(self._sizes.values()), False)
+            self._trays.append((memory, {s: _slots(memory, 0, s, tray_slots, None) for s in set(self._sizes.values())}))
+        while (lacking := ranks - sum(own for _, own in self._shelves)) > 0:
+            own, start = min(self._shelf_ranks, -(-lacking // 2)), 0
+            memory = self._allocate(own * sum(self._sizes.values()), True)
+            for layer, size in self._sizes.items():
+                self.empty[layer].extend(_slots(memory, start, size, own, len(self._shelves)))
+                start += own * size
+            self._shelves.append((memory, own))
+        self.memory = sorted((_tensor(memory) for memory, _ in self._shelves + self._trays), key=Tensor.data_ptr)
 
-    def take(self, layer: int, victim: int | None) -> _Slot[Any]:
-        if self.empty[layer]:
-            return self.empty[layer].pop()
-        return self.staging.popleft() if victim is None else self.kept[layer].pop(victim)
+    def take(self, layer: int, experts: list[int], tray: int, use: Uses, worth: Uses) -> list[_Slot]:
+        """A slot for each expert: an empty one, that of an expert whose `worth` is less, or else one on the tray."""
+        slots, empty, staging = [], self.empty[layer], iter(self._trays[tray][1][self._sizes[layer]])
+        for expert in experts:
+            if empty:
+                slots.append(empty.popleft())
+            elif worth[victim := int(worth.argmin())] < use[expert]:
+                worth[victim] = np.inf
+                slots.append(self.evict(layer, victim))
+            else:
+                slots.append(next(staging))
+        return slots
 
-    def put_back(self, layer: int, expert: int, slot: _Slot[Any]) -> None:
-        if slot.rank is None:
-            self.staging.append(slot)
-        else:
-            self.kept[layer][expert] = slot
+    def evict(self, layer: int, expert: int) -> _Slot:
+        self.tables[layer][expert] = 0
+        return self.kept[layer].pop(expert)
 
-    def _slots(self, sizes: list[int], rank: int | None) -> list[_Slot[Any]]:
-        whole, cleared = self._allocate(sum(sizes)), self._now()
-        return [
-            _Slot(whole[end - size : end], rank, cleared) for size, end in zip(sizes, accumulate(sizes), strict=True)
-        ]
+    def keep(self, layer: int, slots: Mapping[int, _Slot]) -> None:
+        for expert, slot in slots.items():
+            if slot.shelf is not None:
+                self.kept[layer][expert], self.tables[layer][expert] = slot, slot.addresses
 
 
-@dataclass(eq=False)
-class _Load:
-    """An expert on its way. It is `reading` until it has reached `host`, and then goes to `device` if there is one."""
+def _tensor(memory: Any) -> Tensor:
+    return memory if isinstance(memory, Tensor) else torch.from_numpy(memory)
+
+
+def _slots(memory: Any, start: int, size: int, count: int, shelf: int | None) -> list[_Slot]:
+    base = _tensor(memory).data_ptr()
+    return [_Slot(memory, at, base + at, shelf) for at in range(start, start + count * size, size)]
+
+
+@dataclass(eq=False, slots=True)
+class _Lot:
+    """Experts of one layer on their way: read into slots in RAM if they have none, and then uploaded to any GPU."""
 
     layer: int
-    expert: int
-    host: _Slot[Any]
-    device: _Slot[Any] | None
-    reading: Future[None] | None
+    tray: int
+    read: dict[int, _Slot] = field(default_factory=dict)
+    uploaded: dict[int, _Slot] = field(default_factory=dict)
+    reading: list[Future[None]] = field(default_factory=list)
+    last_use: Event | None = None  # Of its slots on the GPU.
+    is_in_table: bool = False
 
 
 class ExpertCache:
@@ -104,201 +134,213 @@ class ExpertCache:
     def __init__(self, device: Device, blocks: Mapping[int, Sequence[Block]]) -> None:
         self.hits = self.misses = 0
         self.stall_s = 0.0
-        self._device, self._blocks, self._own_memory = device, blocks, device.memory() is not None
-        sizes = {layer: max(block.size_bytes for block in experts) for layer, experts in blocks.items()}
-        self._ram = _Tier(sizes, device.allocate_host, device.weights.record)
-        self._gpu = _Tier(sizes, device.allocate, device.compute.record)
+        self._device, self._own_memory = device, device.memory() is not None
+        if self._own_memory:  # An expert is uploaded as it lies, and fast kernels need alignment.
+            blocks = {layer: [replace(b, alignment=_GPU_ALIGNMENT) for b in own] for layer, own in blocks.items()}
+        self._blocks, count = blocks, max(map(len, blocks.values()), default=0)
+        self._sizes = {layer: max(block.size_bytes for block in experts) for layer, experts in blocks.items()}
+        self._forms = {layer: [t.matrix(torch.empty(0)) for t in own[0].tensors] for layer, own in blocks.items()}
+        self._ram = _Tier(self._sizes, count, device.allocate_host, _SHELF_RANKS if self._own_memory else 1)
+        self._gpu = _Tier(self._sizes, count, lambda size_bytes, bulk: device.allocate(size_bytes), 1)
         self._home = self._gpu if self._own_memory else self._ram
-        self._use = {layer: np.zeros(len(experts)) for layer, experts in blocks.items()}
-        self._following = dict(zip(blocks, list(blocks)[1:], strict=False))
-        self._whole: dict[int, ExpertWeights] = {}
-        self._loads: dict[tuple[int, int], _Load] = {}
+        self._all_use = np.zeros((len(blocks), count))
+        self._use: dict[int, Uses] = dict(zip(blocks, self._all_use, strict=True))
+        self._first, self._following = next(iter(blocks), None), dict(zip(blocks, list(blocks)[1:], strict=False))
+        self._at_hand: dict[int, ExpertWeights] = {}
+        self._lots: deque[_Lot] = deque()
+        self._waiting: deque[Callable[[], None]] = deque()
+        self._trays: list[int] = []  # Those that are free.
+        self._lot_size = 1
         self._readers = ThreadPoolExecutor(_READERS, "ragserve-experts")
-        self._most_loads = 0
 
     def holds_all(self, layer: int) -> bool:
-        return layer in self._whole
+        """Then the layer needs no `fetch`, and the host need not wait to learn its routes."""
+        return len(self._home.kept[layer]) == len(self._use[layer])
 
-    def for_host(self, layer: int, routes: Routes, share: float) -> ExpertWeights | None:
-        """That share of the routed experts that only RAM holds, the least used first. They stay until the next fetch.
+    def at_hand(self, layer: int) -> ExpertWeights:
+        """Its table stays where it is until the next `shed`, and each `fetch` makes it right for the routed experts."""
+        return self._at_hand[layer]
+
+    def for_host(self, layer: int, routed: list[int], share: float) -> list[int]:
+        """That share of the routed experts that only RAM holds, the least used first.
 
         One that is used more than most on the GPU is left to be uploaded, so that the GPU's cache still follows use.
         """
-        use, in_ram, on_gpu = self._use[layer], self._ram.kept[layer], self._gpu.kept[layer]
-        routed = np.flatnonzero(np.diff(routes.bounds.tolist())).tolist()
-        missed = [e for e in routed if e in in_ram and e not in on_gpu and (layer, e) not in self._loads]
-        missed.sort(key=use.__getitem__)
-        earns_place = bool(missed and on_gpu) and use[missed[-1]] > use[list(on_gpu)].mean()
-        chosen = missed[: min(math.ceil(share * len(missed)), len(missed) - earns_place)]
-        return self._weights(layer, {expert: in_ram[expert] for expert in chosen}, "cpu") if chosen else None
-
-    def fetch(self, layer: int, routes: Routes, hosted: Collection[int] = ()) -> Iterable[ExpertWeights]:
-        """Lends the routed experts but the `hosted`: first those at hand, and then the rest as they arrive."""
-        if layer in self._whole:  # Then the host need not wait to learn the routes.
-            return [self._whole[layer]]
-        routed = np.diff(routes.bounds.tolist()) > 0
-        self._use[layer] = _USE_DECAY * self._use[layer] + routed
-        needed = np.flatnonzero(routed).tolist()
-        wanted = [(layer, expert) for expert in needed if expert not in self._home.kept[layer]]
-        self.hits, self.misses = self.hits + len(needed) - len(wanted), self.misses + len(wanted)
-        wanted = [key for key in wanted if key[1] not in hosted]
-        for key in self._loads.keys() - wanted:
-            self._complete(self._loads[key])
-        guesses = []
-        if routed.mean() >= NEARLY_ALL and (following := self._following.get(layer)) is not None:
-            guesses = [(following, e) for e in range(len(self._use[following])) if e not in self._home.kept[following]]
-        at_hand = {expert: slot for expert in needed if (slot := self._home.kept[layer].get(expert))}
-        waiting, victims = (
-            deque(key for key in wanted + guesses if key not in self._loads),
-            self._victims(layer, routed),
+        if not share:
+            return []
+        use, in_ram, on_gpu, coming = (
+            self._use[layer],
+            self._ram.kept[layer],
+            self._gpu.kept[layer],
+            self._coming(layer),
         )
-        self._start(waiting, layer, victims)
-        return self._lots(layer, at_hand, deque(wanted), waiting, victims)
+        missed = sorted((e for e in routed if e in in_ram and e not in on_gpu and e not in coming), key=use.__getitem__)
+        earns_place = bool(missed and on_gpu) and use[missed[-1]] > use @ (self._gpu.tables[layer][:, 0] > 0) / len(
+            on_gpu
+        )
+        return missed[: min(math.ceil(share * len(missed)), len(missed) - earns_place)]
+
+    def in_ram(self, layer: int, experts: list[int]) -> ExpertWeights:
+        return self._weights(layer, self._ram, {expert: self._ram.kept[layer][expert] for expert in experts})
+
+    def fetch(self, layer: int, routed: list[int], hosted: Collection[int] = ()) -> None:
+        """Sends for the routed experts but the `hosted`. Each will be either `at_hand` or among the `arrivals`."""
+        while self._lots and not all(lot.layer == layer and not lot.is_in_table for lot in self._lots):
+            self._complete()  # A pass has failed half way.
+        if layer == self._first:
+            self._all_use *= _USE_DECAY
+        use, kept, coming = self._use[layer], self._home.kept[layer], self._coming(layer)
+        needed = np.array([*routed, *coming] if coming else routed)
+        use[needed[: len(routed)]] += 1
+        missed = [expert for expert in routed if expert not in kept]
+        self.hits, self.misses = self.hits + len(routed) - len(missed), self.misses + len(missed)
+        self._waiting.clear()
+        self._send_for(layer, [expert for expert in missed if expert not in hosted and expert not in coming], needed)
+        table = self._home.tables[layer]
+        if len(routed) >= NEARLY_ALL * len(use) and (following := self._following.get(layer)) is not None:
+            self._send_for(following, np.flatnonzero(self._home.tables[following][:, 0] == 0).tolist(), None)
+        elif len(self._lots) == 1 and not self._waiting and not self._lots[0].read:
+            # So few uploads take less time than another launch would, and the table can have them.
+            table, self._lots[0].is_in_table = table.copy(), True
+            for expert, slot in self._arrived(self._lots[0]).items():
+                table[expert] = slot.addresses
+        self._at_hand[layer].addresses.copy_(torch.from_numpy(table), non_blocking=True)
+
+    def arrivals(self, layer: int) -> Iterator[ExpertWeights]:
+        """Lends the rest, once the work on those at hand is queued. One tray computes while the other fills."""
+        while self._lots and (lot := self._lots[0]).layer == layer:
+            if not lot.is_in_table:
+                yield self._weights(layer, self._home, self._arrived(lot))
+            self._complete()
+            self._start_waiting()
 
     def shed(self, placement: Placement | None) -> None:
         """Frees all that `placement` does not keep."""
-        for load in list(self._loads.values()):
-            self._complete(load)
+        while self._lots:
+            self._complete()
         self._device.settle()
-        self._whole = {}
-        for tier, sizes in self._sizes(placement):
-            tier.shed(*sizes)
+        self._at_hand, self._waiting = {}, deque()
+        self._ram.shed(placement.ram_experts if placement else 0)
+        self._gpu.shed(placement.gpu_experts if placement else 0)
         self._device.settle()
 
     def load(self, placement: Placement, progress: Progress) -> None:
         """After `shed`, fills the places that `placement` adds with the experts most used so far."""
-        self._most_loads = placement.expert_slots
-        for tier, sizes in self._sizes(placement):
-            tier.grow(*sizes)
+        if not self._blocks:
+            return
+        self._trays, self._lot_size = list(range(min(2, placement.expert_slots))), max(1, placement.expert_slots // 2)
+        self._ram.grow(placement.ram_experts, len(self._trays), self._lot_size)
+        self._gpu.grow(placement.gpu_experts, len(self._trays) * self._own_memory, self._lot_size)
         for done, (layer, blocks) in enumerate(self._blocks.items()):
             progress("Loading experts", done, len(self._blocks))
-            by_use = np.argsort(-self._use[layer], kind="stable").tolist()
+            by_use, empty = np.argsort(-self._use[layer], kind="stable").tolist(), self._ram.empty[layer]
             on_gpu = [expert for expert in by_use if expert not in self._gpu.kept[layer]][: len(self._gpu.empty[layer])]
             last = {*on_gpu, *self._gpu.kept[layer]}  # RAM holds copies of these only if it has room to spare.
             in_ram = [e for e in sorted(by_use, key=last.__contains__) if e not in self._ram.kept[layer]]
-            slots = dict(zip(in_ram, self._ram.empty[layer], strict=False))
+            slots = {expert: empty.popleft() for expert in in_ram[: len(empty)]}
             list(self._readers.map(_read, [blocks[expert] for expert in slots], slots.values()))
-            self._ram.kept[layer].update(slots)
-            del self._ram.empty[layer][: len(slots)]
-            waiting = deque((layer, expert) for expert in on_gpu)
-            while waiting or self._loads:
-                self._start(waiting, layer, {})
-                self._complete(next(iter(self._loads.values())))
-            if len(self._home.kept[layer]) == len(blocks):
-                self._whole[layer] = self._weights(layer, self._home.kept[layer])
-        if self._blocks:
-            progress("Loading experts", len(self._blocks), len(self._blocks))
+            self._ram.keep(layer, slots)
+            self._send_for(layer, on_gpu, None)
+            while self._lots:
+                self._complete()
+                self._start_waiting()
+            self._at_hand[layer] = self._weights(layer, self._home, self._home.kept[layer])
+        progress("Loading experts", len(self._blocks), len(self._blocks))
 
     def close(self) -> None:
         self._readers.shutdown(cancel_futures=True)
         self._device.settle()
-        self._loads = {}
+        self._lots.clear()
         self.shed(None)
 
-    def _sizes(self, placement: Placement | None) -> list[tuple[_Tier, tuple[int, int]]]:
-        if placement is None or not self._blocks:
-            return [(self._ram, (0, 0)), (self._gpu, (0, 0))]
-        staging = placement.expert_slots
-        return [
-            (self._ram, (placement.ram_experts, staging)),
-            (self._gpu, (placement.gpu_experts, staging * self._own_memory)),
-        ]
+    def _coming(self, layer: int) -> set[int]:
+        return {expert for lot in self._lots if lot.layer == layer for expert in lot.uploaded or lot.read}
 
-    def _victims(self, layer: int, routed: Any) -> dict[_Tier, list[tuple[float, int]]]:
-        """On each tier, the experts that this pass can spare, with their worth. The least used are last."""
-        use, on_gpu, now = self._use[layer], self._gpu.kept[layer], self._device.compute.record()
-        for slot in on_gpu.values():
-            slot.last_use = now
-        return {
-            tier: sorted(
-                ((-1 if tier is self._ram and e in on_gpu else use[e], e) for e in tier.kept[layer] if not routed[e]),
-                reverse=True,
-            )
-            for tier in (self._ram, self._gpu)
-        }
+    def _send_for(self, layer: int, experts: list[int], needed: npt.NDArray[np.int64] | None) -> None:
+        """They may take the place of any expert that is not `needed`. A guess, which has no such list, takes none."""
+        if len(experts) > self._lot_size:  # In their order in RAM, where neighbours share a copy.
+            experts.sort(key=self._ram.tables[layer][:, 0].tolist().__getitem__)
+        for first in range(0, len(experts), self._lot_size):
+            self._waiting.append(partial(self._start, layer, experts[first : first + self._lot_size], needed))
+        self._start_waiting()
 
-    def _start(
-        self, waiting: deque[tuple[int, int]], routed_layer: int, victims: Mapping[_Tier, list[tuple[float, int]]]
-    ) -> None:
-        def take(tier: _Tier) -> _Slot[Any]:
-            spare = victims.get(tier, []) if layer == routed_layer else []
-            return tier.take(layer, spare.pop()[1] if spare and spare[-1][0] < self._use[layer][expert] else None)
+    def _start_waiting(self) -> None:
+        while self._waiting and self._trays:
+            self._waiting.popleft()()
 
-        while waiting and len(self._loads) < self._most_loads:
-            layer, expert = key = waiting.popleft()
-            device, host = take(self._gpu) if self._own_memory else None, self._ram.kept[layer].get(expert)
-            if host is not None:
-                self._loads[key] = _Load(layer, expert, host, device, None)
-                self._upload(self._loads[key])
+    def _start(self, layer: int, experts: list[int], needed: npt.NDArray[np.int64] | None) -> None:
+        lot, use = _Lot(layer, self._trays.pop()), self._use[layer]
+        self._lots.append(lot)
+
+        def slots(tier: _Tier, experts: list[int], worth: Uses) -> dict[int, _Slot]:
+            worth = np.where(tier.tables[layer][:, 0], worth, np.inf)
+            worth[slice(None) if needed is None else needed] = np.inf
+            return dict(zip(experts, tier.take(layer, experts, lot.tray, use, worth), strict=True))
+
+        if on_disk := [expert for expert in experts if expert not in self._ram.kept[layer]]:
+            lot.read = slots(self._ram, on_disk, np.where(self._gpu.tables[layer][:, 0], -1, use))
+            uploads, blocks = self._device.weights.record(), self._blocks[layer]
+            lot.reading = [self._readers.submit(_read, blocks[e], slot, uploads) for e, slot in lot.read.items()]
+        if self._own_memory:
+            lot.uploaded, lot.last_use = slots(self._gpu, experts, use), self._device.compute.record()
+            if not on_disk:
+                self._upload(lot)
+
+    def _upload(self, lot: _Lot) -> None:
+        """Each copy takes time to start, so slots that are neighbours at both ends share one."""
+        stream, size, in_ram = self._device.weights, self._sizes[lot.layer], self._ram.kept[lot.layer]
+        runs: list[tuple[_Slot, _Slot, int]] = []
+        for expert, target in lot.uploaded.items():
+            source = lot.read.get(expert) or in_ram[expert]
+            target.addresses = [address + target.address - source.address for address in source.addresses]
+            if runs and _follows(source, runs[-1][0], runs[-1][2]) and _follows(target, runs[-1][1], runs[-1][2]):
+                runs[-1] = runs[-1][0], runs[-1][1], runs[-1][2] + size
             else:
-                host = take(self._ram)
-                reading = self._readers.submit(_read, self._blocks[layer][expert], host)
-                self._loads[key] = _Load(layer, expert, host, device, reading)
+                runs.append((source, target, size))
+        assert lot.last_use is not None
+        stream.wait(lot.last_use)  # Rule 2.
+        for source, target, size in runs:
+            stream.upload(
+                target.memory[target.start : target.start + size], source.memory[source.start : source.start + size]
+            )
+        lot.last_use = stream.record()
 
-    def _lots(
-        self,
-        layer: int,
-        at_hand: Mapping[int, _Slot[Any]],
-        wanted: deque[tuple[int, int]],
-        waiting: deque[tuple[int, int]],
-        victims: Mapping[_Tier, list[tuple[float, int]]],
-    ) -> Iterator[ExpertWeights]:
-        if at_hand:
-            yield self._weights(layer, at_hand)
-        while wanted:
-            # Half of the slots compute while the other half fill.
-            lot = [
-                self._loads[key] for key in islice(filter(self._loads.__contains__, wanted), -(-self._most_loads // 2))
-            ]
-            yield self._weights(layer, {load.expert: self._arrived(load) for load in lot})
-            for load in lot:
-                wanted.remove((layer, load.expert))
-                self._complete(load)
-            self._start(waiting, layer, victims)
-
-    def _upload(self, load: _Load) -> None:
-        if load.device is not None:
-            stream, block = self._device.weights, self._blocks[load.layer][load.expert]
-            stream.wait(load.device.last_use)  # Rule 2.
-            load.device.holds(block, _uploaded(stream, block, load.host, load.device.buffer))
-            load.device.last_use = load.host.last_use = stream.record()
-
-    def _arrived(self, load: _Load) -> _Slot[Any]:
-        if load.reading is not None:
+    def _arrived(self, lot: _Lot) -> dict[int, _Slot]:
+        """Where compute finds its experts."""
+        if lot.reading:
             started = time.perf_counter()
-            load.reading.result()
-            self.stall_s, load.reading = self.stall_s + time.perf_counter() - started, None
-            self._upload(load)
-        if load.device is not None:
-            self._device.compute.wait(load.device.last_use)  # Rule 1.
-        return load.device or load.host
+            while lot.reading:
+                lot.reading[-1].result()
+                lot.reading.pop()
+            self.stall_s += time.perf_counter() - started
+            if lot.uploaded:
+                self._upload(lot)
+        if lot.last_use is not None:
+            self._device.compute.wait(lot.last_use)  # Rule 1.
+            lot.last_use = None
+        return lot.uploaded or lot.read
 
-    def _complete(self, load: _Load) -> None:
-        self._arrived(load)
-        del self._loads[load.layer, load.expert]
-        self._ram.put_back(load.layer, load.expert, load.host)
-        if load.device is not None:
-            load.device.last_use = self._device.compute.record()
-            self._gpu.put_back(load.layer, load.expert, load.device)
+    def _complete(self) -> None:
+        self._arrived(lot := self._lots[0])
+        self._ram.keep(lot.layer, lot.read)
+        self._gpu.keep(lot.layer, lot.uploaded)
+        self._trays.append(self._lots.popleft().tray)
 
-    def _weights(self, layer: int, slots: Mapping[int, _Slot[Any]], on: str | None = None) -> ExpertWeights:
-        addresses = np.zeros((len(self._blocks[layer]), 3), np.int64)
-        addresses[list(slots)] = [slot.addresses for slot in slots.values()]
-        table = torch.from_numpy(addresses).to(on or self._device.torch_device, non_blocking=True, copy=on is None)
-        return ExpertWeights({expert: slot.matrices for expert, slot in slots.items()}, table)
-
-
-def _uploaded(stream: Stream, block: Block, host: _Slot[Any], buffer: Tensor) -> list[Tensor]:
-    """In one copy, unless that would leave a matrix unaligned: starting a copy takes as long as copying an expert."""
-    starts = [address - host.buffer.ctypes.data for address in host.addresses]
-    if any(start % 16 for start in starts):
-        return block.upload(stream, buffer, host.parts)
-    places = [slice(start, start + len(part)) for start, part in zip(starts, host.parts, strict=True)]
-    end = max(place.stop for place in places)
-    stream.upload(buffer[:end], host.buffer[:end])
-    return [buffer[place] for place in places]
+    def _weights(self, layer: int, tier: _Tier, slots: Mapping[int, _Slot]) -> ExpertWeights:
+        addresses = np.zeros_like(tier.tables[layer])
+        for expert, slot in slots.items():
+            addresses[expert] = slot.addresses
+        table = torch.from_numpy(addresses)
+        if tier is self._gpu:
+            table = table.to(self._device.torch_device, non_blocking=True, copy=True)
+        return ExpertWeights(self._forms[layer], table, tier.memory)
 
 
-def _read(block: Block, slot: _Slot[Any]) -> None:
-    slot.last_use.synchronize()  # Rule 3.
-    slot.holds(block, block.read(slot.buffer))
+def _follows(slot: _Slot, first: _Slot, distance: int) -> bool:
+    return slot.memory is first.memory and slot.start == first.start + distance
+
+
+def _read(block: Block, slot: _Slot, uploads: Event | None = None) -> None:
+    if uploads is not None:
+        uploads.synchronize()  # Rule 3.
+    slot.addresses = [part.ctypes.data for part in block.read(slot.memory[slot.start :])]

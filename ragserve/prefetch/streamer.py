@@ -50,8 +50,7 @@ class WeightStreamer:
     @contextmanager
     def acquire(self, key: str) -> Iterator[Mapping[str, Matrix]]:
         """A block's matrices, for compute that is queued before the context ends. Hold one block at a time."""
-        if self.interrupted:
-            raise CancelledError("the generator has been closed")
+        self._stop_if_interrupted()
         block, compute = self._by_key[key], self._device.compute
         if matrices := self._resident.get(block) or self._left_in_ram.get(block):
             yield matrices
@@ -82,6 +81,7 @@ class WeightStreamer:
 
     def look_up(self, tokens: Sequence[int], rows: HostBuffer) -> None:
         """Copies the tokens' embeddings, as stored, into `rows`."""
+        self._stop_if_interrupted()  # A pass that is replayed may acquire nothing.
         slices, offsets = np.divmod(tokens, self._table[0].tensors[0].shape[0])
         for index in np.unique(slices):
             block, places = self._table[index], np.flatnonzero(slices == index)
@@ -112,6 +112,10 @@ class WeightStreamer:
         self._load_resident(placement, progress)
         self._start_loaders()
 
+    def _stop_if_interrupted(self) -> None:
+        if self.interrupted:
+            raise CancelledError("the generator has been closed")
+
     def _stop_loaders(self) -> None:
         for ring in self._rings:
             ring.stop()
@@ -141,7 +145,7 @@ class WeightStreamer:
         for done, block in enumerate(missing):
             progress("Loading weights", done, len(missing))
             if block in in_ram and block not in self._in_ram:
-                self._in_ram[block] = block.read(device.allocate_host(block.size_bytes))
+                self._in_ram[block] = block.read(device.allocate_host(block.size_bytes, bulk=True))
             if block in resident and not self._own_memory:
                 self._resident[block] = block.view(self._in_ram[block])
             elif block in resident and block not in self._resident:

@@ -131,7 +131,7 @@ def preview(settings: Settings, described: str | None, users: int | None, progre
         name, shape_of = hardware.name, lambda architecture: described_shape(architecture, hardware)
         planner = described_planner(source.architecture, hardware, settings.ram, settings.gpu_memory, index)
     else:
-        device = open_device(settings.device, settings.kernels)
+        device = open_device(settings.device, settings.kernels, settings.gpu_memory is not None)
         name, shape_of = (
             device.name,
             lambda architecture: model_shape(architecture, architecture.precision(device), device.kernels),
@@ -179,7 +179,7 @@ def preview(settings: Settings, described: str | None, users: int | None, progre
 
 def described_shape(architecture: Architecture[TensorSpec], hardware: Hardware) -> ModelShape:
     on_gpu, stored = hardware.gpu_bytes is not None, architecture.stored_dtype or torch.bfloat16
-    kernels = replace(REFERENCE, expands=lambda matrix: matrix.transposed, gathers_pages=False, replayable=on_gpu)
+    kernels = replace(REFERENCE, expands=lambda matrix: matrix.transposed, gathers_pages=False, replayable=True)
     precision = Precision(stored if on_gpu else torch.float32, torch.int8 if architecture.int8_kv else stored)
     return model_shape(architecture, precision, kernels)
 

@@ -25,7 +25,7 @@ def room_for(size_bytes: int) -> int:
     return round_up(size_bytes, SECTOR) + SECTOR
 
 
-def read_into(buffer: HostBuffer, extent: Extent) -> HostBuffer:
+def read_into(buffer: HostBuffer, extent: Extent, alignment: int = ALIGNMENT) -> HostBuffer:
     """Reads `extent` into a sector-aligned buffer of `room_for` its size, and returns the part that holds it."""
     skew, size = extent.offset % SECTOR, extent.size_bytes
     sectors = buffer[: round_up(skew + size, SECTOR)]
@@ -36,7 +36,7 @@ def read_into(buffer: HostBuffer, extent: Extent) -> HostBuffer:
             if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
                 raise
             _read(extent.file, extent.offset - skew, sectors, 0)
-    if skew % ALIGNMENT:  # Older safetensors files do not pad their header.
+    if skew % alignment:  # Older safetensors files do not pad their header.
         sectors.data[:size] = sectors.data[skew : skew + size]
         skew = 0
     return sectors[skew : skew + size]

@@ -3,6 +3,7 @@
 import gc
 import inspect
 import logging
+import math
 import sys
 from contextlib import contextmanager, nullcontext
 from itertools import cycle
@@ -17,6 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import ragserve.device
 from ragserve.device import cuda, open_device
 from ragserve.errors import DeviceError
+from ragserve.generation import probe
 from ragserve.generation.scheduling.pages import Move, Store
 from ragserve.placement.layout import StateKind
 from ragserve.units import GIB, MIB
@@ -30,13 +32,14 @@ class Runtime:
     """cudart's two calls, which take plain integers."""
 
     def __init__(self):
-        self.pinned, self.code = {}, 0
+        self.pinned, self.most_bytes = {}, math.inf
 
     def cudaHostRegister(self, address, size, flags, /):
         assert all(type(value) is int for value in (address, size, flags)) and size and address not in self.pinned
-        if not self.code:
-            self.pinned[address] = size
-        return self.code
+        if sum(self.pinned.values()) + size > self.most_bytes:
+            return 2
+        self.pinned[address] = size
+        return 0
 
     def cudaHostUnregister(self, address, /):
         del self.pinned[address]
@@ -83,6 +86,9 @@ def card(monkeypatch):
 
         def replay(self):
             card.replays += 1
+
+        def reset(self):
+            assert real_graph.reset
 
     @contextmanager
     def stream(queue):
@@ -206,11 +212,27 @@ def test_host_memory_is_pinned_at_its_exact_size_until_its_last_view_goes(card):
     assert not card.runtime.pinned
 
 
-def test_a_failed_pin_warns_once_and_gives_plain_memory(card, caplog):
-    card.runtime.code, device = 2, open_device("cuda")
+@pytest.mark.parametrize("held_mib", [1000, 4000])
+def test_weights_give_way_to_the_buffers_of_a_pass_where_little_can_be_pinned(card, caplog, held_mib):
+    card.runtime.most_bytes, device = GIB, open_device("cuda")
     with caplog.at_level(logging.WARNING):
-        assert [len(device.allocate_host(MIB)) for _ in range(2)] == [MIB, MIB]
+        weights = [device.allocate_host(100 * MIB, bulk=True) for _ in range(held_mib // 100)]
+        slots = [device.allocate_host(100 * MIB) for _ in range(4)]
+    assert all(buffer.ctypes.data in card.runtime.pinned for buffer in [*slots, weights[0]])
     assert len(caplog.records) == 1 and "could not pin" in caplog.text
+    del weights, slots
+    assert not card.runtime.pinned
+
+
+def test_under_wsl_weights_leave_room_from_the_start_and_the_link_is_probed_unpinned_too(card, monkeypatch, tmp_path):
+    monkeypatch.setattr(cuda, "_WSL_DEVICE", tmp_path)
+    device = open_device("cuda")
+    weights = [device.allocate_host(200 * MIB, bulk=True) for _ in range(8)]
+    assert list(card.runtime.pinned) == [buffer.ctypes.data for buffer in weights[:2]]
+    device.allocate = lambda size_bytes: range(size_bytes)
+    device.compute.upload = lambda _, source: 1.0 if source.ctypes.data in card.runtime.pinned else 3.0
+    monkeypatch.setattr(probe, "_best_s", lambda _, work: work())
+    assert probe._link_rate(device, 1.0) == 2 * probe._link_rate(device, 0.5)
 
 
 def test_a_card_without_bf16_gets_a_dtype_that_works(card):
@@ -226,6 +248,8 @@ def test_a_card_that_torch_has_no_code_for_is_named_with_the_build_that_has(card
     card.calls["synchronize"].side_effect = RuntimeError("CUDA error: no kernel image is available")
     with pytest.raises(DeviceError, match=r"sm_61: CUDA error: no kernel image.*CUDA 12\.6 build"):
         open_device("cuda")
+    with pytest.raises(DeviceError, match=r"CUDA 12\.6 build"):
+        open_device("auto", needs_gpu=True)
     assert open_device("auto").memory() is None and "CUDA 12.6 build" in caplog.text
 
 
@@ -278,7 +302,7 @@ def test_a_missing_card_is_named(card):
     [
         (None, True, "CPU-only build; install torch's CUDA build"),
         ("13.0", False, "install NVIDIA's driver"),
-        ("13.0", True, "driver for CUDA 13.0"),
+        ("13.0", True, "driver 580 or later for CUDA 13.0"),
     ],
 )
 def test_without_a_gpu_the_message_says_what_to_install(monkeypatch, caplog, build, driver, advice):
@@ -288,5 +312,7 @@ def test_without_a_gpu_the_message_says_what_to_install(monkeypatch, caplog, bui
     monkeypatch.setattr("shutil.which", lambda program: None)
     with pytest.raises(DeviceError, match=advice):
         open_device("cuda")
-    assert open_device("auto").memory() is None
+    with pytest.raises(DeviceError, match=advice):
+        open_device("auto", needs_gpu=True)
+    assert open_device("auto").memory() is open_device("cpu", needs_gpu=True).memory() is None
     assert (advice in caplog.text) == driver

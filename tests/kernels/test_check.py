@@ -88,3 +88,9 @@ def test_a_child_that_cannot_open_the_card_is_not_started_again(checked, monkeyp
     )
     assert checked(TRIALS) is REFERENCE
     assert len(started) == 1 and "its check ended with status 1: it is busy" in caplog.text
+
+
+def test_without_triton_the_advice_is_not_to_install_a_compiler(monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    monkeypatch.setenv("PATH", "")
+    assert check._missing_tool().startswith("Triton is not installed")

@@ -13,6 +13,7 @@ from ragserve.errors import DeviceError
 from ragserve.kernels.cpu import cpu_kernels, instructions, jit
 from ragserve.kernels.reference import REFERENCE
 from ragserve.kernels.samples import random_matrix
+from ragserve.kernels.table import Routing
 from ragserve.weights.formats import F32, FORMATS, Q4_0, Q4_K, Q8_0, QUANTIZED, RECODED
 from ragserve.weights.matrix import Matrix, in_8_bits
 
@@ -139,3 +140,22 @@ def test_machine_code_is_reused_unless_it_is_damaged(tmp_path, monkeypatch):
             [path] = (tmp_path / "ragserve/kernels").iterdir()
             path.write_bytes(path.read_bytes()[:-9])
     assert value == 8
+
+
+@pytest.mark.parametrize("format", [*QUANTIZED, *RECODED], ids=lambda format: format.name)
+def test_embeddings_are_dequantised_as_the_reference_does(format):
+    matrix = random_matrix(format, 11, 512)
+    torch.testing.assert_close(cpu_kernels("auto").dequantize(matrix, torch.float32), matrix.dense(torch.float32))
+
+
+@every_path
+def test_a_router_that_meets_nan_still_chooses_experts_that_exist(path):
+    routes = cpu_kernels(path).route(torch.full((2, 5), torch.nan), Routing(3), None)
+    assert routes.experts.max() < 5 and routes.pairs.sort().values.tolist() == list(range(6))
+
+
+@every_path
+@pytest.mark.parametrize("name", ["sigmoid", "softplus"])
+def test_activations_agree_even_far_from_zero(path, name):
+    x = torch.randn(7, 24) ** 5
+    torch.testing.assert_close(getattr(cpu_kernels(path), name)(x), getattr(REFERENCE, name)(x), atol=1e-20, rtol=1e-5)

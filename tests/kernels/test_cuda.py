@@ -97,5 +97,5 @@ def test_a_whole_model_gives_the_references_tokens_launched_and_replayed(tmp_pat
         device.kernels = kernels
         with tiny.rig(tmp_path, device, "g", tuning=tuning, quantize=None if GPU_DEVICES else "int4") as rig:
             outputs.append(rig.generate([tiny.prompt(4)], 4))
-            assert rig.runner.counters["graph_replays"] == 2 * kernels.replayable
+            assert rig.runner.counters["graph_replays"] == 5 * kernels.replayable
     assert outputs[0] == outputs[1]

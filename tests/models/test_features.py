@@ -11,6 +11,10 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from ragserve.device.cpu import CpuDevice
 from ragserve.models.families import FAMILIES
+from ragserve.models.source import ModelSource
+from ragserve.records import no_progress
+from ragserve.weights.fetching import open_checkpoint
+from ragserve.weights.formats import BF16, F16, F32, Q8_0
 from tests import tiny
 
 PROMPT = tiny.prompt(30)
@@ -109,3 +113,21 @@ def test_of_a_multimodal_checkpoint_only_the_text_model_is_read(tmp_path, name):
 def test_quantize_converts_experts_and_leaves_routers_alone(tmp_path):
     expected = tiny.reference(tiny.write_model(tmp_path, "gpt_oss", num_experts_per_tok=6), PROMPT, 1)[1][0]
     assert 1e-3 < distance(tmp_path, expected, quantize="int8") < 0.3
+
+
+@pytest.mark.parametrize(
+    ("most", "router", "head", "dtype"),
+    [
+        (F16, F32, F16, torch.float16),
+        (Q8_0, F32, F16, torch.float16),
+        (BF16, F16, F32, torch.bfloat16),
+        (Q8_0, F16, F32, None),
+        (F32, F32, F32, torch.float32),
+    ],
+)
+def test_activations_take_the_type_of_16_bit_weights_whatever_lies_beside_them(tmp_path, most, router, head, dtype):
+    tiny.write_model(tmp_path, "granitemoe")
+    model = ModelSource.of(open_checkpoint(str(tmp_path), no_progress), 256, None).architecture
+    formats = {key: router if "gate_inp" in key else most if "blk" in key else head for key in model.tensors}
+    tensors = {key: replace(tensor, format=formats[key]) for key, tensor in model.tensors.items()}
+    assert replace(model, tensors=tensors).stored_dtype == dtype

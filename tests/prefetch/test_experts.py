@@ -8,8 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ragserve.device.cpu import CpuDevice
-from ragserve.kernels.reference import route
-from ragserve.kernels.table import Routing
 from ragserve.models.source import ModelSource
 from ragserve.placement.budget import Budget
 from ragserve.placement.footprint import footprint
@@ -46,13 +44,16 @@ def place(cache, device, gpu, ram, slots):
 
 
 def fetched(cache, device, layer, chosen):
-    """Each lot's experts, with the sum of each one's down matrix."""
+    """The chosen experts at hand, and then those of each lot, with the sum of each one's down matrix."""
+
+    def sums(lot):
+        addresses = lot.addresses[:, 2].tolist()
+        return {e: float(lot.matrix(2, addresses[e]).dense(torch.float32).sum()) for e in chosen if addresses[e]}
+
     with device.computing():
-        routes = route(torch.eye(COUNT)[list(chosen)], Routing(1), None)
-        return [
-            {number: float(own[2].dense(torch.float32).sum()) for number, own in lot.matrices.items()}
-            for lot in cache.fetch(layer, routes)
-        ]
+        if not cache.holds_all(layer):
+            cache.fetch(layer, list(chosen))
+        return [sums(cache.at_hand(layer)), *map(sums, cache.arrivals(layer))]
 
 
 def open_cache(stored, device):
@@ -100,6 +101,25 @@ def test_decoding_reads_only_what_is_routed_and_a_long_prompt_reads_the_next_lay
         fetched(cache, device, 0, chosen)
         place(cache, device, 0, 0, 4)
         assert Counter(reads) == expected
+
+
+def test_a_long_prompt_uploads_neighbours_in_one_copy_and_a_few_misses_need_no_launch_of_their_own(model):
+    cache = open_cache(model[2], device := SimulatedDevice())
+    place(cache, device, 4, COUNT, 8)
+    before = device.weights.uploads
+    assert [len(lot) for lot in fetched(cache, device, 2, range(COUNT))] == [4, 4, 4]
+    assert device.weights.uploads - before == 3  # The second lot lies on two shelves.
+    assert [set(lot) for lot in fetched(cache, device, 2, {0, 7, 11})] == [{0, 7, 11}]
+
+
+def test_a_pass_that_fails_between_lots_spoils_no_later_one(model):
+    stored, cache = model[2], open_cache(model[2], device := SimulatedDevice())
+    place(cache, device, 3, 6, 4)
+    for left in ([5], list(range(COUNT))):
+        with device.computing():
+            cache.fetch(0, left)
+        totals = {expert: total for lot in fetched(cache, device, 0, {1, 5, 9}) for expert, total in lot.items()}
+        assert totals == {e: read_matrix(stored[0][e]["ffn_down_exps"]).dense(torch.float32).sum() for e in (1, 5, 9)}
 
 
 def test_experts_that_are_all_on_the_device_add_no_wait_to_a_pass(model):

@@ -1,12 +1,12 @@
-"""Replays the passes of a few tokens, whose launches take the host longer than their kernels take the GPU.
+"""Replays the passes of a few tokens, whose kernels take less time than Python takes to call them.
 
 A pass is recorded as graphs, with plain calls between them wherever an address or a choice is not fixed: a streamed
-layer, or experts that come and go. The generation thread owns it, and the device must be `computing`.
+layer, or experts that must be fetched. The generation thread owns it, and the device must be `computing`.
 """
 
 import logging
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 
 import torch
@@ -18,7 +18,7 @@ from ragserve.placement.layout import MOST_GRAPHS
 
 log = logging.getLogger(__name__)
 
-_REMEMBERED_KEYS = 8 * MOST_GRAPHS
+_PATIENCE = 16  # With no room left, the plain passes of one kind that are worth recording everything again.
 
 
 class _Recording:
@@ -28,78 +28,84 @@ class _Recording:
         self.data, self.output = torch.empty_like(data), data
         self.graphs: list[Graph] = []
         self.steps: list[Callable[[], object]] = []
-        self._mailboxes: dict[Hashable, Tensor] = {}
+        self.mailboxes: dict[Hashable, Tensor] = {}
 
     def begin(self, device: Device, beside: Graph | None) -> None:
         self.graphs.append(device.capture(beside))
         self.steps.append(self.graphs[-1].replay)
 
-    def copies(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """What a plain call is given must live as long as the graphs. All layers share one set of such tensors."""
-        keys = [(place, tensor.shape, tensor.dtype) for place, tensor in enumerate(tensors)]
-        for key, tensor in zip(keys, tensors, strict=True):
-            if key not in self._mailboxes:
-                self._mailboxes[key] = torch.empty_like(tensor)
-            self._mailboxes[key].copy_(tensor)
-        return [self._mailboxes[key] for key in keys]
+    def drop(self) -> None:
+        for graph in self.graphs:
+            graph.drop()
 
 
 class Graphs:
     """A kind of pass is recorded the second time that it comes: by then its kernels are loaded, and it may come again.
 
     So no pass is padded to a fixed size, which would route tokens that do not exist to experts that must be fetched.
+    Graphs can only be dropped all together, so a device has one of these for all its models.
     """
 
     def __init__(self, device: Device) -> None:
         self.replays = 0
         self._device, self._usable = device, device.kernels.replayable
-        self._recordings: OrderedDict[Hashable, _Recording] = OrderedDict()
-        self._seen: set[Hashable] = set()
+        self._recordings: dict[Hashable, _Recording] = {}
+        self._plain_passes: Counter[Hashable] = Counter()
         self._recording: _Recording | None = None
         self._is_full = False
 
     def run(self, key: Hashable, data: Tensor, work: Callable[[Tensor], Tensor]) -> Tensor:
         """`work(data)`, valid until the next call. Whatever is not in `data` must be the same for each `key`."""
-        if self._usable and not self._is_full and key in self._seen and key not in self._recordings:
-            self._record(key, data, work)
+        if self._usable and not self._is_full and key not in self._recordings:
+            self._plain_passes[key] += 1
+            if len(self._recordings) < MOST_GRAPHS and self._plain_passes[key] > 1:
+                self._record(key, data, work)
+            elif self._plain_passes[key] > _PATIENCE:
+                self.clear()
         if (recording := self._recordings.get(key)) is None:
-            self._seen = {key} if len(self._seen) >= _REMEMBERED_KEYS else self._seen | {key}
             return work(data)
-        self._recordings.move_to_end(key)
         self.replays += 1
         recording.data.copy_(data)
         for step in recording.steps:
             step()
         return recording.output
 
-    def outside(self, step: Callable[..., object], *tensors: Tensor) -> Sequence[Tensor]:
-        """Within `work`, calls `step(*tensors)` on every pass. Returns the tensors that it was given, to be read."""
+    def kept(self, *tensors: Tensor) -> list[Tensor]:
+        """Within `work`, these tensors in a form that a plain call may be given. All layers share one set of copies."""
         if (recording := self._recording) is None:
-            step(*tensors)
-            return tensors
-        copies = recording.copies(tensors)
+            return list(tensors)
+        keys = [(place, tensor.shape, tensor.dtype) for place, tensor in enumerate(tensors)]
+        for key, tensor in zip(keys, tensors, strict=True):
+            if key not in recording.mailboxes:
+                recording.mailboxes[key] = torch.empty_like(tensor)
+            recording.mailboxes[key].copy_(tensor)
+        return [recording.mailboxes[key] for key in keys]
+
+    def outside(self, step: Callable[[], object]) -> None:
+        """Within `work`, calls `step` on every pass."""
+        if (recording := self._recording) is None:
+            step()
+            return
         recording.graphs[-1].end()
-        recording.steps.append(lambda: step(*copies))
+        recording.steps.append(step)
         recording.begin(self._device, recording.graphs[-1])
-        return copies
 
     def clear(self) -> None:
         """Call it before any weight or cache moves."""
         self._device.settle()
-        self._recordings.clear()
-        self._seen.clear()
+        while self._recordings:
+            self._recordings.popitem()[1].drop()
+        self._plain_passes.clear()
         self._is_full = False
 
     def _record(self, key: Hashable, data: Tensor, work: Callable[[Tensor], Tensor]) -> None:
         """Nothing runs meanwhile, so a failure leaves the pass to be done plainly."""
-        if len(self._recordings) >= MOST_GRAPHS:
-            self._seen.discard(self._recordings.popitem(last=False)[0])  # It must earn its place again.
-        elif not self._recordings:
+        if not self._recordings:
             self._device.settle()  # During a capture, the allocator cannot hand back what it has cached.
-        recording, beside = _Recording(data), next((own.graphs[0] for own in self._recordings.values()), None)
+        beside = next((own.graphs[0] for own in self._recordings.values()), None)
+        self._recording = self._recordings[key] = recording = _Recording(data)
         try:
             recording.begin(self._device, beside)
-            self._recording = recording
             try:
                 recording.output = work(recording.data)
             except BaseException:
@@ -107,12 +113,13 @@ class Graphs:
                     recording.graphs[-1].end()
                 raise
             recording.graphs[-1].end()
-            self._recordings[key] = recording
-        except RuntimeError as error:
-            self._is_full = is_out_of_memory(error)
-            self._usable = self._is_full  # The next plan may have room, but any other fault would recur.
+        except BaseException as error:
+            self.clear()
+            if not isinstance(error, RuntimeError):
+                raise
+            # The next plan may have room, but any other fault would recur.
+            self._usable = self._is_full = is_out_of_memory(error)
             cause = "the GPU is full" if self._is_full else first_line(error)
-            log.warning("A CUDA graph could not be captured (%s), so kernels are launched one by one, slowly", cause)
-            self._recordings.clear()
+            log.warning("A pass could not be captured (%s), so kernels are launched one by one, slowly", cause)
         finally:
             self._recording = None

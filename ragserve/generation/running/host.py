@@ -42,33 +42,28 @@ class HostExecutor:
         self.kernels = replace(device.kernels, products=self._products)
         self.multiplied_bytes = 0
         self._started: list[Future[None]] = []
-        self._copies: dict[int, Tensor] = {}
+        self._biases: dict[int, Tensor] = {}
         self._device, self._thread = device, ThreadPoolExecutor(1, "ragserve-host")
         self._buffers = {"down": device.allocate_host(0), "up": device.allocate_host(0)}
-
-    def copies_of(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Of tensors that live as long as the model and never change. Each is downloaded once."""
-        for tensor in tensors:
-            if id(tensor) not in self._copies:
-                self._copies[id(tensor)] = torch.from_numpy(self._download(tensor)[0].numpy().copy())
-        return [self._copies[id(tensor)] for tensor in tensors]
-
-    def download(self, x: Tensor, routes: Routes) -> tuple[Tensor, Routes]:
-        """Copies on the host, which are valid until the next call. The routes' weights stay behind."""
-        x, experts, pairs, bounds = self._download(x, routes.experts, routes.pairs, routes.bounds)
-        return x, Routes(routes.weights, experts, pairs, bounds)
 
     def start_experts(
         self, x: Tensor, experts: ExpertWeights, biases: ExpertBiases, routes: Routes, activation: Activation
     ) -> Callable[[Tensor], None]:
-        """As `feed_experts`, with all on the host. What it returns waits, and sets those rows of a device tensor."""
-        bounds, every_pair = routes.bounds.numpy(), routes.pairs.numpy()
-        pairs = np.concatenate([every_pair[bounds[number] : bounds[number + 1]] for number in experts.matrices])
-        self.multiplied_bytes += sum(matrix.data.nbytes for own in experts.matrices.values() for matrix in own)
+        """As `feed_experts`, for experts in RAM. What it returns waits, and sets those rows of a device tensor."""
+        for bias in biases:  # They never change, so each is downloaded once.
+            if id(bias) not in self._biases:
+                self._biases[id(bias)] = torch.from_numpy(self._download(bias)[0].numpy().copy())
+        x, *indices = self._download(x, routes.experts, routes.pairs, routes.bounds)
+        routes, biases = Routes(routes.weights, *indices), [self._biases[id(bias)] for bias in biases]
+        at_hand = experts.addresses.numpy()[:, 0] != 0
+        pairs = np.flatnonzero(at_hand[routes.experts.numpy()])
+        self.multiplied_bytes += int(at_hand.sum()) * sum(
+            m.format.size_bytes(m.rows * m.columns) for m in experts.forms
+        )
         staged = self._stage("up", [((len(pairs), x.shape[1]), x.dtype), (pairs.shape, torch.int64)])
 
         def compute() -> None:
-            out = torch.empty(len(every_pair), x.shape[1])
+            out = torch.empty(len(routes.pairs), x.shape[1])
             self._device.host_kernels.feed_experts(x.float(), experts, biases, routes, activation, out)
             staged[0].tensor().copy_(out[staged[1].tensor().copy_(torch.from_numpy(pairs))])
 

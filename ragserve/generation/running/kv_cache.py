@@ -90,7 +90,7 @@ class KvCache:
 
     def _host_page(self, place: int | None) -> HostBuffer:
         if place not in self._ram:
-            self._ram[place] = self._device.allocate_host(sum(self._part_bytes))
+            self._ram[place] = self._device.allocate_host(sum(self._part_bytes), bulk=place is not None)
         return self._ram[place]
 
     def _seek(self, page: int) -> IO[bytes]:

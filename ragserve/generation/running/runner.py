@@ -12,6 +12,7 @@ from torch import Tensor
 from ragserve.device.base import Device, is_out_of_memory
 from ragserve.generation.engine import DeviceFullError
 from ragserve.generation.running.dispatch import Dispatcher
+from ragserve.generation.running.graphs import Graphs
 from ragserve.generation.running.kv_cache import KvCache
 from ragserve.generation.running.packing import Packed, pack
 from ragserve.generation.running.sampling import sample
@@ -20,7 +21,7 @@ from ragserve.generation.scheduling.sequence import Chunk
 from ragserve.models.architecture import Architecture
 from ragserve.models.config import HEAD, LAYER_TABLE, TABLE
 from ragserve.models.decoder import Decoder, Inputs
-from ragserve.placement.layout import MOST_GRAPH_TOKENS, Placement, Split, StateKind
+from ragserve.placement.layout import MOST_GRAPH_ROWS, MOST_GRAPH_TOKENS, Placement, Split, StateKind
 from ragserve.prefetch.blocks import Block
 from ragserve.prefetch.experts import ExpertCache
 from ragserve.prefetch.streamer import WeightStreamer
@@ -35,9 +36,9 @@ _ALIGNMENT = 256
 
 
 class DeviceRunner:
-    """`draft` runs the draft model, if there is one, and is closed with this runner."""
+    """`draft` runs the draft model, if there is one, and is closed with this runner. It shares its `graphs`."""
 
-    def __init__(self, device: Device, model: Architecture[StoredTensor]) -> None:
+    def __init__(self, device: Device, model: Architecture[StoredTensor], graphs: Graphs | None = None) -> None:
         config, precision = model.config, model.precision(device)
         blocks = {key: Block(matrices) for key, matrices in model.blocks.items()}
         if HEAD in model.tensors:
@@ -45,12 +46,14 @@ class DeviceRunner:
         else:
             table = list(blocks.values())[len(config.layers) :]
         self.draft: DeviceRunner | None = None
+        self.graphs = graphs or Graphs(device)
         self._device, self._dtype = device, precision.activations
+        self._head_keys = list(blocks)[len(config.layers) :]
         self._tables = [model.tensors[name] for name in (TABLE, LAYER_TABLE) if name in model.tensors]
         self._long_rope_offset = model.max_context
         self._streamer = WeightStreamer(device, blocks, table)
         self._experts = ExpertCache(device, {layer: list(map(Block, own)) for layer, own in model.experts.items()})
-        self._weights = Dispatcher(device, self._streamer, self._experts, config.activation)
+        self._weights = Dispatcher(device, self.graphs, self._streamer, self._experts, config.activation)
         self._staging = device.allocate_host(0)
         self._decoder = Decoder.load(model, device)
         with device.computing():
@@ -63,7 +66,7 @@ class DeviceRunner:
             "prefetch_stall_s": stall_s,
             "expert_hits": experts.hits,
             "expert_misses": experts.misses,
-            "graph_replays": self._weights.graphs.replays,
+            "graph_replays": self.graphs.replays,
             "host_bytes": self._weights.host.multiplied_bytes,
             "gpu_energy_j": self._device.energy_j(),
         }
@@ -120,11 +123,13 @@ class DeviceRunner:
 
         weights, on_device = self._weights, packed.views(data, arrays)
         if tokens <= MOST_GRAPH_TOKENS and self._device.kernels.replayable:
-            # The head is left out: its few launches are made while the graph runs, and its output is large.
-            x = weights.graphs.run(packed.kind, data[: arrays["sampled"].start], layers)
+            x = self.graphs.run((id(self), packed.kind), data[: arrays["sampled"].start], layers)
             x = x.index_select(0, on_device["sampled"])
         else:
             x = layers(data, on_device["sampled"])
+        # The head has graphs of its own, and few, since each keeps its logits.
+        if len(x) <= MOST_GRAPH_ROWS and all(map(self._streamer.is_resident, self._head_keys)):
+            return self.graphs.run((id(self), len(x)), x, lambda x: self._decoder.logits(x, weights)), on_device
         return self._decoder.logits(x, weights), on_device
 
     def interrupt(self) -> None:

@@ -23,6 +23,11 @@ def cpu_kernels(name: str) -> Kernels:
         return kernels
     return replace(
         kernels,
+        dequantize=partial(products.dequantize, instructions),
+        route=partial(experts.route, instructions),
+        dot=partial(pointwise.dot, instructions),
+        sigmoid=partial(pointwise.activate, instructions, "logistic"),
+        softplus=partial(pointwise.activate, instructions, "softplus"),
         rms_norm=partial(pointwise.rms_norm, instructions),
         gate=partial(pointwise.gate, instructions),
         add_and_gelu=partial(pointwise.add_and_gelu, instructions),
@@ -33,4 +38,5 @@ def cpu_kernels(name: str) -> Kernels:
         convolve=partial(recurrence.convolve, instructions),
         delta_rule=partial(recurrence.delta_rule, instructions),
         gathers_pages=False,
+        replayable=True,
     )

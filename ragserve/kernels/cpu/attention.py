@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import reduce
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from ragserve.kernels.cpu.jit import compiled
 from ragserve.kernels.table import SCALE_BYTES, Batch, Rotation, Scores, head_size_of, partners
 
 _JOB_TOKENS = 16
-_TILE_QUERIES = 4
+_TILES = (1, 4, 6)  # Their queries. The largest is for prompts.
 _STRETCH_PAGES = 16  # Scores are held for this many pages at a time.
 _MASKED = -3e38
 
@@ -122,18 +123,28 @@ def attend(instructions: InstructionSet, queries: Tensor, cache: Tensor, batch: 
     kv_heads, head_size = cache.shape[1], head_size_of(cache)
     out, sharing = torch.empty_like(queries), queries.shape[1] // (kv_heads * head_size)
     # A job is one sequence and KV head, whose pages then stay in the cache. With few heads, several jobs share one.
-    tiles = -(-max(span.tokens for span in batch.spans) * sharing // _TILE_QUERIES)
-    shares = min(tiles, -(-8 * torch.get_num_threads() // kv_heads))
+    most_queries = max(span.tokens for span in batch.spans) * sharing
+    step = _TILES[2] if most_queries > 4 * _TILES[1] else _TILES[1]
+    shares = min(-(-most_queries // step), -(-8 * torch.get_num_threads() // kv_heads))
     kernel = compiled(_attend, instructions, _Pages.of(cache), scores.softcap is not None, sinks is not None)
     addresses = (x.data_ptr() for x in (queries, out, cache, batch.span_table, batch.pages))
-    sizes = len(batch.spans), batch.pages.shape[1], kv_heads, sharing, shares, scores.window or 2**40, scores.ahead
+    sizes = (
+        len(batch.spans),
+        batch.pages.shape[1],
+        kv_heads,
+        sharing,
+        shares,
+        step,
+        scores.window or 2**40,
+        scores.ahead,
+    )
     kernel(True, *addresses, 0 if sinks is None else sinks.data_ptr(), *sizes, scores.scale, scores.softcap or 0.0)
     return out
 
 
 def _attend(code: Code, instructions: InstructionSet, pages: _Pages, capped: bool, has_sinks: bool) -> None:
     queries, out, cache, spans, tables, sinks = code.integers(6)
-    sequences, table_pages, kv_heads, sharing, shares, window, ahead = code.integers(7)
+    sequences, table_pages, kv_heads, sharing, shares, step, window, ahead = code.integers(8)
     scale, softcap = code.floats(2)
     with code.jobs(sequences * kv_heads * shares) as (job, _):
         share, head, sequence = job % shares, job // shares % kv_heads, job // shares // kv_heads
@@ -141,9 +152,10 @@ def _attend(code: Code, instructions: InstructionSet, pages: _Pages, capped: boo
         own = _Head(pages, cache, tables + sequence * table_pages * 8, kv_heads, head)
         # The heads that share these keys are so many more queries.
         count = tokens * sharing
-        with code.loop(share * _TILE_QUERIES, count, shares * _TILE_QUERIES) as first:
-            for size, applies in ((1, count - first < 2), (_TILE_QUERIES, count - first >= 2)):
-                with code.when(applies):
+        with code.loop(share * step, count, shares * step) as first:
+            left = code.min(count - first, step)
+            for smaller, size in pairwise((0, *_TILES)):
+                with code.when((left > smaller) & (left <= size)):
                     members = [code.min(first + index, count - 1) for index in range(size)]
                     heads = [((first_token + m // sharing) * kv_heads + head) * sharing + m % sharing for m in members]
                     offsets = [index * pages.head_size * 4 for index in heads]

@@ -4,13 +4,13 @@ Calling these functions computes nothing: it appends instructions to the kernel 
 while `code.loop` loops when the kernel runs. Addresses are plain integers, and no alignment is assumed.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
 
-I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 _BYTES = {I8: 1, I16: 2, I32: 4, I64: 8, F16: 2, F32: 4, F64: 8}
 
@@ -54,6 +54,7 @@ class Value:
     __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
     __lshift__, __rshift__, signed_shift = _operator("shl"), _operator("lshr"), _operator("ashr")
     __lt__, __le__, __gt__, __ge__ = (_comparison(sign) for sign in ("<", "<=", ">", ">="))
+    equals = _comparison("==")
 
     def to(self, item: Any) -> "Value":
         """The same numbers in another type. Integers widen with zeros, and become floats with their sign."""
@@ -162,6 +163,15 @@ class Code:
     def store(self, address: Value, value: Value) -> None:
         self.builder.store(value.raw, self.builder.inttoptr(address.raw, value.raw.type.as_pointer()), align=1)
 
+    def atomic(self, operation: str, address: Value, operand: int) -> Value:
+        """Changes an I64 that threads share, and gives what it was."""
+        pointer = self.builder.inttoptr(address.raw, I64.as_pointer())
+        return Value(self, self.builder.atomic_rmw(operation, pointer, I64(operand), "acq_rel"))
+
+    def load_atomic(self, address: Value) -> Value:
+        pointer = self.builder.inttoptr(address.raw, I64.as_pointer())
+        return Value(self, self.builder.load_atomic(pointer, "acquire", 8, typ=I64))
+
     def scratch(self, size_bytes: int) -> Value:
         """The address of this thread's own memory, on its stack."""
         with self.builder.goto_entry_block():
@@ -169,15 +179,19 @@ class Code:
         memory.align = 64
         return Value(self, self.builder.ptrtoint(memory, I64))
 
-    def prefetch(self, address: Value) -> None:
+    def prefetch(self, address: Value, cache_level: int = 2) -> None:
         pointer = Value(self, self.builder.inttoptr(address.raw, I8.as_pointer()))
-        read, into_l2, data = (self.constant(flag, I32) for flag in (0, 2, 1))
-        self.call("llvm.prefetch.p0", None, 0, pointer, read, into_l2, data)
+        read, locality, data = (self.constant(flag, I32) for flag in (0, 4 - cache_level, 1))
+        self.call("llvm.prefetch.p0", None, 0, pointer, read, locality, data)
 
     def call(self, name: str, item: Any, lanes: int, *arguments: Value) -> Value:
         kind = ir.FunctionType(_typed(item, lanes) if item else ir.VoidType(), [value.raw.type for value in arguments])
         function = self.module.globals.get(name) or ir.Function(self.module, kind, name)
         return Value(self, self.builder.call(function, [value.raw for value in arguments]))
+
+    def call_at(self, function: Value, argument: Value) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [I64]).as_pointer()
+        self.builder.call(self.builder.inttoptr(function.raw, kind), [argument.raw])
 
     def on_floats(self, intrinsic: str, *operands: Operand) -> Value:
         values = self.matched(*operands)
@@ -204,31 +218,35 @@ class Code:
     @contextmanager
     def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
         index = Variable(start if isinstance(start, Value) else self.constant(start))
-        with self._while_below(index, stop) as value:
-            yield value
+        with self.while_(lambda: index.value < stop):
+            yield (value := index.value)
             index.value = value + step
 
     @contextmanager
     def jobs(self, count: Value) -> Iterator[tuple[Value, Value]]:
         """Shares jobs among the threads as they come free. Gives a job, and the thread's next, to prefetch for."""
-        job = Variable(self._claim())
-        with self._while_below(job, count) as current:
-            job.value = following = self._claim()
-            yield current, following
-
-    def _claim(self) -> Value:
-        counter = self.builder.inttoptr(self._counter.raw, I64.as_pointer())
-        return Value(self, self.builder.atomic_rmw("add", counter, I64(1), "monotonic"))
+        job = Variable(self.atomic("add", self._counter, 1))
+        with self.while_(lambda: job.value < count):
+            current, job.value = job.value, self.atomic("add", self._counter, 1)
+            yield current, job.value
 
     @contextmanager
-    def _while_below(self, index: Variable, stop: Value | int) -> Iterator[Value]:
+    def shares(self, count: Value, size: Value | int, step: int = 1) -> Iterator[Value]:
+        """A loop up to `count`, of which each job takes `size`."""
+        with (
+            self.jobs(divide_up(count, size)) as (job, _),
+            self.loop(job * size, self.min((job + 1) * size, count), step) as index,
+        ):
+            yield index
+
+    @contextmanager
+    def while_(self, condition: Callable[[], Value]) -> Iterator[None]:
         test, body, after = (self.builder.append_basic_block() for _ in range(3))
         self.builder.branch(test)
         self.builder.position_at_end(test)
-        value = index.value
-        self.builder.cbranch((value < stop).raw, body, after)
+        self.builder.cbranch(condition().raw, body, after)
         self.builder.position_at_end(body)
-        yield value
+        yield
         self.builder.branch(test)
         self.builder.position_at_end(after)
 

@@ -24,23 +24,44 @@ _DIGEST_BYTES = 32
 _compiling = threading.Lock()
 
 
+class _Thread(threading.local):
+    recorder: Any = None  # The `recording.Recording` that takes this thread's calls.
+
+
+thread = _Thread()
+
+
 class Kernel:
     def __init__(self, machine: Any, signature: str, machine_code: bytes) -> None:
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
         self._engine.add_object_file(binding.ObjectFileRef.from_data(machine_code))
         self._engine.finalize_object()
-        self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._engine.get_function_address("kernel"))
+        self._address = self._engine.get_function_address("kernel")
+        self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._address)
         self._layout = struct.Struct(f"8x{signature}")  # The job counter starts at zero.
         self._buffer_type = ctypes.c_char * self._layout.size
 
-    def __call__(self, parallel: bool, *arguments: float) -> None:
-        """Waking other threads costs some microseconds, so small work is not `parallel`."""
+    def __call__(self, parallel: bool, *arguments: float, independent: bool = False) -> None:
+        """Waking other threads costs some microseconds, so small work is not `parallel`.
+
+        An `independent` call may start before the one before it has ended.
+        """
         buffer = self._buffer_type()
         self._layout.pack_into(buffer, 0, *arguments)
-        if parallel:
+        if thread.recorder:
+            thread.recorder.add_kernel(self._address, buffer.raw, parallel, independent)
+        elif parallel:
             _thread_team()(self._function, buffer, torch.get_num_threads(), 0)
         else:
             self._function(buffer)
+
+
+def in_turn(function: Callable[..., object], *arguments: object) -> None:
+    """Calls Python as if it were a kernel: at once, or on each replay of what is being recorded."""
+    if thread.recorder:
+        thread.recorder.add_call(function, *arguments)
+    else:
+        function(*arguments)
 
 
 @cache

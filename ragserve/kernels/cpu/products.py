@@ -16,16 +16,17 @@ from ragserve.kernels import reference
 from ragserve.kernels.cpu.arithmetic import Arithmetic, Operands, arithmetic_for
 from ragserve.kernels.cpu.blocks import BlockColumn
 from ragserve.kernels.cpu.instructions import InstructionSet
-from ragserve.kernels.cpu.ir import F32, I32, Code, Value, Variable, divide_up
-from ragserve.kernels.cpu.jit import compiled
+from ragserve.kernels.cpu.ir import F32, I8, I32, Code, Value, Variable, divide_up, joined
+from ragserve.kernels.cpu.jit import compiled, in_turn
 from ragserve.weights.formats import Format
 from ragserve.weights.matrix import Matrix
 
-_JOB_ROWS = 64
 JOB_TOKENS = 264  # Their records stay in the L2 cache while a panel's slabs pass.
 _LINE_BYTES = 64
-_STREAMS = 4  # A core reads several stretches of memory at once a fifth faster than it reads one.
-_PARALLEL_WEIGHTS = 2**16
+_STREAMS = 4  # The L2 cache fills faster from several stretches of memory at once than from one.
+_PARALLEL_BYTES = 2**16
+# For one token. They are bytes and not rows, since a few short rows are used up before the next have arrived.
+_AHEAD_BYTES, _JOB_BYTES = 2**14, 2**16
 
 Place = Callable[[Value], Value]
 """From a token's number within a job to its number among the inputs, or among the outputs."""
@@ -36,31 +37,53 @@ def expands(instructions: InstructionSet, matrix: Matrix) -> bool:
 
 
 def products(instructions: InstructionSet, x: Tensor, matrices: Sequence[Matrix]) -> list[Tensor]:
-    x = x.contiguous()
-    tokens, columns = x.shape
-    records: dict[Format, Tensor] = {}
-    outputs = []
-    for matrix in matrices:
-        if matrix.columns != columns or expands(instructions, matrix):
-            outputs.append(reference.product(x, matrix))
-            continue
-        format, rows = matrix.format, matrix.rows
-        if format not in records:
-            records[format] = records_of(instructions, x, format)
-        out = torch.empty(tokens, rows, dtype=torch.float32)
-        kernel = compiled(_from_blocks if tokens == 1 else _from_panels, instructions, format)
-        addresses = records[format].data_ptr(), out.data_ptr()
-        kernel(rows * columns >= _PARALLEL_WEIGHTS, *addresses, tokens, rows, columns, matrix.data.data_ptr())
-        outputs.append(out)
+    x, (tokens, columns) = x.contiguous(), x.shape
+    odd = [matrix.columns != columns or expands(instructions, matrix) for matrix in matrices]
+    formats = {matrix.format for matrix, is_odd in zip(matrices, odd, strict=True) if not is_odd}
+    records = {format: records_of(instructions, x, format) for format in formats}
+    outputs = [torch.empty(tokens, matrix.rows, dtype=torch.float32) for matrix in matrices]
+    parallel = sum(matrix.data.nbytes for matrix in matrices) * tokens >= _PARALLEL_BYTES
+    for matrix, out, is_odd in zip(matrices, outputs, odd, strict=True):
+        if is_odd:
+            in_turn(lambda out, x, matrix: out.copy_(reference.product(x, matrix)), out, x, matrix)
+        else:
+            kernel = compiled(_product, instructions, matrix.format, tokens == 1)
+            sizes = records[matrix.format].data_ptr(), out.data_ptr(), tokens, matrix.rows, columns
+            kernel(parallel, *sizes, matrix.data.data_ptr(), independent=out is not outputs[0])
     return outputs
+
+
+def dequantize(instructions: InstructionSet, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    """For the few rows of a pass's embeddings: every lane of a vector reads the same block."""
+    if matrix.format.layout is None or matrix.format.layout.mixed or dtype != torch.float32:
+        return matrix.dense(dtype)
+    out, kernel = torch.empty(matrix.rows, matrix.columns), compiled(_dequantize, instructions, matrix.format)
+    kernel(matrix.rows > 8, matrix.data.data_ptr(), out.data_ptr(), out.numel() // matrix.format.block_weights)
+    return out
+
+
+def _dequantize(code: Code, instructions: InstructionSet, format: Format) -> None:
+    (data, out, blocks), arithmetic = code.integers(3), arithmetic_for(instructions, format)
+    assert format.layout is not None
+    size, zero = arithmetic.group_weights, format.layout.codes.unsigned_zero
+    with code.shares(blocks, 64) as block:
+        column = BlockColumn(instructions, data + block * format.block_bytes, code.constant(0), format.block_bytes)
+        for group in range(format.block_weights // size):
+            operands = arithmetic.unpack(column, group)
+            scale, *offset = (operands(index).view(F32).lane(0) for index in range(size // 4, arithmetic.operands))
+            codes = joined([operands(quad).pick([0]) for quad in range(size // 4)]).view(I8).to(I32) - zero
+            code.store(out + (block * format.block_weights + group * size) * 4, sum(offset, codes.to(F32) * scale))
 
 
 def records_of(instructions: InstructionSet, x: Tensor, format: Format) -> Tensor:
     """The contiguous `x`, as products with that format read it."""
-    tokens, columns = x.shape
-    records = torch.empty(tokens * _token_bytes(instructions, format, columns), dtype=torch.uint8)
-    compiled(_write_records, instructions, format)(tokens > 8, x.data_ptr(), records.data_ptr(), tokens, columns)
+    records = empty_records(instructions, format, *x.shape)
+    compiled(_records, instructions, format)(len(x) > 8, x.data_ptr(), records.data_ptr(), *x.shape)
     return records
+
+
+def empty_records(instructions: InstructionSet, format: Format, tokens: int, columns: int) -> Tensor:
+    return torch.empty(tokens * _token_bytes(instructions, format, columns), dtype=torch.uint8)
 
 
 @cache
@@ -73,14 +96,16 @@ def _slab_record_bytes(arithmetic: Arithmetic) -> int:
     return arithmetic.slab_weights // arithmetic.group_weights * arithmetic.record_bytes
 
 
-def _write_records(code: Code, instructions: InstructionSet, format: Format) -> None:
+def _records(code: Code, instructions: InstructionSet, format: Format) -> None:
     x, records, tokens, columns = code.integers(4)
-    arithmetic, job_tokens = arithmetic_for(instructions, format), 8
-    with (
-        code.jobs(divide_up(tokens, job_tokens)) as (job, _),
-        code.loop(job * job_tokens, code.min((job + 1) * job_tokens, tokens)) as token,
-        code.loop(0, columns, arithmetic.block_weights) as column,
-    ):
+    with code.shares(tokens, 8) as token:
+        write_records(arithmetic_for(instructions, format), x, records, token, tokens, columns)
+
+
+def write_records(
+    arithmetic: Arithmetic, x: Value, records: Value, token: Value, tokens: Value, columns: Value
+) -> None:
+    with x.code.loop(0, columns, arithmetic.block_weights) as column:
         slab, group = column // arithmetic.slab_weights, column % arithmetic.slab_weights // arithmetic.group_weights
         first = records + (slab * tokens + token) * _slab_record_bytes(arithmetic) + group * arithmetic.record_bytes
         arithmetic.write_records(x + (token * columns + column) * 4, first)
@@ -119,13 +144,13 @@ class Product:
 
 
 class _Prefetcher:
-    """Brings the rows that come next into the L2 cache, a step at a time, while the present ones are multiplied."""
+    """Brings the rows that come next into a cache, a step at a time, while the present ones are multiplied."""
 
-    def __init__(self, code: Code, product: Product, lanes: int) -> None:
-        self._code, self._product = code, product
+    def __init__(self, code: Code, product: Product, lanes: int, streams: int, cache_level: int) -> None:
+        self._code, self._product, self._streams, self._cache_level = code, product, streams, cache_level
         self._next, self._pace, self._stream_bytes = (Variable(code.constant(0)) for _ in range(3))
         group_bytes = lanes * product.arithmetic.block_bytes / product.block_groups
-        self._steps_a_group = group_bytes / (_STREAMS * _LINE_BYTES)
+        self._steps_a_group = group_bytes / (streams * _LINE_BYTES)
 
     def steps_for(self, groups: int) -> int:
         """How many steps fetch as many bytes as so many groups take, in one vector of rows."""
@@ -133,42 +158,48 @@ class _Prefetcher:
 
     def start(self, address: Value, rows: int, steps: Value) -> None:
         self._next.value = address
-        self._stream_bytes.value = self._product.row_bytes * rows // _STREAMS
+        self._stream_bytes.value = self._product.row_bytes * rows // self._streams
         self._pace.value = self._code.min(divide_up(self._stream_bytes.value, steps), _LINE_BYTES)
 
     def step(self, count: int) -> None:
         for _ in range(count):
-            for stream in range(_STREAMS):
-                self._code.prefetch(self._next.value + self._stream_bytes.value * stream)
+            for stream in range(self._streams):
+                self._code.prefetch(self._next.value + self._stream_bytes.value * stream, self._cache_level)
             self._next.value += self._pace.value
 
     def step_for(self, group: int) -> None:
         self.step(self.steps_for(group + 1) - self.steps_for(group))
 
 
-def _from_blocks(code: Code, instructions: InstructionSet, format: Format) -> None:
-    product, lanes = Product(code, instructions, format), instructions.lanes
-    arithmetic, zeros, token = product.arithmetic, code.constant(0, F32, lanes), code.constant(0)
-    [weights], prefetcher = code.integers(1), _Prefetcher(code, product, lanes)
-    with (
-        code.jobs(divide_up(product.rows, _JOB_ROWS)) as (job, following),
-        code.loop(job * _JOB_ROWS, end := code.min((job + 1) * _JOB_ROWS, product.rows), lanes) as start,
-    ):
-        row, result = product.whole_vector(start), Variable(zeros)
-        next_row = code.where(start + lanes < end, start + lanes, following * _JOB_ROWS)
-        prefetcher.start(
-            weights + next_row * product.row_bytes, lanes, product.blocks * prefetcher.steps_for(product.block_groups)
+class Rows:
+    """As `Panel`, for one token, which is multiplied straight from the stored blocks."""
+
+    def __init__(self, code: Code, product: Product, lanes: int) -> None:
+        self._code, self._product, self._lanes = code, product, lanes
+        self._prefetcher = _Prefetcher(code, product, lanes, streams=1, cache_level=1)
+        self._rows_ahead, self.rows = (
+            divide_up(code.constant(size_bytes), product.row_bytes * lanes) * lanes
+            for size_bytes in (_AHEAD_BYTES, _JOB_BYTES)
         )
-        with code.loop(0, product.slabs) as slab:
-            total, first_record = Variable(zeros), product.first_record(slab, token)
-            with code.loop(0, product.blocks_in(slab)) as block:
-                column = product.column(weights, row, slab, block)
-                for group in range(product.block_groups):
-                    prefetcher.step_for(group)
-                    record = first_record + (block * product.block_groups + group) * arithmetic.record_bytes
-                    arithmetic.multiply([arithmetic.unpack(column, group)], [record], [[total]])
-            result.value = arithmetic.finish(total.value, first_record, result.value)
-        code.store(product.place(token, row), result.value)
+
+    def run(self, weights: Value, first_row: Value, tokens: Value, source: Place, target: Place, then: Value) -> None:
+        code, product, lanes, prefetcher = self._code, self._product, self._lanes, self._prefetcher
+        arithmetic, zeros, token = product.arithmetic, code.constant(0, F32, lanes), source(code.constant(0))
+        with code.loop(first_row, end := code.min(first_row + self.rows, product.rows), lanes) as start:
+            row, result = product.whole_vector(start), Variable(zeros)
+            ahead = start + self._rows_ahead
+            following = code.where(ahead < end, weights, then - end * product.row_bytes) + ahead * product.row_bytes
+            prefetcher.start(following, lanes, product.blocks * prefetcher.steps_for(product.block_groups))
+            with code.loop(0, product.slabs) as slab:
+                total, first_record = Variable(zeros), product.first_record(slab, token)
+                with code.loop(0, product.blocks_in(slab)) as block:
+                    column = product.column(weights, row, slab, block)
+                    for group in range(product.block_groups):
+                        prefetcher.step_for(group)
+                        record = first_record + (block * product.block_groups + group) * arithmetic.record_bytes
+                        arithmetic.multiply([arithmetic.unpack(column, group)], [record], [[total]])
+                result.value = arithmetic.finish(total.value, first_record, result.value)
+            code.store(product.place(target(code.constant(0)), row), result.value)
 
 
 class Panel:
@@ -180,7 +211,7 @@ class Panel:
         self._group_bytes = arithmetic.operands * self._vectors * 4 * lanes
         self._weights = code.scratch(product.slab_blocks * product.block_groups * self._group_bytes)
         self._results = code.scratch(JOB_TOKENS * self._vectors * 4 * lanes)
-        self._prefetcher = _Prefetcher(code, product, lanes)
+        self._prefetcher = _Prefetcher(code, product, lanes, _STREAMS, cache_level=2)
 
     def run(self, weights: Value, first_row: Value, tokens: Value, source: Place, target: Place, then: Value) -> None:
         """Multiplies a panel of rows by up to `JOB_TOKENS` tokens, while the panel at the address `then` arrives."""
@@ -189,16 +220,23 @@ class Panel:
         block_steps = divide_up(tokens, tile_tokens) * groups + self._vectors * self._prefetcher.steps_for(groups)
         self._prefetcher.start(then, self.rows, product.blocks * block_steps)
         rows = [product.whole_vector(first_row + vector * lanes) for vector in range(self._vectors)]
+
+        def record(slab: Value, token: Value) -> Value:
+            """After the last token come the first of the next slab."""
+            wrapped = code.where(token < tokens, token, code.min(token - tokens, tokens - 1))
+            return product.first_record(code.where(token < tokens, slab, slab + 1), source(wrapped))
+
+        def place(token: Value, vector: int) -> Value:
+            return product.place(target(token), rows[vector])
+
         with code.loop(0, product.slabs) as slab:
             self._unpack(weights, first_row, slab)
             with code.loop(0, tokens, tile_tokens) as at:
                 count = code.min(tokens - at, tile_tokens)
+                records = [record(slab, at + n) for n in range(2 * tile_tokens)]  # This tile's, and the next one's.
                 for size in range(1, tile_tokens + 1):
-                    with code.when((count >= size) & (count <= size)):
-                        records = [product.first_record(slab, source(at + n)) for n in range(size)]
-                        self._multiply(
-                            slab, at, records, lambda token, vector: product.place(target(token), rows[vector])
-                        )
+                    with code.when(count.equals(size)):
+                        self._multiply(slab, at, records[:size], records[tile_tokens:], place)
 
     def _result_address(self, token: Value, vector: int) -> Value:
         return self._results + (token * self._vectors + vector) * 4 * self._lanes
@@ -214,7 +252,12 @@ class Panel:
                     code.store(self._address(block * product.block_groups + group, index, vector), operands(index))
 
     def _multiply(
-        self, slab: Value, at: Value, first_records: list[Value], place: Callable[[Value, int], Value]
+        self,
+        slab: Value,
+        at: Value,
+        first_records: list[Value],
+        coming: list[Value],
+        place: Callable[[Value, int], Value],
     ) -> None:
         """Adds the slab's products for the tokens with these records, which are the job's from `at` on.
 
@@ -224,6 +267,8 @@ class Panel:
         totals = [[Variable(code.constant(0, F32, self._lanes)) for _ in first_records] for _ in range(self._vectors)]
         with code.loop(0, product.blocks_in(slab) * product.block_groups) as group:
             self._prefetcher.step(1)
+            for first in coming:
+                code.prefetch(first + group * arithmetic.record_bytes, cache_level=1)
             weights = [self._operands(group, vector) for vector in range(self._vectors)]
             arithmetic.multiply(weights, [first + group * arithmetic.record_bytes for first in first_records], totals)
         for vector, own in enumerate(totals):
@@ -240,14 +285,11 @@ class Panel:
         return self._weights + group * self._group_bytes + (vector + index * self._vectors) * 4 * self._lanes
 
 
-def _from_panels(code: Code, instructions: InstructionSet, format: Format) -> None:
-    product = Product(code, instructions, format)
-    [weights], panel, tile_tokens = (
-        code.integers(1),
-        Panel(code, product, instructions.lanes),
-        product.arithmetic.tile[1],
-    )
-    panels, shares = divide_up(product.rows, panel.rows), divide_up(product.tokens, JOB_TOKENS)
+def _product(code: Code, instructions: InstructionSet, format: Format, one_token: bool) -> None:
+    product, [weights] = Product(code, instructions, format), code.integers(1)
+    panel, tile_tokens = (Rows if one_token else Panel)(code, product, instructions.lanes), product.arithmetic.tile[1]
+    panels = divide_up(product.rows, panel.rows)  # A router has one or two, and then the threads share its tokens.
+    shares = divide_up(product.tokens, code.where(panels < 4, code.constant(8 * tile_tokens), JOB_TOKENS))
     share_tokens = divide_up(divide_up(product.tokens, shares), tile_tokens) * tile_tokens
     with code.jobs(panels * shares) as (job, following):
         first_token, then = job // panels * share_tokens, weights + following % panels * panel.rows * product.row_bytes

@@ -32,7 +32,7 @@ class _Span:
     def after(self, token: Value, save: Callable[[Value], None]) -> None:
         done = token - self.first_token + 1
         for tokens, slot in self._saves:
-            with self._code.when((done >= tokens) & (done <= tokens)):
+            with self._code.when(done.equals(tokens)):
                 save(slot)
 
 

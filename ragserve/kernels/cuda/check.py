@@ -6,6 +6,7 @@ compiles stays in Triton's cache for the server.
 
 import hashlib
 import importlib.metadata
+import importlib.util
 import json
 import logging
 import os
@@ -62,6 +63,8 @@ def checked_kernels(card: Card, device: torch.device, trials: Sequence[Trial], d
 
 def _missing_tool() -> str | None:
     """Triton builds its launcher from C in every process whose cache lacks it, and so needs these at any start."""
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed; it comes with torch's CUDA build for Linux, which Windows runs in WSL2"
     if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
         return "Triton needs a C compiler; install gcc, or set CC to one"
     if not (Path(sysconfig.get_path("include", "posix_prefix")) / "Python.h").exists():

@@ -115,7 +115,7 @@ def feed_experts(
     activation: Activation,
     out: Tensor,
 ) -> None:
-    forms = next(iter(experts.matrices.values()))
+    forms = experts.forms
     if any(form.transposed or not (form.format.layout or form.format.dtype) for form in forms):
         reference.feed_experts(x, experts, biases, routes, activation, out)
         return

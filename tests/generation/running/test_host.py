@@ -99,8 +99,7 @@ def test_the_planners_own_splits_and_graphs_stay_within_both_budgets(model, monk
     monkeypatch.setattr(
         tiny, "MACHINE", replace(tiny.MACHINE, host_memory_bytes_per_s=1e9, host_flops=1e12, host_trips_per_s=1e6)
     )
-    monkeypatch.setattr(sizes, "GRAPH_POOL_BYTES", 0)  # The simulated device has no allocator or driver to allow for.
-    monkeypatch.setattr(sizes, "GRAPH_LAYER_BYTES", 0)
+    monkeypatch.setattr(sizes, "GRAPH_LAYER_BYTES", 0)  # The simulated device has no record of calls to allow for.
     device, tuning = make_device("replaying"), Tuning(speculation=False)
     stored = ModelSource.of(open_checkpoint(str(model[0]), no_progress), 256, None).load(no_progress)
     shape = sizes.model_shape(stored, stored.precision(device), device.kernels)
