@@ -9,12 +9,16 @@ import json
 import os
 import subprocess
 import time
+import timeit
+from functools import partial
 from pathlib import Path
+from statistics import median
 
 from benchmarks.llama_cpp import THREADS, gguf
 from benchmarks.rounds import in_new_process, ratio
 from benchmarks.saved import load_results, save_results
 from benchmarks.served import LARGE
+from ragserve.units import GIB, MIB
 
 PROMPT_TOKENS, CONTEXT_TOKENS, DECODED_TOKENS, ROUNDS = 512, 256, 32, 3
 
@@ -39,9 +43,31 @@ def ours(model: Path, kernels: str) -> dict[str, float]:
             sequence.future.cancel()
         return prefilled - started, ended - prefilled
 
-    seconds(1, PROMPT_TOKENS, 1)  # The peers warm up likewise.
+    seconds(1, PROMPT_TOKENS, 3)  # The peers warm up likewise.
     rates = {"prompt": 2 * PROMPT_TOKENS / sum(seconds(1, PROMPT_TOKENS, 0)[0] for _ in range(2))}
-    return rates | {f"decode_{n}": n * DECODED_TOKENS / seconds(n, CONTEXT_TOKENS, DECODED_TOKENS)[1] for n in (1, 8)}
+    rates["decode"] = DECODED_TOKENS / seconds(1, CONTEXT_TOKENS, DECODED_TOKENS)[1]
+    shape, context = engine.adapter.planner.model, CONTEXT_TOKENS + DECODED_TOKENS / 2
+    routed_bytes = shape.experts.used * shape.experts.rank_bytes if shape.experts else 0
+    token_bytes = sum(shape.block_bytes) + routed_bytes + context * shape.kv_token_bytes
+    return rates | {"share_of_bandwidth": rates["decode"] * token_bytes / memory_bytes_per_s()}
+
+
+def memory_bytes_per_s() -> float:
+    """How fast all the cores read a GiB that they do nothing with: the median, by the best of three ways."""
+    from ragserve.kernels.cpu.instructions import instruction_set
+    from ragserve.kernels.cpu.ir import I32, Code, Variable
+    from ragserve.kernels.cpu.jit import compiled
+    from ragserve.memory.buffers import map_pages
+
+    def read(code: Code, instructions: object, streams: int) -> None:
+        [start], total, stream_bytes = code.integers(1), Variable(code.constant(0, I32, 16)), GIB // streams - 4160
+        with code.shares(code.constant(stream_bytes), 4 * MIB, 64) as at:
+            total.value = sum((code.load(start + at + n * stream_bytes, I32, 16) for n in range(streams)), total.value)
+        code.store(start, total.value)
+
+    (memory := map_pages(GIB)).fill(1)
+    kernels = [partial(compiled(read, instruction_set("auto"), n), True, memory.ctypes.data) for n in (1, 4, 8)]
+    return GIB / min(median(timeit.repeat(kernel, number=1, repeat=7)) for kernel in kernels)
 
 
 def _output(*command: object) -> str:
@@ -54,17 +80,10 @@ def prompt_rate(tree: Path, model: Path, *options: object) -> float:
     return json.loads(output[output.index("[\n") :])[0]["avg_ts"]
 
 
-def decode_rates(tree: Path, model: Path) -> dict[str, float]:
-    """The better of attention's two implementations, for each."""
-    sizes = ["-t", THREADS, "-c", 4096, "-npp", CONTEXT_TOKENS, "-ntg", DECODED_TOKENS, "-npl", "1,8"]
-    rates: dict[str, float] = {}
-    for flash in ("on", "off"):
-        output = _output(
-            tree / "build/bin/llama-batched-bench", "-m", model, *sizes, "-fa", flash, "--output-format", "jsonl"
-        )
-        for row in (json.loads(line) for line in output.splitlines() if line.startswith("{")):
-            rates[f"decode_{row['pl']}"] = max(row["speed_tg"], rates.get(f"decode_{row['pl']}", 0))
-    return rates
+def decode_rate(tree: Path, model: Path, flash: str) -> float:
+    sizes = ["-t", THREADS, "-c", 4096, "-npp", CONTEXT_TOKENS, "-ntg", DECODED_TOKENS, "-npl", 1, "-fa", flash]
+    output = _output(tree / "build/bin/llama-batched-bench", "-m", model, *sizes, "--output-format", "jsonl")
+    return next(json.loads(line)["speed_tg"] for line in output.splitlines() if line.startswith("{"))
 
 
 def main() -> None:
@@ -78,7 +97,8 @@ def main() -> None:
     for _ in range(ROUNDS):
         fastest = max(prompt_rate(arguments.ik_llama_cpp, model, "-rtr", repack) for repack in (0, 1))
         own = in_new_process(ours, model, arguments.kernels)
-        rounds.append({"ragserve": own, "peer": {"prompt": fastest} | decode_rates(arguments.llama_cpp, model)})
+        decode = max(decode_rate(arguments.llama_cpp, model, flash) for flash in ("on", "off"))
+        rounds.append({"ragserve": own, "peer": {"prompt": fastest, "decode": decode}})
         print(rounds[-1], flush=True)
     ratios = {key: ratio([one["ragserve"][key] / one["peer"][key] for one in rounds]) for key in rounds[0]["peer"]}
     save_results(
