@@ -15,9 +15,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from benchmarks.intervals import paired_interval
 from benchmarks.saved import save_results
 from benchmarks.sets import argument_parser, asked, opened
-from ragserve.evaluation import contains_answer, paired_interval
+from ragserve.evaluation.metrics import contains_answer
 
 WITH_ANSWERS = {"nq-open": 100, "hotpotqa-100": 50, "tables": 50}
 WITH_REFERENCES = {"manuals": 10, "contracts": 10, "conversations": 10}

@@ -24,7 +24,7 @@ from benchmarks.saved import load_results, save_results
 from benchmarks.sets import argument_parser, asked, opened
 from ragserve import CancelledError, RagPipeline
 from ragserve.computing.sets import set_form
-from ragserve.evaluation import contains_answer
+from ragserve.evaluation.metrics import contains_answer
 from ragserve.evaluation.quality import facts_in_context
 from ragserve.generation.protocol import unheard
 from ragserve.generation.remote.generator import RemoteGenerator

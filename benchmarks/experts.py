@@ -17,7 +17,7 @@ from benchmarks.llama_cpp import THREADS, gguf
 from benchmarks.rounds import in_new_process, ratio
 from benchmarks.saved import load_results, save_results
 from benchmarks.served import EXPERTS, parser_for, peak_rss_bytes, prepare, serving
-from ragserve.evaluation import bench
+from ragserve.evaluation.load import bench
 
 AT_ONCE, PROMPT_TOKENS, OUTPUT_TOKENS, ROUNDS, QUESTIONS = 8, 512, 16, 3, 16
 LAYERS, HIDDEN, HEADS, KV_HEADS, HEAD_SIZE, COUNT, USED, SIZE = 18, 2048, 32, 4, 128, 128, 8, 768

@@ -21,8 +21,8 @@ from benchmarks.saved import save_results
 from harness.store import Store
 from ragserve.config import DEFAULT_EMBEDDER
 from ragserve.documents import Passage
-from ragserve.evaluation.beir import read_beir
 from ragserve.evaluation.quality import open_dataset
+from ragserve.evaluation.questions import read_beir
 from ragserve.index import database
 from ragserve.index.embedder import load_embedder
 from ragserve.index.folder import DEFAULT_LAYOUT

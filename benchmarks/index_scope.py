@@ -42,7 +42,7 @@ def build(index: Path, words: np.ndarray, length: int, folders: list[str]) -> No
 def ask(knowledge: Store, scope: Scope, question: str) -> tuple[float, list[str]]:
     started = time.perf_counter()
     with knowledge.view(scope) as view:
-        [found] = view.find([Query(question, TOP_K)], respell=False)
+        [found] = view.find([Query(question, TOP_K)])
     return 1000 * (time.perf_counter() - started), [source.text for source in found.sources]
 
 

@@ -22,7 +22,9 @@ from benchmarks.saved import load_results, save_results
 from benchmarks.serial import taking_turns
 from benchmarks.served import parser_for
 from ragserve import RagPipeline
-from ragserve.evaluation import Question, burst, paired_ratio, read_questions, steady
+from ragserve.evaluation.arrivals import burst, steady
+from ragserve.evaluation.metrics import paired_ratio
+from ragserve.evaluation.questions import Question, read_questions
 from ragserve.pipeline.profile_file import read_profile
 from ragserve.placement.forecast import Workload
 from ragserve.placement.layout import Placement, Tuning

@@ -13,7 +13,9 @@ import tomli_w
 
 from harness.servers import Child, started
 from ragserve import RagPipeline
-from ragserve.evaluation import LoadReport, Question, bench, open_dataset, read_questions
+from ragserve.evaluation.load import LoadReport, bench
+from ragserve.evaluation.quality import open_dataset
+from ragserve.evaluation.questions import Question, read_questions
 
 SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"

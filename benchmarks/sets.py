@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ragserve import RagPipeline
-from ragserve.evaluation import Question, read_questions
+from ragserve.evaluation.questions import Question, read_questions
 
 FIRM = Path(__file__).parent / "firm"
 OUTSIDE = ("manuals", "contracts", "conversations", "filings", "tables")

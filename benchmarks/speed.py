@@ -21,7 +21,10 @@ from benchmarks.saved import load_results, save_results
 from benchmarks.served import EXPERTS, LARGE, figures, parser_for, peak_rss_bytes, prepare, serving
 from benchmarks.speed_chart import draw
 from ragserve import RagPipeline
-from ragserve.evaluation import Question, bench, burst, contains_answer, replay
+from ragserve.evaluation.arrivals import burst
+from ragserve.evaluation.load import bench, replay
+from ragserve.evaluation.metrics import contains_answer
+from ragserve.evaluation.questions import Question
 from ragserve.pipeline.prompt import INSTRUCTIONS, write_messages
 from ragserve.records import Message
 

@@ -10,7 +10,7 @@ from itertools import accumulate
 from pathlib import Path
 
 from ragserve.errors import UsageError
-from ragserve.evaluation.textfile import read_rows
+from ragserve.evaluation.questions import read_rows
 
 _TIME_COLUMN = re.compile(r"time|arrival|second|date", re.IGNORECASE)
 _NUMBER_START = re.compile(r"[-+.]?\d")

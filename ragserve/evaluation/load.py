@@ -9,11 +9,13 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import cycle
 from queue import SimpleQueue
 from statistics import fmean
 from typing import Any
 
+from ragserve.config import QuestionSettings, validated
 from ragserve.errors import RagserveError, UsageError
 from ragserve.evaluation.metrics import contains_answer
 from ragserve.evaluation.questions import Question
@@ -160,3 +162,22 @@ class _Request:
         else:
             answer = self.future.result()
         return Outcome(self._question, self._arrival_s, self._latency_s, self._ttft_s, answer, error)
+
+
+def bench(
+    url: str,
+    questions: Sequence[Question],
+    arrivals: Sequence[float],
+    *,
+    api_key: str | None = None,
+    progress: Progress = no_progress,
+    **question_settings: Any,
+) -> LoadReport:
+    """Like `replay`, against the server at `url`. Settings that are left out, or None, stay the server's own."""
+    from ragserve.server.client import Client
+
+    given = {name: value for name, value in question_settings.items() if value is not None}
+    settings = validated(QuestionSettings, given).model_dump(exclude_unset=True)
+    with Client(url, api_key) as client:
+        submit = partial(client.submit, settings=settings)
+        return replay(submit, questions, arrivals, progress, gpu_energy_j=client.gpu_energy_j)

@@ -1,11 +1,11 @@
-"""The arithmetic of judging: answer matching, ranking quality, and the interval for a difference in accuracy."""
+"""The arithmetic of judging: answer matching, ranking quality, and the interval for a ratio of times."""
 
 import math
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import NormalDist, fmean, stdev
+from statistics import fmean, stdev
 
 from ragserve.errors import UsageError
 
@@ -15,13 +15,6 @@ _ACCENTS = re.compile("[\u0300-\u036f]")
 _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}\b)")
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, kana and Han, where each character stands alone.
 _WORD = re.compile(rf"\d+(?:\.\d+)*|[{_UNSPACED}]|[^\W\d_{_UNSPACED}]+")
-
-
-@dataclass(frozen=True)
-class Interval:
-    difference: float
-    low: float
-    high: float
 
 
 @dataclass(frozen=True)
@@ -58,22 +51,6 @@ def ndcg(ranking: Sequence[str], grades: Mapping[str, int], depth: int) -> float
 
     ideal = sorted(grades.values(), reverse=True)
     return discounted([grades.get(document, 0) for document in ranking]) / discounted(ideal)
-
-
-def paired_interval(candidate: Sequence[bool], baseline: Sequence[bool]) -> Interval:
-    """The candidate's accuracy less the baseline's on the same questions, with its 95% interval.
-
-    This is Wald's interval with half a question added to each of the four kinds of pair (Agresti and Min's
-    adjustment), which keeps it from collapsing when the two seldom disagree.
-    """
-    if len(candidate) != len(baseline) or not candidate:
-        raise UsageError(f"a paired interval needs the same questions twice, not {len(candidate)} and {len(baseline)}")
-    wins = sum(ours and not theirs for ours, theirs in zip(candidate, baseline, strict=True))
-    losses = sum(theirs and not ours for ours, theirs in zip(candidate, baseline, strict=True))
-    count = len(candidate) + 2
-    centre = (wins - losses) / count
-    margin = NormalDist().inv_cdf(0.975) * math.sqrt(wins + losses + 1 - count * centre**2) / count
-    return Interval((wins - losses) / len(candidate), max(centre - margin, -1.0), min(centre + margin, 1.0))
 
 
 def paired_ratio(candidate: Sequence[float], baseline: Sequence[float]) -> Ratio:

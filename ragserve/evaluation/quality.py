@@ -13,9 +13,8 @@ from ragserve.compression import whole
 from ragserve.config import DEFAULT_EMBEDDER
 from ragserve.context import NOTHING_FOUND
 from ragserve.errors import UsageError
-from ragserve.evaluation.beir import CORPUS, Beir, read_beir
 from ragserve.evaluation.metrics import contains_answer, ndcg
-from ragserve.evaluation.questions import Question, read_questions
+from ragserve.evaluation.questions import CORPUS, Beir, Question, read_beir, read_questions
 from ragserve.pipeline.prompt import excerpts_of
 from ragserve.records import Answer, Progress, SearchMode, Source, no_progress
 

@@ -83,7 +83,7 @@ class Reader:
         self._db: Snapshot | None = None
         self._frozen = False
         self._identity: tuple[object, ...] = ()
-        self._derived_from: tuple[int, str] | None = None  # The format and version behind the temporary tables.
+        self._prepared_for: tuple[int, str] | None = None  # The format and version behind the temporary tables.
 
     @contextmanager
     def snapshot(self) -> Iterator[Snapshot]:
@@ -104,13 +104,13 @@ class Reader:
             db = self._db
             db.execute("BEGIN")
             _check_format(db, self._folder)
-            state = (format_of(db), get_meta(db, "version"))
-            if self._derived_from == state or (self._derived_from is None and state[0] == FORMAT) or not self._upgraded:
+            state = format_of(db), get_meta(db, "version") if format_of(db) < FORMAT else ""
+            if not self._upgraded or self._prepared_for == state:
                 return db
-            if self._derived_from is None:
-                schema.upgrade(db, in_place=False)
+            if self._prepared_for is None:
+                schema.prepare_to_search(db)
                 db.commit()
-                self._derived_from = state
+                self._prepared_for = state
             else:
                 self.close()
 
@@ -137,7 +137,7 @@ class Reader:
     def close(self) -> None:
         if self._db is not None:
             self._db.close()
-            self._db = self._derived_from = None
+            self._db = self._prepared_for = None
 
 
 class Readers:
@@ -235,11 +235,19 @@ def count_passages(db: Connection) -> int:
 
 def as_json(ids: Iterable[int]) -> str:
     """Any number of ids as one parameter, for `json_each`."""
-    return json.dumps([int(each) for each in ids])
+    return json.dumps(ids.tolist() if isinstance(ids, np.ndarray) else [int(each) for each in ids])
 
 
 def select_ids(db: Connection, query: str, parameters: tuple[object, ...] = ()) -> Ids:
-    return np.fromiter((row[0] for row in db.execute(query, parameters)), np.int64)
+    """The whole numbers of one column, which come several times faster as one text than as rows."""
+    [listed] = db.execute(f"WITH found (id) AS ({query}) SELECT group_concat(id) FROM found", parameters).fetchone()
+    return np.fromstring(listed or "", np.int64, sep=",")
+
+
+def mask_of(ids: Ids, last: int) -> NDArray[np.bool_]:
+    mask = np.zeros(last + 1, bool)
+    mask[ids] = True
+    return mask
 
 
 def pack(vector: Vectors) -> bytes:

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 _WIDTH_STEP = 16  # oneDNN keeps a kernel for each shape that it meets, so batches come in few widths.
 _PASSAGE_TOKENS = 256  # Longer passages blur their vector and fill the generator's window.
 _READ_CHARS_PER_TOKEN = 32  # The tokenizer takes memory for all that it is given, however little of it the model reads.
+_PARSING_BYTES = 12  # For each byte of a tokenizer's file.
 _STEP_CHARS = 1000
 _UNLIMITED_TOKENS = 2**20  # A static embedder reads any length.
 _GENERAL_FILE = "config_sentence_transformers.json"
@@ -202,6 +203,13 @@ def encoder_of(embedder: Embedder) -> "Encoder | None":
     """None for a model that sentence-transformers runs."""
     network = embedder.network if isinstance(embedder, SentenceEmbedder) else None
     return network.encoder if isinstance(network, PooledEncoder) else None
+
+
+def loading_bytes(name: str, progress: Progress) -> int:
+    """The most RAM that loading it takes: its weights, or before them, the parsing of its vocabulary."""
+    files = [(path.name, path.stat().st_size) for path in fetch_helper(name, progress, modular=True).rglob("*.*")]
+    weights_bytes = sum(size_bytes for file, size_bytes in files if file.endswith(".safetensors"))
+    return max(weights_bytes, _PARSING_BYTES * dict(files).get("tokenizer.json", 0))
 
 
 def load_embedder(name: str, progress: Progress) -> Embedder:

@@ -14,11 +14,28 @@ from ragserve.index.database import count_passages, get_meta
 from ragserve.index.embedder import Embedder, load_embedder
 from ragserve.index.partitions import PartitionFiles, Partitioning, encoded_bytes, list_partitions
 from ragserve.index.schema import format_of
-from ragserve.index.sources import Sources
-from ragserve.index.verify import describe_files, find_problems
-from ragserve.records import IndexInfo, IndexShape, Progress, no_progress
+from ragserve.index.sources import Sources, is_missing
+from ragserve.records import IndexInfo, IndexShape, Progress, Skipped, no_progress
 
 DEFAULT_LAYOUT = Partitioning()
+_PUBLISHED = "SELECT passage FROM occurrences JOIN documents ON documents.id = document WHERE source IS NOT NULL"
+_SEARCHABLE = "SELECT passage FROM members WHERE partition IS NOT NULL"
+_FAULTS = {
+    "documents lack some of their passages": """
+        SELECT id FROM documents WHERE passages != (SELECT count(*) FROM occurrences WHERE document = documents.id)""",
+    "passages are missing from the partitions": f"{_PUBLISHED} EXCEPT {_SEARCHABLE}",
+    "passages in the partitions belong to no document": f"{_SEARCHABLE} EXCEPT {_PUBLISHED}",
+    "passages lack their text or their vector": """
+        SELECT passage FROM members
+        WHERE passage NOT IN (SELECT id FROM passages) OR passage NOT IN (SELECT passage FROM vectors)""",
+    "passages are missing from the keyword index": f"{_SEARCHABLE} EXCEPT SELECT rowid FROM keywords",
+    "passages in the keyword index belong to no document": f"SELECT rowid FROM keywords EXCEPT {_SEARCHABLE}",
+    "documents are missing from the index of names": """
+        SELECT id FROM documents WHERE source IS NOT NULL EXCEPT SELECT rowid FROM names""",
+    "partitions do not have their recorded size": """
+        SELECT partition, count(*) FROM members WHERE partition IS NOT NULL GROUP BY partition
+        EXCEPT SELECT id, size FROM partitions""",
+}
 
 
 class Index:
@@ -74,7 +91,11 @@ class Index:
 
     def info(self) -> IndexInfo:
         """Describes the index, and reads all of it to verify it."""
-        with database.reading(self.folder) as db:
+        with self.readers.snapshot() as db:
+            shown, path = self.sources.shown, self.sources.path
+            held = db.execute("SELECT source FROM documents WHERE source IS NOT NULL ORDER BY source")
+            roots = db.execute("SELECT source FROM roots EXCEPT SELECT source FROM documents")
+            refusals = db.execute("SELECT source, reason, cause FROM skipped ORDER BY source")
             return IndexInfo(
                 documents=db.execute("SELECT count(source) FROM documents").fetchone()[0],
                 passages=count_passages(db),
@@ -82,8 +103,10 @@ class Index:
                 format=format_of(db),
                 partitions=len(list_partitions(db)),
                 disk_bytes=_folder_bytes(self.folder),
-                problems=tuple(find_problems(db, self.files)),
-                **describe_files(db, self.sources),
+                problems=tuple(_problems(db, self.files)),
+                folders=tuple(shown(root) for (root,) in roots if not path(root).is_file()),
+                missing=tuple(shown(source) for (source,) in held if is_missing(path(source))),
+                skipped=tuple(Skipped(shown(source), why, False, cause) for source, why, cause in refusals),
             )
 
     def shape(self) -> IndexShape:
@@ -108,3 +131,17 @@ def _folder_bytes(folder: Path) -> int:
         with suppress(FileNotFoundError):  # A writer may have just replaced it.
             total += path.stat().st_size if path.is_file() else 0
     return total
+
+
+def _problems(db: Connection, files: PartitionFiles) -> list[str]:
+    """Where the parts of an index do not agree with each other."""
+    faults = [row[0] for row in db.execute("PRAGMA quick_check(5)") if row[0] != "ok"]
+    for fault, query in _FAULTS.items():
+        if count := db.execute(f"SELECT count(*) FROM ({query})").fetchone()[0]:
+            faults.append(f"{count} {fault}")
+    problems = [f"{fault}; restore a copy of the index, or delete it and ingest again" for fault in faults]
+    return problems + [
+        f"the file of partition {partition.id} is missing or damaged; the next search or ingest rebuilds it"
+        for partition in list_partitions(db)
+        if partition.checksum is not None and not files.is_sound(partition)
+    ]

@@ -9,7 +9,7 @@ from sqlite3 import Connection
 
 from ragserve.documents.extents import Passage, continued, guess_blocks
 from ragserve.index.sources import as_text
-from ragserve.index.terms import count_words, indexed_words
+from ragserve.index.words import count_words, indexed_words
 from ragserve.records import ExtentKind
 
 FORMAT = 3
@@ -67,15 +67,13 @@ _SINCE_FORMAT_2 = (
     f"CREATE VIRTUAL TABLE {{schema}}.keywords USING fts5(title, text, content = '', {_TOKENIZER})",
     f"CREATE VIRTUAL TABLE {{schema}}.names USING fts5(name, {_TOKENIZER})",
 )
-FORMAT_2_CAUSE = "substr(reason, 1, instr(reason, ':') - 1)"
-"""Format 2 has the cause of a refusal only at the start of its reason."""
 _SINCE_FORMAT_3 = (
     """CREATE TABLE {schema}.extents (
         document INTEGER, kind TEXT, first INTEGER, last INTEGER NOT NULL, PRIMARY KEY (document, kind, first)
     ) WITHOUT ROWID""",
     "ALTER TABLE {schema}.skipped ADD COLUMN cause TEXT",
     "ALTER TABLE {schema}.skipped RENAME COLUMN had TO held_since",
-    "UPDATE {schema}.skipped SET held_since = NULL, cause = " + FORMAT_2_CAUSE,
+    "UPDATE {schema}.skipped SET held_since = NULL, cause = substr(reason, 1, instr(reason, ':') - 1)",
     "CREATE TABLE {schema}.lengths (passage INTEGER PRIMARY KEY, words INTEGER NOT NULL)",
     "CREATE TABLE {schema}.folders (source TEXT PRIMARY KEY, mount TEXT NOT NULL, inode TEXT NOT NULL) WITHOUT ROWID",
 )
@@ -123,6 +121,16 @@ def upgrade(db: Connection, *, in_place: bool) -> None:
     _add_format_3(db, schema)
     if in_place:
         db.execute(f"PRAGMA user_version = {FORMAT}")
+
+
+def prepare_to_search(db: Connection) -> None:
+    """Makes the tables of one connection: any that its format lacks, and those that list where each stem occurs."""
+    if (found := format_of(db)) < FORMAT:
+        upgrade(db, in_place=False)
+    schema = "temp" if found < 2 else "main"
+    db.execute(f"CREATE VIRTUAL TABLE temp.keyword_words USING fts5vocab({schema}, keywords, instance)")
+    db.execute(f"CREATE VIRTUAL TABLE temp.typed USING fts5(text, {_TOKENIZER})")  # To stem a question's words.
+    db.execute("CREATE VIRTUAL TABLE temp.typed_words USING fts5vocab(temp, typed, instance)")
 
 
 def _add_format_2(db: Connection, schema: str) -> None:

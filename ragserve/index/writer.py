@@ -18,18 +18,22 @@ from sqlite3 import Connection
 
 from ragserve.documents import Passage
 from ragserve.index import cells
+from ragserve.index.binding import NamedEmbedder
 from ragserve.index.clustering import UNASSIGNED, Clustering
 from ragserve.index.database import Vectors, commit, count_passages, get_meta, new_version, pack, set_meta
 from ragserve.index.embedder import Embedder
 from ragserve.index.folder import Index
 from ragserve.index.schema import Extents, new_uid
-from ragserve.index.terms import count_words, indexed_words
+from ragserve.index.words import count_words, indexed_words
 from ragserve.records import Progress
 from ragserve.threads import Check
 
 COMMIT_INTERVAL_S = 2.0
 EMBED_BATCH = 128
 _MERGE_SHARE = 0.25  # The keyword index is merged into one segment once this share of it has changed.
+_TASK = "Embedding passages"
+_WAITING = """SELECT id, digest, title, text FROM passages
+              WHERE id > ? AND digest NOT IN (SELECT digest FROM next_vectors) ORDER BY id LIMIT ?"""
 
 
 @dataclass(frozen=True)
@@ -122,10 +126,48 @@ class Writer:
         self.touch(place)
         self._changed = True
 
-    def recluster(self) -> None:
-        """For vectors that have all been replaced."""
+    def reembed(self, embedder: NamedEmbedder) -> list[str]:
+        """Changes the embedder from the stored passages, with no need of the files, and returns any warnings.
+
+        The new vectors gather in a table of their own, so the index answers as before and an interrupted run resumes.
+        One transaction then puts them in place, with the model's name and new partitions.
+        """
+        db, progress = self._db, self._progress
+        self.compact()  # Drafts go, so that every passage is one that can be found.
+        columns = "digest BLOB PRIMARY KEY, model BLOB, vector BLOB, is_cut INT"
+        db.execute(f"CREATE TABLE IF NOT EXISTS next_vectors ({columns})")
+        stale = "model != ? OR digest NOT IN (SELECT digest FROM passages)"
+        db.execute(f"DELETE FROM next_vectors WHERE {stale}", (embedder.id,))
+        model, total = embedder.model, count_passages(db)
+        done, last = db.execute("SELECT count(*) FROM next_vectors").fetchone()[0], 0
+        while rows := db.execute(_WAITING, (last, EMBED_BATCH)).fetchall():
+            progress(_TASK, done, total)
+            texts = [embedded_text(title, text) for _, _, title, text in rows]
+            for row, text, vector in zip(rows, texts, self.embed(model, texts), strict=True):
+                is_cut = len(model.tokenizer.encode(text)) > model.passage_tokens
+                db.execute("INSERT INTO next_vectors VALUES (?, ?, ?, ?)", (row[1], embedder.id, pack(vector), is_cut))
+            done, last = done + len(rows), rows[-1][0]
+            self._commit_if_due()
+        progress(_TASK, total, total)
+        commit(db)
+
+        db.execute("DELETE FROM vectors")
+        db.execute("INSERT INTO vectors SELECT id, vector FROM passages JOIN next_vectors USING (digest) ORDER BY id")
+        too_long = db.execute(
+            """UPDATE documents SET reader_version = '' WHERE id IN (
+                   SELECT document FROM next_vectors JOIN passages USING (digest)
+                   JOIN occurrences ON passage = passages.id WHERE is_cut)"""
+        ).rowcount
+        db.execute("DROP TABLE next_vectors")
+        embedder.bind(db, replace=True)
         self._clustering.start_afresh()
         self._changed = True
+        self.publish(is_last=True)
+        warning = (
+            f"{too_long} document(s) have passages longer than {embedder.name} is given, and their ends may be "
+            "found only by their words; `ragserve ingest` cuts them afresh"
+        )
+        return [warning] if too_long else []
 
     def remove(self, sources: Iterable[str], check: Check) -> None:
         self._flush()  # A passage that has moved to a new document then stays where it is.

@@ -12,11 +12,11 @@ from typing import IO
 
 from ragserve.documents import ReadOptions
 from ragserve.documents.limits import CHILD_CODE_BYTES, MAX_WORKER_BYTES
-from ragserve.errors import KnowledgeBaseError, NameTakenError
+from ragserve.errors import BudgetError, KnowledgeBaseError, NameTakenError
 from ragserve.index import database, schema
 from ragserve.index.binding import NamedEmbedder, portable_name
+from ragserve.index.embedder import loading_bytes
 from ragserve.index.folder import Index
-from ragserve.index.reembedding import reembed
 from ragserve.index.sources import UPLOADS_FOLDER, Sources, resolved
 from ragserve.index.writer import Location
 from ragserve.ingest import uploads
@@ -31,7 +31,7 @@ from ragserve.memory.keeper import RamKeeper
 from ragserve.memory.shares import READERS_BYTES
 from ragserve.records import IngestReport, Progress, no_progress
 from ragserve.threads import Check, carry_on
-from ragserve.units import KIB
+from ragserve.units import KIB, format_size
 
 _SERVING_BATCH_CHARS = 8000  # For uploads and watched changes, which are the ones that others wait for.
 _USUAL_SYNC_BYTES = 64 * KIB  # What an ingest is taken to have to read, until it has looked.
@@ -139,10 +139,15 @@ class Editor:
     def change_embedder(self, name: str, progress: Progress = no_progress) -> list[str]:
         """Embeds the stored passages with another model, and returns any warnings."""
         name = portable_name(name)
-        with self.queue.beside(progress):
-            embedder = NamedEmbedder(name, self._index.load(name))
+        with self.queue.beside(progress):  # Once other models are loaded, room must be made for this one.
+            needed_bytes = loading_bytes(name, progress) if self._ram.is_started else 0
         with self.queue.turn(progress=progress) as turn:
-            warnings = reembed(turn.db, turn.writer, embedder, turn.progress)
+            with self._ram.room(needed_bytes, needed_bytes, turn.check) as room_bytes:
+                if room_bytes < needed_bytes:
+                    cure = "raise ram, or run `ragserve reembed` by itself"
+                    raise BudgetError(f"loading {name} needs {format_size(needed_bytes)} to spare; {cure}")
+                embedder = NamedEmbedder(name, self._index.load(name))
+            warnings = turn.writer.reembed(embedder)
             self._index.adopt(embedder)
         return warnings
 

@@ -9,7 +9,8 @@ from typing import TypeVar
 
 from ragserve.compression import KEEP_FLOOR
 from ragserve.errors import GeneratorError, UsageError
-from ragserve.evaluation import Question, replay
+from ragserve.evaluation.load import replay
+from ragserve.evaluation.questions import Question
 from ragserve.generation.local import LocalGenerator
 from ragserve.index.words import forget_texts
 from ragserve.pipeline import RagPipeline

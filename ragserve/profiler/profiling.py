@@ -15,7 +15,9 @@ import tomli_w
 from ragserve.config import Settings, read_toml
 from ragserve.device import open_device
 from ragserve.errors import UsageError
-from ragserve.evaluation import Question, Ratio, burst, paired_ratio, steady
+from ragserve.evaluation.arrivals import burst, steady
+from ragserve.evaluation.metrics import Ratio, paired_ratio
+from ragserve.evaluation.questions import Question
 from ragserve.pipeline import RagPipeline
 from ragserve.pipeline.profile_file import Profile, Setup
 from ragserve.placement.budget import watch_others

@@ -4,10 +4,12 @@ import json
 import math
 import os
 import stat
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from typing import Any, BinaryIO
+from functools import partial
+from typing import BinaryIO
 
 from ragserve.errors import UsageError
 from ragserve.index.database import Snapshot, as_json
@@ -18,8 +20,8 @@ from ragserve.retrieval.keywords import quoted
 
 _NAME_HOLDERS = 2000  # A word in more names than this picks out no document.
 _ANYWHERE = range(2**62)
-_OCCURRENCES = "occurrences JOIN documents ON documents.id = document JOIN passages ON passages.id = passage"
-_COLUMNS = "passage, source, page, title, text, name, uid, position, modified_ns, metadata"
+_BLOCKS = "SELECT start, stop, kind FROM blocks WHERE passage = ? ORDER BY start"
+_OCCURRENCES = "occurrences JOIN inside ON inside.id = document JOIN passages ON passages.id = passage"
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,9 @@ class Original:
         except OSError:
             return None
         opened = os.fstat(file.fileno())
-        try:
+        with suppress(OSError):
             if stat.S_ISREG(opened.st_mode) and path.resolve() == real and os.path.samestat(opened, real.lstat()):
                 return file
-        except OSError:
-            pass
         file.close()
         return None
 
@@ -72,27 +72,20 @@ class Catalogue:
     def __init__(self, db: Snapshot, fence: Fence) -> None:
         self.db, self.documents = db, fence.document_count
         self._sources, self._fence, self._shared = fence.sources, fence, fence.shared_folders
+        self._rows = partial(fence.read, db)
 
     def count(self, where: Where) -> int:
-        if not where:
-            return self.documents
-        condition, parameters = self._fence.documents(where)
-        return int(self.db.execute(f"SELECT count(*) FROM documents WHERE {condition}", parameters).fetchone()[0])
+        return self._rows("SELECT count(*) FROM inside", where=where).fetchone()[0] if where else self.documents
 
     def listing(self) -> list[DocumentInfo]:
-        inside, parameters = self._fence.documents()
-        query = f"SELECT source, passages, size_bytes, uid, name FROM documents WHERE {inside} ORDER BY source"
-        return [
-            DocumentInfo(self._sources.shown(source), passages, size_bytes, document=uid, path=name)
-            for source, passages, size_bytes, uid, name in self.db.execute(query, parameters)
-        ]
+        rows = self._rows("SELECT source, passages, size_bytes, uid, name FROM inside ORDER BY source")
+        return [DocumentInfo(self._sources.shown(row[0]), *row[1:3], document=row[3], path=row[4]) for row in rows]
 
     def original(self, name: str, *, shown_first: bool = False) -> Original | None:
         """The file of the upload of this name, or of the document with this id, source, path or shown name.
 
         An upload may have the name under which a file of the drive is shown. `shown_first` prefers that file.
         """
-        inside, parameters = self._fence.documents()
         name = as_text(name)
         shown = [("name", name), ("name", self._shared + name)]
         stored: list[tuple[str, ...]] = [("source", f"{UPLOADS_FOLDER}/{name}".replace("/", os.sep))]
@@ -102,8 +95,8 @@ class Catalogue:
         else:
             stored.append(("source", self._sources.stored(name)))
         for column, *values in [("uid", name), *(shown + stored if shown_first else stored + shown)]:
-            query = f"SELECT source, ifnull(target, source), uid FROM documents WHERE {column} = ? AND {inside} LIMIT 2"
-            if len(rows := self.db.execute(query, (*values, *parameters)).fetchall()) > 1:
+            query = f"SELECT source, ifnull(target, source), uid FROM inside WHERE {column} = ? LIMIT 2"
+            if len(rows := self._rows(query, *values).fetchall()) > 1:
                 raise UsageError(f"several documents have the path {name!r}; give the id of one")
             if rows:
                 source, real, uid = rows[0]
@@ -112,106 +105,76 @@ class Catalogue:
 
     def entries(self, where: Where, limit: int, among: Iterable[int] | None = None) -> list[Entry]:
         """The latest ingested first. `among` holds row numbers, as `named` gives them."""
-        condition, parameters = self._fence.documents(where)
-        if among is not None:
-            condition += " AND id IN (SELECT value FROM json_each(?))"
-            parameters += (as_json(among),)
-        query = f"SELECT uid, name FROM documents WHERE {condition} ORDER BY id DESC LIMIT ?"
-        return [Entry(uid, name[len(self._shared) :]) for uid, name in self.db.execute(query, (*parameters, limit))]
+        only, listed = ("", []) if among is None else ("WHERE id IN (SELECT value FROM json_each(?))", [as_json(among)])
+        rows = self._rows(f"SELECT uid, name FROM inside {only} ORDER BY id DESC LIMIT ?", *listed, limit, where=where)
+        return [Entry(uid, name[len(self._shared) :]) for uid, name in rows]
 
     def named(self, terms: Sequence[str]) -> dict[str, list[int]]:
         """For each term that some names hold, the row numbers of those documents."""
-        inside, parameters = self._fence.documents()
-        query = f"""SELECT id FROM names CROSS JOIN documents ON id = names.rowid
-                    WHERE names MATCH ? AND {inside} LIMIT {_NAME_HOLDERS + 1}"""
-        found = {term: [row[0] for row in self.db.execute(query, (quoted(term), *parameters))] for term in terms}
+        query = "SELECT id FROM names CROSS JOIN inside ON id = names.rowid WHERE names MATCH ? LIMIT ?"
+        found = {term: [row[0] for row in self._rows(query, quoted(term), _NAME_HOLDERS + 1)] for term in terms}
         return {term: rows for term, rows in found.items() if 0 < len(rows) <= _NAME_HOLDERS}
 
     def opened_by(self, passages: Collection[int]) -> list[int]:
         """The row numbers of the documents whose first passage is one of these."""
-        inside, parameters = self._fence.documents()
-        query = f"""SELECT id FROM occurrences CROSS JOIN documents ON id = document
-                    WHERE passage IN (SELECT value FROM json_each(?)) AND +position = 0 AND {inside}"""
-        return [row[0] for row in self.db.execute(query, (as_json(passages), *parameters))]
+        query = """SELECT id FROM occurrences CROSS JOIN inside ON id = document
+                   WHERE passage IN (SELECT value FROM json_each(?)) AND +position = 0"""
+        return [row[0] for row in self._rows(query, as_json(passages))]
 
     def outline(self, document: str, limit: int, page: int | None = None, within: range = _ANYWHERE) -> list[Outlined]:
         """The passages at these positions, on one page if that is given. Of more than `limit`, every so many."""
-        inside, parameters = self._fence.documents()
-        wanted = f"uid = ? AND {inside} AND (? IS NULL OR page = ?) AND position >= ? AND position < ?"
-        given = (document, *parameters, page, page, within.start, within.stop)
-        count = f"SELECT count(*) FROM occurrences JOIN documents ON documents.id = document WHERE {wanted}"
-        step = math.ceil(self.db.execute(count, given).fetchone()[0] / limit) or 1
+        wanted = "uid = ? AND (? IS NULL OR page = ?) AND position >= ? AND position < ?"
+        given = (document, page, page, within.start, within.stop)
+        count = f"SELECT count(*) FROM occurrences JOIN inside ON id = document WHERE {wanted}"
+        step = math.ceil(self._rows(count, *given).fetchone()[0] / limit) or 1
         query = f"""SELECT position, page, title, length(text) * {step} FROM {_OCCURRENCES}
                     WHERE {wanted} AND position % {step} = 0 ORDER BY position"""
-        return [Outlined(*row) for row in self.db.execute(query, given)]
+        return [Outlined(*row) for row in self._rows(query, *given)]
 
     def edition(self, document: str) -> tuple[int, bytes, str, int] | None:
         """Its size and digest, and the reader's version and count of passages: all that its passages depend on."""
-        inside, parameters = self._fence.documents()
-        query = f"SELECT size_bytes, digest, reader_version, passages FROM documents WHERE uid = ? AND {inside}"
-        return self.db.execute(query, (document, *parameters)).fetchone()
+        query = "SELECT size_bytes, digest, reader_version, passages FROM inside WHERE uid = ?"
+        return self._rows(query, document).fetchone()
 
     def last_page(self, document: str) -> int:
         """The last with any text, or 0 if the document has no pages."""
-        inside, parameters = self._fence.documents()
-        query = (
-            f"SELECT ifnull(max(page), 0) FROM occurrences JOIN documents ON id = document WHERE uid = ? AND {inside}"
-        )
-        return int(self.db.execute(query, (document, *parameters)).fetchone()[0])
+        query = "SELECT ifnull(max(page), 0) FROM occurrences JOIN inside ON id = document WHERE uid = ?"
+        return self._rows(query, document).fetchone()[0]
 
     def extents(self, document: str, position: int) -> dict[ExtentKind, range]:
         """The positions of the section, list and table that a passage is in, where those have other passages too."""
-        inside, parameters = self._fence.documents()
-        query = f"""SELECT kind, first, last FROM documents CROSS JOIN extents ON document = id
-                    WHERE uid = ? AND {inside} AND ? BETWEEN first AND last"""
-        return {
-            kind: range(first, last + 1)
-            for kind, first, last in self.db.execute(query, (document, *parameters, position))
-        }
+        query = """SELECT kind, first, last FROM inside CROSS JOIN extents ON document = id
+                   WHERE uid = ? AND ? BETWEEN first AND last"""
+        return {kind: range(first, last + 1) for kind, first, last in self._rows(query, document, position)}
 
     def with_line(self, document: str, text: str, limit: int) -> list[Source]:
         """The passages of a document in which a heading or a line starts with `text`."""
-        inside, parameters = self._fence.documents()
-        query = f"""SELECT {_COLUMNS} FROM {_OCCURRENCES} WHERE uid = ? AND {inside}
-                    AND instr(lower(replace(title, ' > ', char(10)) || char(10) || text), char(10) || lower(?))
-                    ORDER BY position LIMIT ?"""
-        return [self._source(row) for row in self.db.execute(query, (document, *parameters, text, limit))]
+        starts = "instr(lower(replace(title, ' > ', char(10)) || char(10) || text), char(10) || lower(?))"
+        return list(self._passages(f"uid = ? AND {starts}", document, text, limit=limit))
 
     def read(self, document: str, positions: Iterable[int]) -> list[Source]:
         """Those of the positions that the document has, in order."""
-        inside, parameters = self._fence.documents()
-        query = f"""SELECT {_COLUMNS} FROM {_OCCURRENCES} WHERE uid = ? AND {inside}
-                    AND position IN (SELECT value FROM json_each(?)) ORDER BY position"""
-        return [self._source(row) for row in self.db.execute(query, (document, *parameters, as_json(positions)))]
+        listed = "position IN (SELECT value FROM json_each(?))"
+        return list(self._passages(f"uid = ? AND {listed}", document, as_json(positions)))
 
     def source_of(
         self, passage: int, where: Where, among: Sequence[str], preferred: Mapping[int, float]
     ) -> Source | None:
         """The passage as the most `preferred` of those documents holds it, or else the latest."""
-        condition, parameters = self._fence.documents(where, among)
-        query = f"""SELECT document, source, min(position) FROM occurrences CROSS JOIN documents ON id = document
-                    WHERE passage = ? AND {condition} GROUP BY document"""
-        holders = self.db.execute(query, (passage, *parameters)).fetchall()
-        if not holders:
+        query = """SELECT document, source, min(position) FROM occurrences CROSS JOIN inside ON id = document
+                   WHERE passage = ? GROUP BY document"""
+        if not (holders := self._rows(query, passage, where=where, ids=among).fetchall()):
             return None
         document, path, position = max(holders, key=lambda holder: (preferred.get(holder[0], 0.0), holder[0]))
-        query = f"SELECT {_COLUMNS} FROM {_OCCURRENCES} WHERE document = ? AND position = ?"
-        source = self._source(self.db.execute(query, (document, position)).fetchone())
+        [source] = self._passages("document = ? AND position = ?", document, position)
         return replace(source, also_in=tuple(sorted(self._sources.shown(h[1]) for h in holders if h[1] != path)))
 
-    def _source(self, row: tuple[Any, ...]) -> Source:
-        passage, path, page, title, text, name, uid, position, modified_ns, metadata = row
-        blocks = self.db.execute("SELECT start, stop, kind FROM blocks WHERE passage = ? ORDER BY start", (passage,))
-        modified = datetime.fromtimestamp(modified_ns / 1e9, UTC).date().isoformat() if modified_ns else None
-        return Source(
-            self._sources.shown(path),
-            page,
-            text,
-            0.0,
-            title,
-            name=name[len(self._shared) :],
-            document=uid,
-            position=position,
-            date=json.loads(metadata).get("date") or modified,
-            blocks=tuple(blocks),
-        )
+    def _passages(self, condition: str, *values: object, limit: int = -1) -> Iterator[Source]:
+        query = f"""SELECT passage, source, page, title, text, name, uid, position, modified_ns, metadata
+                    FROM {_OCCURRENCES} WHERE {condition} ORDER BY position LIMIT {limit}"""
+        for passage, path, page, title, text, name, uid, position, modified_ns, metadata in self._rows(query, *values):
+            blocks = tuple(self.db.execute(_BLOCKS, (passage,)))
+            modified = datetime.fromtimestamp(modified_ns / 1e9, UTC).date().isoformat() if modified_ns else None
+            found = Source(self._sources.shown(path), page, text, 0.0, title, document=uid, position=position)
+            date = json.loads(metadata).get("date") or modified
+            yield replace(found, name=name[len(self._shared) :], date=date, blocks=blocks)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from pathlib import PurePosixPath
-from sqlite3 import Connection
+from sqlite3 import Connection, Cursor
 
 from ragserve.index.database import Ids, select_ids
 from ragserve.index.schema import shared_folders
@@ -37,6 +37,11 @@ class Fence:
         if ids:
             conditions.append(("uid IN (SELECT value FROM json_each(?))", (json.dumps(list(ids)),)))
         return _joined(" AND ", conditions)
+
+    def read(self, db: Connection, query: str, *values: object, where: Where = None, ids: Sequence[str] = ()) -> Cursor:
+        """Runs a query in which the table `inside` holds those documents."""
+        condition, parameters = self.documents(where, ids)
+        return db.execute(f"WITH inside AS (SELECT * FROM documents WHERE {condition}) {query}", parameters + values)
 
     def narrowed(self, db: Connection, where: Where, ids: Sequence[str]) -> Ids | None:
         """The passages of those documents, ascending, or None if that is all the passages inside."""

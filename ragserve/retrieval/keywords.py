@@ -1,7 +1,7 @@
 """Keyword search on FTS5, with a bound on the work that common words can cause.
 
-FTS5 scores every passage that holds any word of a query. So only the rarest words, up to a budget of passages,
-nominate candidates and get FTS5's BM25. Each commoner word then adds its weight to the candidates that hold it.
+BM25 scores every passage that holds any word of a query. So only the rarest words, up to a budget of passages,
+nominate candidates and get BM25. Each commoner word then adds its weight to the candidates that hold it.
 """
 
 import heapq
@@ -12,11 +12,10 @@ from itertools import islice, pairwise
 from sqlite3 import Connection
 
 from ragserve.index.database import Ids, as_json
-from ragserve.index.terms import respellings
-from ragserve.index.words import fold
+from ragserve.index.words import fold, respellings
 from ragserve.retrieval.dense import ScoreById
 from ragserve.retrieval.fence import Fence
-from ragserve.retrieval.postings import FencedPostings, Postings
+from ragserve.retrieval.postings import Postings
 
 CANDIDATE_BUDGET = 5000
 _UBIQUITOUS = 0.1  # A common word in more than this share of the passages says too little to be looked up.
@@ -37,7 +36,7 @@ class KeywordIndex:
 
     def __init__(self, db: Connection, fence: Fence) -> None:
         self._fence = fence
-        self._postings = Postings(db) if fence.passages is None else FencedPostings(db, fence.passages)
+        self._postings = Postings(db, fence.passages)
         self.passages = self._postings.passages
 
     def search(
@@ -79,25 +78,23 @@ class KeywordIndex:
 
     def respelt(self, db: Connection, word: str) -> str | None:
         """The word of the index that someone who typed `word` most likely meant."""
-        inside, parameters = self._fence.documents()
-        query = f"SELECT 1 FROM names CROSS JOIN documents ON id = names.rowid WHERE names MATCH ? AND {inside} LIMIT 1"
+        query = "SELECT 1 FROM names CROSS JOIN inside ON id = names.rowid WHERE names MATCH ? LIMIT 1"
 
         def any_known(words: Sequence[str]) -> bool:
             either = " OR ".join(map(quoted, words))
-            return any(self._postings.holders(db, either)) or any(db.execute(query, (either, *parameters)))
+            return any(self._postings.holders(db, either)) or any(self._fence.read(db, query, either))
 
         def is_spelt(word: str) -> bool:
             """The index knows stems, and so finds words that no passage has."""
             texts = "SELECT title || ' ' || text FROM passages WHERE id IN (SELECT value FROM json_each(?))"
             found = db.execute(texts, (as_json(self.holders(db, word, _SPELLINGS_AT_ONCE)),))
-            return any(word in fold(row[0]) for row in found) or any(db.execute(query, (quoted(word), *parameters)))
+            return any(word in fold(row[0]) for row in found) or any(self._fence.read(db, query, quoted(word)))
 
         if any_known([word]):
             return None
         others = respellings(word)
-        for group in (
-            others[start : start + _SPELLINGS_AT_ONCE] for start in range(0, len(others), _SPELLINGS_AT_ONCE)
-        ):
+        for start in range(0, len(others), _SPELLINGS_AT_ONCE):
+            group = others[start : start + _SPELLINGS_AT_ONCE]
             if any_known(group) and (found := next(filter(is_spelt, group), None)):
                 return found
         return None
@@ -147,7 +144,7 @@ class KeywordIndex:
         return scores
 
     def _weight(self, term: _Term) -> float:
-        """FTS5's BM25 for one occurrence in a passage of average length."""
+        """BM25 for one occurrence in a passage of average length."""
         holding = min(term.passages, self.passages)
         return max(1e-6, math.log((self.passages - holding + 0.5) / (holding + 0.5)))
 

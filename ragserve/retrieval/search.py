@@ -7,17 +7,16 @@ import heapq
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import islice
+from pathlib import PurePath
 from sqlite3 import Connection
 
 import numpy as np
 
 from ragserve.index.database import Ids, Vectors, as_json
-from ragserve.index.terms import content_terms, is_identifier, search_terms
+from ragserve.index.words import content_terms, fold, is_identifier, search_terms
 from ragserve.records import Query, Source
 from ragserve.retrieval.catalogue import Catalogue
-from ragserve.retrieval.copies import DistinctSources
 from ragserve.retrieval.dense import DenseIndex, ScoreById, score_exactly
 from ragserve.retrieval.fence import Fence
 from ragserve.retrieval.keywords import KeywordIndex
@@ -27,6 +26,9 @@ _DENSE_WEIGHT = 0.5
 _IDENTIFIER_HOLDERS = 10  # A number in more passages than this identifies none of them.
 _NAMED_DOCUMENTS = 8
 _NAMED_PASSAGES = 32  # Of each document that the question names, this many are candidates whatever they say.
+_DISTINCTIVE_CHARS = 200  # Shorter texts may be equal by chance, and say different things under their headings.
+_SHARED = 0.8
+_DECORATION = "\"'“”‘’«»„()[]*_#>.,;:!?•–—"
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Searcher:
 
     def __init__(self, db: Connection, dense: DenseIndex, fence: Fence) -> None:
         self.fence, self.keywords = fence, KeywordIndex(db, fence)
-        self._dense, self._nearest = dense, dense.within(db, fence.passages)
+        self._dense, self._nearest = dense, dense.among(db, fence.passages, is_kept=True)
 
     def run(self, catalogue: Catalogue, queries: Sequence[Query], vectors: Mapping[str, Vectors]) -> list[Ranking]:
         """`vectors` holds the embedding of the text of every query that is not by keyword alone."""
@@ -51,16 +53,15 @@ class Searcher:
         for place in dict.fromkeys((query.where, query.documents) for query in queries):
             group = [query for query in dict.fromkeys(queries) if (query.where, query.documents) == place]
             allowed = self.fence.narrowed(db, *place)
-            search = self._nearest if allowed is None else partial(self._dense.search_among, ids=allowed)
+            search = self._nearest if allowed is None else self._dense.among(db, allowed, is_kept=False)
             texts = list(dict.fromkeys(query.text for query in group if query.mode != "keyword"))
             depth = max(query.top_k for query in group) + _DEPTH
             found = search(db, np.array([vectors[text] for text in texts]), depth) if texts else []
             nearest = dict(zip(texts, found, strict=True))
             for query in group:
                 # Cut to this query's own depth, so that its result does not depend on the rest of the batch.
-                dense = (
-                    {} if query.mode == "keyword" else dict(islice(nearest[query.text].items(), query.top_k + _DEPTH))
-                )
+                own = () if query.mode == "keyword" else nearest[query.text].items()
+                dense = dict(islice(own, query.top_k + _DEPTH))
                 results[query] = self._rank(catalogue, query, vectors.get(query.text), dense, allowed)
         return [results[query] for query in queries]
 
@@ -152,3 +153,38 @@ def _weighted_sum(*parts: tuple[float, ScoreById]) -> ScoreById:
         for passage, score in scores.items():
             total[passage] = total.get(passage, 0.0) + weight * score
     return total
+
+
+class DistinctSources:
+    """Texts are copies if they differ only in case, spacing and punctuation, or by a little that one adds at an end.
+
+    One changed word is never a copy: it may be the amount, the name or the "not" that the question is about.
+    """
+
+    def __init__(self) -> None:
+        self.sources: list[Source] = []
+        self._texts: list[str] = []
+        self._by_word: dict[str, list[int]] = {}
+
+    def add(self, source: Source) -> None:
+        words = [word for each in fold(source.text).split() if (word := each.strip(_DECORATION)) not in ("", "-")]
+        text = f" {' '.join(words).replace('’', chr(39))} "
+        # A copy holds the middle word of the other, so few pairs need to be compared.
+        for index in sorted({index for word in {"", *words} for index in self._by_word.get(word, ())}):
+            first, (short, long) = self.sources[index], sorted((text, self._texts[index]), key=len)
+            same_place = len(short) >= _DISTINCTIVE_CHARS or _headings(first) == _headings(source)
+            if same_place and len(short) >= _SHARED * len(long) and short in long:
+                kept = source if len(text) > len(self._texts[index]) else first
+                files = {first.source, source.source, *first.also_in, *source.also_in} - {kept.source}
+                self.sources[index] = replace(kept, score=first.score, also_in=tuple(sorted(files)))
+                self._texts[index] = long
+                return
+        self._by_word.setdefault(words[len(words) // 2] if words else "", []).append(len(self.sources))
+        self.sources.append(source)
+        self._texts.append(text)
+
+
+def _headings(source: Source) -> list[str]:
+    """The title without the file's name, which is all that differs between renamed copies."""
+    path = PurePath(source.source)
+    return [heading for heading in source.title.split(" > ") if heading not in (path.stem, path.name)]

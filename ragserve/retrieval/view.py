@@ -1,20 +1,26 @@
 """One version of the index as one scope sees it, with every read. It lasts as long as its snapshot."""
 
 import re
+import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 
 from ragserve.documents import clean_text
 from ragserve.index.binding import NamedEmbedder
 from ragserve.index.database import Snapshot, Vectors, get_meta
 from ragserve.index.embedder import in_steps
-from ragserve.index.terms import content_terms, phrase_term
-from ragserve.index.words import FUNCTION_WORDS, ONLY_ENGLISH, fold, names, words
-from ragserve.records import Query, Source, Where
+from ragserve.index.folder import Index
+from ragserve.index.words import FUNCTION_WORDS, ONLY_ENGLISH, content_terms, fold, names, phrase_term, words
+from ragserve.records import EVERYTHING, Query, Scope, Source, Where
 from ragserve.retrieval.catalogue import Catalogue, Entry
-from ragserve.retrieval.dense import similarities
+from ragserve.retrieval.dense import DenseIndex, PartitionCache, similarities
+from ragserve.retrieval.fence import Fence
 from ragserve.retrieval.search import Ranking, Searcher
+from ragserve.threads import Check, carry_on
+from ragserve.units import MIB
 
 _RELATED_NEARNESS = 0.2
 _SPELT_WORD = re.compile(r"(?<![\w./@-])[^\W\d_]{5,24}(?![\w/@-]|\.\w)")
@@ -23,6 +29,7 @@ _MOST_NAMES = 32
 _FEW_HOLDERS, _COMMON_SHARE = 3, 0.02
 _ORDINARY_ODDS = -1.85
 _MOST_NAMED = 2000
+_READY_SCOPES = 32
 
 
 @dataclass(frozen=True)
@@ -174,3 +181,35 @@ class IndexView(Catalogue):
             terms = content_terms(asked.text)
             is_related = sum(bool(self._keywords.holders(self.db, term, 1)) for term in terms) >= len(terms) / 2
         return Findings(query, ranking.sources, nearness, is_related)
+
+
+class KnowledgeBase:
+    """Hands out views of an index, and keeps what they need ready between questions. Any thread may call it."""
+
+    def __init__(self, index: Index, cache_bytes: int = 256 * MIB) -> None:
+        self.index = index
+        self.cache = PartitionCache(cache_bytes)
+        self._dense: tuple[str, DenseIndex] | None = None
+        self._searches: dict[Scope, Searcher] = {}  # For that version, the most recently used last.
+        self._preparing = threading.Lock()
+
+    @contextmanager
+    def view(self, scope: Scope, check: Check = carry_on) -> Iterator[IndexView]:
+        """One version of what `scope` holds, for as many reads as a question takes."""
+        index = self.index
+        with index.readers.snapshot() as db:
+            version = get_meta(db, "version", "")
+            with self._preparing:
+                if self._dense is None or self._dense[0] != version:
+                    self._dense = (version, DenseIndex(db, index.files, self.cache, index.layout))
+                    self._searches.clear()
+                search = self._searches.pop(scope, None)
+                search = search or Searcher(db, self._dense[1], Fence(db, index.sources, scope))
+                self._searches = dict([*self._searches.items(), (scope, search)][-_READY_SCOPES:])
+            db.check = check  # Only now, since a check may wait.
+            yield IndexView(db, search, cache(lambda: index.embedder(db)))
+
+    def search(self, queries: Sequence[Query]) -> list[list[Source]]:
+        """The whole index's best passages for each query. A hybrid query with nothing relevant gets none."""
+        with self.view(EVERYTHING) as view:
+            return [found.sources if found.is_related else [] for found in view.find(queries)]

@@ -1,7 +1,7 @@
 import pytest
 
 from ragserve.errors import UsageError
-from ragserve.evaluation.beir import read_beir
+from ragserve.evaluation.questions import read_beir
 
 GRADES = {"q1": {"leave": 1}, "q2": {"badges": 2, "canteen": 1}}
 

@@ -10,7 +10,10 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as LoopbackServer
 
 from ragserve.errors import GeneratorError, RagserveError, UsageError
-from ragserve.evaluation import Question, Summary, bench, burst, load, replay
+from ragserve.evaluation import load
+from ragserve.evaluation.arrivals import burst
+from ragserve.evaluation.load import Summary, bench, replay
+from ragserve.evaluation.questions import Question
 from ragserve.records import Answer, Source, Timings, Usage
 
 SOURCES = (Source("a.md", 2, "长" * 100_000, 0.5, "A", ((0, 4),)),)

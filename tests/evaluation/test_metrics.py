@@ -1,11 +1,8 @@
 import math
-import random
 
 import pytest
 
-from ragserve.errors import UsageError
-from ragserve.evaluation import contains_answer, paired_interval
-from ragserve.evaluation.metrics import ndcg
+from ragserve.evaluation.metrics import contains_answer, ndcg
 
 
 @pytest.mark.parametrize(
@@ -32,22 +29,3 @@ def test_ndcg_discounts_by_rank_and_stops_at_its_depth():
     assert ndcg(["a", "b"], grades, 10) == 1
     assert ndcg(["x", "b", "a"], grades, 10) == pytest.approx((1 / math.log2(3) + 1) / (2 + 1 / math.log2(3)))
     assert ndcg(["x", "y", "a"], grades, 2) == 0
-
-
-def test_the_paired_interval_covers_the_truth_95_times_in_100():
-    generator, covered = random.Random(0), 0
-    for _ in range(2000):
-        kinds = [(True, True), (True, False), (False, True), (False, False)]
-        interval = paired_interval(*zip(*generator.choices(kinds, [45, 12, 7, 36], k=100), strict=True))
-        covered += interval.low <= 0.05 <= interval.high
-    assert 0.935 < covered / 2000 < 0.97
-
-
-def test_full_agreement_on_few_questions_still_leaves_doubt():
-    interval = paired_interval([True] * 10, [True] * 10)
-    assert interval.low < interval.difference == 0 < interval.high
-
-
-def test_unpaired_results_are_refused():
-    with pytest.raises(UsageError, match="same questions"):
-        paired_interval([True], [True, False])

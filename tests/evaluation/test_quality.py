@@ -10,15 +10,15 @@ from ragserve import RagPipeline
 from ragserve.config import Settings
 from ragserve.context import NOTHING_FOUND, Context
 from ragserve.errors import UsageError
-from ragserve.evaluation import (
+from ragserve.evaluation.quality import (
     Quality,
-    Question,
     answer_in_context,
     context_words,
     evaluate,
     facts_in_context,
     open_dataset,
 )
+from ragserve.evaluation.questions import Question
 from ragserve.records import Answer, Explanation, IngestReport, Skipped, Source, Timings, Usage
 
 LEAVE = Source("corpus.jsonl", 1, "Parental leave lasts sixteen weeks.", 1.0)

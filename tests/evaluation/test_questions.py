@@ -3,7 +3,7 @@ import json
 import pytest
 
 from ragserve.errors import UsageError
-from ragserve.evaluation import Question, read_questions
+from ragserve.evaluation.questions import Question, read_questions
 
 TEXTS = ["¿Dónde fue la reunión del año pasado?", "[urgent] Who signed it?"]
 

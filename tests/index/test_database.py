@@ -12,7 +12,7 @@ from harness.mounts import PRIVATE_MOUNTS, ROOT, can_mount
 from harness.store import Store
 from ragserve.errors import KnowledgeBaseError
 from ragserve.index import database
-from ragserve.index.terms import indexed_words
+from ragserve.index.words import indexed_words
 from ragserve.records import Query
 
 

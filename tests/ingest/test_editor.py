@@ -5,19 +5,22 @@ import io
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
 from unittest.mock import Mock
 
 import pytest
 
-from ragserve import CancelledError
+from ragserve import BudgetError, CancelledError
 from ragserve.errors import KnowledgeBaseError, UsageError
-from ragserve.index import reembedding
+from ragserve.index import writer
 from ragserve.index.partitions import PartitionFiles, Partitioning
 from ragserve.index.writer import Writer
-from ragserve.ingest import Editor
+from ragserve.ingest import Editor, editor
 from ragserve.ingest.file_reader import FileReader
 from ragserve.memory.keeper import RamKeeper
+from ragserve.memory.shares import shares_for
 from ragserve.records import Query
+from ragserve.units import MIB, TIB
 from tests.library import RecordingEmbedder
 
 
@@ -113,8 +116,8 @@ def test_a_backup_overwrites_nothing(library):
 
 
 def test_a_new_embedder_needs_no_files_resumes_and_gives_what_a_new_index_would(library, tmp_path, monkeypatch):
-    monkeypatch.setattr(reembedding, "COMMIT_INTERVAL_S", 0)
-    monkeypatch.setattr(reembedding, "EMBED_BATCH", 10)
+    monkeypatch.setattr(writer, "COMMIT_INTERVAL_S", 0)
+    monkeypatch.setattr(writer, "EMBED_BATCH", 10)
     library.index = library.open(embedder=None, layout=Partitioning(target_size=8))
     library.fill("notes", 30)
     library.ingest()
@@ -177,3 +180,16 @@ def test_a_link_that_is_put_in_during_a_run_is_not_read_as_the_file_that_it_repl
 
     monkeypatch.setattr(FileReader, "read", swap_and_read)
     assert library.ingest().skipped[0].reason.startswith("changing") and not library.names()
+
+
+def test_a_new_embedder_is_loaded_only_if_its_peak_fits_beside_the_other_models(library, monkeypatch):
+    library.fill("notes", 3)
+    library.ingest()
+    monkeypatch.setattr(editor, "loading_bytes", lambda name, progress: 280 * MIB)
+    with closing(RamKeeper()) as ram:
+        ram.start(TIB, shares_for())
+        with pytest.raises(BudgetError, match="needs 280 MiB to spare"):
+            Editor(library.index.index, ram).change_embedder("other")
+        ram.start(TIB, shares_for() | {"readers": 280 * MIB})
+        Editor(library.index.index, ram).change_embedder("other")
+    assert library.index.info().embedder == "other"

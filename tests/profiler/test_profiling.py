@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from ragserve.evaluation import paired_ratio, steady
+from ragserve.evaluation.arrivals import steady
+from ragserve.evaluation.metrics import paired_ratio
 from ragserve.placement.budget import watch_others
 from ragserve.placement.layout import Tuning
 from ragserve.profiler.profiling import DEFAULTS, Candidate, choose

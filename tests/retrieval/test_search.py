@@ -4,7 +4,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ragserve.index import database
 from ragserve.index.sources import Sources
 from ragserve.records import EVERYTHING, Query
 from ragserve.retrieval import keywords
@@ -162,7 +161,7 @@ def test_a_common_word_costs_the_same_in_a_larger_corpus(library, monkeypatch):
     for part, count in enumerate([300, 1200]):
         library.write(f"{part}.txt", *(f"common {text}" for text in library.paragraphs(count, seed=part)))
         library.ingest()
-        with database.reading(library.folder) as db:
+        with library.index.index.readers.snapshot() as db:
             index, ticks = KeywordIndex(db, Fence(db, Sources(library.folder), EVERYTHING)), []
             db.set_progress_handler(lambda ticks=ticks: ticks.append(1), 1)
             assert [len(index.search(db, terms, 5)) for terms in (["common"], ["common", "needle"])] == [5, 5]

@@ -25,14 +25,13 @@ from ragserve.retrieval.postings import Postings
 from tests.server.test_fences import ROUNDS, SEEDS, Trial, make_trials
 
 MUTATIONS = {
-    r"(?:self\._?)?fence(?=\.(?:documents|narrowed)\()": r"unfenced(\g<0>)",
-    r"fence\.passages(?= is None)|(?<=within\(db, )fence\.passages": "None",
+    r"(?:self\._?)?fence(?=\.(?:documents|narrowed|read)\b)": r"unfenced(\g<0>)",
+    r"(?<=\(db, )fence\.passages": "None",
     r"self\._postings(?=\.(?:holders|count|bm25|passages))": "Postings(db)",
     r"(?<=\.view\()(?:request\.|self\.)?scope": "EVERYTHING",
     r"(?<=scope=)scope|(?:caller_of\(request\)|(?:question\.|self\.)?caller)\.scope": "EVERYTHING",
 }
 HARMLESS = {
-    r"Catalogue\.opened_by": "its rows go only to `entries`, which is fenced",
     r"Lookups\.with_matches|QueryRoutes.*in_turn": "it marks the sentences of sources that a fenced read has found",
     r"_score_rare.*holders": "it only adds to the scores of passages that a fenced read has found",
 }

@@ -5,7 +5,7 @@ import pytest
 from playwright.sync_api import expect
 
 from harness.client import until
-from ragserve.evaluation import read_questions
+from ragserve.evaluation.questions import read_questions
 from tests.server.page.steps import MARKUP, ask, button, copied, give_key, history, pick
 
 UNANSWERED = "[This question was not answered.]"
