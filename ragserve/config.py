@@ -168,7 +168,7 @@ class KeySettings(Grant):
 class Settings(QuestionSettings):
     index: Path = Field(Path(".ragserve"), description="The index folder")
     model: str = Field(
-        "HuggingFaceTB/SmolLM2-1.7B-Instruct:int4",
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct:int8",
         min_length=1,
         description="The generator: a GGUF file, owner/repo:Q4_K_M, ollama:NAME, a Hub name or a local folder",
     )
