@@ -43,6 +43,7 @@ _EXAMPLES: Sequence[tuple[str, Json]] = [
     ("Which of our contracts are with Hexa?", _every("contracts", "party", "Who is it with?", "text")),
     ("Which countries signed the treaty?", _ONE),
     ("Which permit expires first?", _every("permit", "expiry", "When does it expire?", "date")),
+    ("average salary in the offers", _every("offers", "salary", "What is the salary?", "number")),
     ("Tell me more about the safety rules.", _ONE),
 ]
 

@@ -1,4 +1,4 @@
-"""How much work to take from the backlog: questions in a search, tokens in a pass, and context in a prompt.
+"""How many tokens of the backlog each pass should take.
 
 Every choice here aims at the least total time that the requests in the system will wait, under the cost model.
 """
@@ -11,7 +11,6 @@ from ragserve.placement.costs import PassCosts, Work
 
 _PATIENCE = 8.0  # A job is overtaken only by those that arrive within this many times its own service time.
 _SLICES, _SHORT_PROMPT_TOKENS, _SLICING_LOSS = (32, 64, 128, 256, 512), 128, 1.15
-_MOST_QUESTIONS = 32
 
 
 @dataclass(frozen=True)
