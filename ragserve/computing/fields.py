@@ -1,7 +1,7 @@
 """What to read from each document, and the form in which the model gives one value from one document's passages."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
@@ -38,7 +38,9 @@ _SCHEMAS: dict[str, Json] = {
     "yes/no": one_of("yes", "no"),
 }
 _REPLY_TOKENS = 256
-_SAME_LENGTH = (1, 12, 1 / 12)  # A document may give in months what is asked in years.
+_DAYS = {"day": 1, "week": 7, "month": 365 / 12, "year": 365}
+_ASKED_UNIT = re.compile(rf"(?i)\b({'|'.join(_DAYS)})s\b")
+_STATED_UNIT = re.compile(rf"(?i)\W{{0,3}}({'|'.join(_DAYS)})s?\b")
 
 Line = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=100)]
 
@@ -100,10 +102,11 @@ def value_form(field: Field, passages: str, sentences: Sequence[Quote]) -> Form[
 
     def read(reply: Json | None) -> tuple[CellValue, Quote | None]:
         value = reply["answer"] if reply else None
-        support = [0.0 if value is None else _support(field, value, each.text) for each in sentences]
-        if not any(support):
-            return None, None
-        return value == "yes" if field.type == "yes/no" else value, sentences[support.index(max(support))]
+        stated = [
+            (*found, each) for each in sentences if value is not None for found in _stated(field, value, each.text)
+        ]
+        _, value, quote = max(stated, key=lambda each: each[0], default=(0, None, None))
+        return value, quote
 
     wanted = _WANTED.get(field.type) or f"Answer with one of: {'; '.join(field.choices)}."
     schema = record({"answer": {"anyOf": [_SCHEMAS.get(field.type) or one_of(*field.choices), {"type": "null"}]}})
@@ -111,18 +114,30 @@ def value_form(field: Field, passages: str, sentences: Sequence[Quote]) -> Form[
     return Form([Message("system", _INSTRUCTIONS), asked], schema, read, _REPLY_TOKENS)
 
 
-def _support(field: Field, value: Any, sentence: str) -> float:
-    """How far the sentence states the value. A yes, a no or a choice is a judgement, which it need not spell out."""
+def _stated(field: Field, value: Any, sentence: str) -> Iterator[tuple[float, CellValue]]:
+    """How surely the sentence states the value, if at all. A yes, a no or a choice need not be spelt out."""
     if field.type in ("integer", "number"):
-        notations = (Notation(has_decimal_comma=False), Notation(has_decimal_comma=True))
-        stated = {abs(number) for each in notations for _, number in each.numbers_in(in_digits(sentence))}
-        factors = _SAME_LENGTH if stems("month year") & stems(field.question) else (1,)
-        return max((1 / (1 + (by != 1)) for by in factors if round(abs(value) * by, 6) in stated), default=0)
-    if field.type == "date":
+        for sureness, number in _numbers(field.question, value, in_digits(sentence)):
+            if field.type == "number" or number.is_integer():
+                yield sureness, int(number) if number.is_integer() else number
+    elif field.type == "date":
         notations = (Notation(is_day_first=False), Notation(is_day_first=True))
-        return float(any(date == value for each in notations for _, date in each.dates_in(sentence)))
-    if field.type == "text":
+        yield from ((1, date) for each in notations for _, date in each.dates_in(sentence) if date == value)
+    elif field.type == "text":
         said = content_stems(value) - content_stems(field.question) or stems(value)
-        share = len(said & stems(sentence)) / (len(said) or 1)
-        return share if share >= 0.5 else 0.0
-    return 1.0
+        if (share := len(said & stems(sentence)) / (len(said) or 1)) >= 0.5:
+            yield share, value
+    else:
+        yield 1, value == "yes" if field.type == "yes/no" else value
+
+
+def _numbers(question: str, value: float, sentence: str) -> Iterator[tuple[float, float]]:
+    """A length of time comes out in the unit that was asked for, whether or not the model converted it."""
+    asked = _ASKED_UNIT.search(question)
+    for notation in (Notation(has_decimal_comma=False), Notation(has_decimal_comma=True)):
+        for found, number in notation.numbers_in(sentence):
+            if asked and (unit := _STATED_UNIT.match(sentence, found.end())):
+                converted = round(number * _DAYS[unit[1].lower()] / _DAYS[asked[1].lower()], 2)
+                yield from [(1, converted)] * (value in (number, converted))
+            elif abs(value) == abs(number) and (not asked or asked[1].lower() in sentence.lower()):
+                yield 0.5, float(value)

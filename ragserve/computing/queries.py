@@ -1,19 +1,17 @@
-"""The query that the model fills in for a table, under a grammar of its real columns and values, and its result."""
+"""The query that the model fills in for a table, under a grammar of its real columns and values."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal
 
-from ragserve.computing.conditions import Condition, Mention, as_sql, as_words
+from ragserve.computing.conditions import Condition, Mention
 from ragserve.computing.forms import Form, Json, by_example, known, one_of, record
 from ragserve.computing.rows import Column, Rows
-from ragserve.computing.values import written
 from ragserve.index.words import content_stems, stems, words
 
-MOST_CITED_ROWS = 50
-_MOST_SHOWN, _EXAMPLE_CHARS, _CELL_CHARS = 20, 24, 200
+_EXAMPLE_CHARS = 24
 LOOK_UP = "look up"
 
 
@@ -50,16 +48,18 @@ _FINDS = {
         "how many, how much, number of, total, combined": _Find("sum", slots=("of",)),
         "how many times, number of times, how often": _Find("count"),
         "how many different": _Find("count different", slots=("which",)),
-        "for each": _Find("sum", slots=("which", "of")),
+        "for each, each, per, by": _Find("sum", slots=("which", "of")),
         "average": _Find("average", slots=("of",)),
         "average for each": _Find("average", slots=("which", "of")),
         "difference, how many more": _Find("difference", slots=("of",)),
         "most, more, highest, top, largest, longest": _Find("rows", "highest", ("which", "of")),
         "least, less, fewest, lowest, smallest, shortest": _Find("rows", "lowest", ("which", "of")),
         "latest, newest, most recent": _Find("rows", "highest", ("by",)),
-        "earliest, oldest, soonest": _Find("rows", "lowest", ("by",)),
+        "earliest, soonest": _Find("rows", "lowest", ("by",)),
         "highest total, most in total": _Find("sum", "highest", ("which", "of")),
         "lowest total, least in total": _Find("sum", "lowest", ("which", "of")),
+        "highest average": _Find("average", "highest", ("which", "of")),
+        "lowest average": _Find("average", "lowest", ("which", "of")),
         "first": _Find("rows", "lowest"),
         "last": _Find("rows", "highest"),
         "after, next, below": _Find("next"),
@@ -67,6 +67,7 @@ _FINDS = {
     }.items()
     for word in words.split(", ")
 }
+_JOINT = ("highest total", "lowest total", "highest average", "lowest average", "average for each")
 _PLAIN = (LOOK_UP, "which ones")
 _ROWS = "rows"  # In place of a column: they are counted.
 _INSTRUCTIONS = "Turn each question about a table into a query in JSON."
@@ -97,17 +98,6 @@ _EXAMPLES: Sequence[tuple[str, Json]] = [
     ("Question: Which games were not at home?", {"find": "which ones", "home": "Venue is not Home"}),
     ("Question: Where was their last game?", {"find": "last"}),
 ]
-
-
-@dataclass(frozen=True)
-class Result:
-    """`how` says what was computed. `ids` are the first of the rows that it came from, of which there are `count`."""
-
-    text: str
-    how: str
-    ids: Sequence[int]
-    count: int
-    warnings: Sequence[str] = field(default=())
 
 
 def query_form(question: str, rows: Rows, mentions: Sequence[Mention]) -> Form[TableQuery | None]:
@@ -147,17 +137,18 @@ def finds_in(question: str) -> set[str]:
     """The words for a computation that it has, but not those that are only part of a longer one."""
     said = f" {' '.join(words(question))} "
     held = {word for word in _FINDS if f" {word} " in said}
-    return {word for word in held if not any(f"{word} " in other for other in held)}
+    return {word for word in held if not any(f" {word} " in f" {other} " for other in held - {word})}
 
 
 def _offered(question: str) -> list[str]:
-    """If the question has such words, the choice is among those, their totals, and a plain look."""
+    """If the question has such words, the choice is among those, what two of them make, and a plain look."""
     held = finds_in(question)
-    ends = {_FINDS[word].end for word in held if "of" in _FINDS[word].slots} - {None}
+    finds = [_FINDS[word] for word in held]
+    makes, ends = {"sum", *(each.make for each in finds)}, {each.end for each in finds if "which" in each.slots}
     return [
         word
         for word, find in _FINDS.items()
-        if word in held or word in _PLAIN or not held or (find.make == "sum" and find.end in ends)
+        if word in held or word in _PLAIN or not held or (word in _JOINT and find.make in makes and find.end in ends)
     ]
 
 
@@ -167,105 +158,8 @@ def _names_for(slot: str, find: _Find, rows: Rows, question: str) -> list[str]:
     amounts = [column for column in rows.of_kind("number") if not (column.counts_rows or column.is_time)]
     times, named = [c for c in columns if c.is_time], [c for c in amounts if content_stems(c.name) & asked]
     if slot != "of":
-        return [column.name for column in (columns if slot == "which" else times or amounts)]
+        return [column.name for column in (columns if slot == "which" else times)]
     counted = stems(" ".join(re.findall(r"(?i)(?:how many|number of) (\w+)", question)))
     is_count = find.make == "sum" and any(counted & stems(column.name) for column in columns)
     chosen = named or amounts * (not is_count) + times * (find.make == "rows")
     return [column.name for column in chosen] + [_ROWS] * (find.make in ("rows", "sum"))
-
-
-def compute(rows: Rows, query: TableQuery) -> Result | None:
-    """None if the query makes no sense of these rows. Rows of totals take no part."""
-    chosen, parameters = as_sql(query.conditions)
-    rows.db.execute("DROP TABLE IF EXISTS chosen")
-    value, key = query.of.value if query.of else "id", query.per.cell if query.per else "''"
-    select = f"SELECT id, is_total, {value} AS value, {key} AS key FROM rows WHERE {chosen}"
-    rows.db.execute(f"CREATE TABLE chosen AS {select}", parameters)
-    totals = rows.db.execute("DELETE FROM chosen WHERE is_total").rowcount
-    blanks = rows.db.execute("DELETE FROM chosen WHERE value IS NULL").rowcount
-    [(count,)] = rows.all("SELECT count(*) FROM chosen")
-    # In accounts, lines that share a word, as "Revenue" and "Cost of revenue" do, are no group to add up.
-    is_loose = rows.has_subtotals and any(each.relation == "has" for each in query.conditions)
-    is_loose |= query.make in ("next", "previous") and not query.conditions
-    if (not count and (totals or blanks or query.make != "count")) or (is_loose and query.make != LOOK_UP):
-        return None
-    if query.make in (LOOK_UP, "rows", "next", "previous"):
-        how, text = _pick_rows(rows, query)
-    else:
-        how, text = _aggregate(rows, query)
-    if not text:
-        return None
-    left_out = [f"{_rows(totals)} of totals"] * bool(totals) + [f"{_rows(blanks)} without a value"] * bool(blanks)
-    how += f" where {as_words(query.conditions)}" * bool(query.conditions) + f": {_rows(count)}"
-    how += f", leaving out {' and '.join(left_out)}" * bool(left_out)
-    ids = [each for (each,) in rows.all("SELECT id FROM chosen ORDER BY id LIMIT ?", (MOST_CITED_ROWS,))]
-    used = {query.of, *(each.column for each in query.conditions)}
-    warnings = [
-        f"No date under {column.name} shows whether the day or the month comes first, and the month was taken"
-        for column in rows.of_kind("date")
-        if column in used
-        and column.notation.is_day_first is None
-        and next(rows.cells(column))[1:3].strip("0123456789") in ("/", "-")
-    ]
-    return Result(text, how, ids, count, warnings)
-
-
-def _pick_rows(rows: Rows, query: TableQuery) -> tuple[str, str]:
-    """Leaves in `chosen` only the rows that answer, and shows them."""
-    how = "rows"
-    if query.end:
-        extreme = "max" if query.end == "highest" else "min"
-        rows.db.execute(f"DELETE FROM chosen WHERE value != (SELECT {extreme}(value) FROM chosen)")
-        how = f"{query.end} {query.of.name}" if query.of else f"{'last' if extreme == 'max' else 'first'} row"
-    elif query.make in ("next", "previous"):
-        edge, how = (
-            ("max(id) + 1", "row after the last") if query.make == "next" else ("min(id) - 1", "row before the first")
-        )
-        [(beside,)] = rows.all(f"SELECT {edge} FROM chosen")
-        rows.db.execute("DELETE FROM chosen")
-        rows.db.execute("INSERT INTO chosen (id) SELECT id FROM rows WHERE id = ? AND NOT is_total", (beside,))
-    cells = ", ".join(column.cell for column in rows.columns.values())
-    lines = [
-        ", ".join(f"{name}: {cell[:_CELL_CHARS]}" for name, cell in zip(rows.columns, row, strict=True) if cell)
-        for row in rows.all(f"SELECT {cells} FROM chosen JOIN rows USING (id) ORDER BY id LIMIT {_MOST_SHOWN}")
-    ]
-    return how, _listed(lines, rows.all("SELECT count(*) FROM chosen")[0][0])
-
-
-def _aggregate(rows: Rows, query: TableQuery) -> tuple[str, str]:
-    make, unit = query.make, ""
-    how = f"{make} of {query.of.name}" if query.of else "count of rows"
-    if query.of and query.of.kind == "number" and make != "count different":
-        cells = rows.db.execute(f"SELECT DISTINCT {query.of.cell} FROM chosen JOIN rows USING (id)")
-        units = {amount.unit for (cell,) in cells if (amount := query.of.notation.amount(cell))} - {""}
-        if len({each.lower().removesuffix("s") for each in units}) > 1:  # Dollars and euros have no sum.
-            return how, ""
-        unit = max(units, default="")
-    if make == "difference":
-        [(groups, count)] = rows.all("SELECT count(DISTINCT key), count(*) FROM chosen")
-        sums = f"SELECT total(value) AS each FROM chosen GROUP BY {'key' if groups == 2 else 'id'}"
-        [(most, least)] = rows.all(f"SELECT max(each), min(each) FROM ({sums})")
-        shown = f"{written(most - least, unit)} ({written(most, unit)} less {written(least, unit)})"
-        return how if 2 in (groups, count) else f"highest less lowest {query.of and query.of.name}", shown * (count > 1)
-    function = {"count": "count(*)", "sum": "total(value)", "average": "avg(value)"}.get(make)
-    if not query.per:
-        return how, written(rows.all(f"SELECT {function or 'count(DISTINCT lower(value))'} FROM chosen")[0][0], unit)
-    groups = f"SELECT key, round({function}, 9) AS each FROM chosen WHERE key != '' GROUP BY lower(key)"
-    if query.end:
-        extreme = f"SELECT {'max' if query.end == 'highest' else 'min'}(each) FROM ({groups})"
-        rows.db.execute(
-            f"DELETE FROM chosen WHERE lower(key) NOT IN (SELECT lower(key) FROM ({groups}) WHERE each = ({extreme}))"
-        )
-    top = rows.all(f"{groups} ORDER BY each DESC LIMIT {_MOST_SHOWN}")
-    lines = [f"{key[:_CELL_CHARS]}: {written(each, unit)}" for key, each in top]
-    how = f"{query.end or ''} {how} per {query.per.name}".strip()
-    return how, _listed(lines, rows.all(f"SELECT count(*) FROM ({groups})")[0][0])
-
-
-def _listed(lines: Sequence[str], count: int) -> str:
-    more = [f"and {count - len(lines):,} more"] * (count > len(lines))
-    return lines[0] if count == 1 else "\n".join(f"- {line}" for line in [*lines, *more])
-
-
-def _rows(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"

@@ -2,6 +2,7 @@
 
 import re
 import sqlite3
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -62,6 +63,7 @@ class Rows:
 
     def __init__(self) -> None:
         self.db = sqlite3.connect("", check_same_thread=False)
+        weakref.finalize(self, self.db.close)  # A step that was cancelled may still be using it.
         self.db.executescript(
             """PRAGMA cache_size = -256; PRAGMA journal_mode = OFF;
             CREATE TABLE rows (id INTEGER PRIMARY KEY, is_total DEFAULT 0, position, head, neck, start, stop);

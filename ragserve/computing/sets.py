@@ -31,7 +31,7 @@ def _every(kind: str, column: str | None = None, ask: str = "", type: str = "") 
 
 _EXAMPLES: Sequence[tuple[str, Json]] = [
     ("What is the notice period in the Harlow lease?", _ONE),
-    ("Which leases cost more than 900 a month?", _every("leases", "rent", "What is the monthly rent?", "number")),
+    ("Which leases run over six months?", _every("leases", "months", "How many months does it run?", "number")),
     ("Which forms do I need to claim travel costs?", _ONE),
     ("How many days of holiday do employees get?", _ONE),
     ("How many invoices do we have?", _every("invoices")),

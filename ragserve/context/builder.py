@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from ragserve.compression import Compressor, kept_text, whole
 from ragserve.config import QuestionSettings
 from ragserve.context import reading
-from ragserve.context.choosing import Selection, choose, table_rows
+from ragserve.context.choosing import Selection, choose, table_of, table_rows
 from ragserve.context.places import Place, listing, place_of
 from ragserve.context.ranking import PLAIN, Ranked, rank, spread
 from ragserve.index.words import ONLY_ENGLISH, absent_names, content_stems, held_stems, words
@@ -170,12 +170,13 @@ class ContextBuilder:
         tokens = sum(self._compressor.count_tokens(retrieved))
         # A year that no row has may be a bound, but a name that none has would be passed over.
         may_compute = into.kind in ("fact", "aggregate") and not request.is_fixed and all(map(str.isdigit, absent))
-        best = (
-            sources
-            if into.kind == "aggregate"
-            else [s for s in sources if key_of(s) == key_of(ranked.passages[0])] or sources[:1]
+        best = key_of(ranked.passages[0]) if ranked.passages else None
+        tables = (
+            s
+            for s in sources
+            if may_compute and table_rows(s) and (into.kind == "aggregate" or key_of(s) == best or not s.score)
         )
-        table = next((source for source in best if may_compute and table_rows(source)), None)
+        table = next(tables, None)
         return replace(
             lead,
             explanation=explanation,
@@ -184,8 +185,7 @@ class ContextBuilder:
             retrieved_tokens=tokens,
             absent=tuple(absent),
             is_whole=into.kind in ("list", "summary"),
-            table=table
-            and (table, view.extents(*key_of(table)).get("table", range(table.position, table.position + 1))),
+            table=table and (table, table_of(view, table)),
         )
 
     def _converse(

@@ -149,6 +149,11 @@ def _keep_rows(question: str, passages: list[Source], is_all: bool, into: Select
         )
 
 
+def table_of(view: IndexView, source: Source) -> range:
+    """The positions of all the passages of its table."""
+    return view.extents(*key_of(source)).get("table", range(source.position, source.position + 1))
+
+
 def table_rows(source: Source) -> int:
     """A line with only its first cell filled, where there are more, is a section's name or a note."""
     lines = (

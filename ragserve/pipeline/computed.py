@@ -11,10 +11,12 @@ from ragserve.computing.conditions import mentions
 from ragserve.computing.export import shown
 from ragserve.computing.fields import Field
 from ragserve.computing.forms import Form, known
-from ragserve.computing.queries import LOOK_UP, MOST_CITED_ROWS, Result, TableQuery, compute, finds_in, query_form
+from ragserve.computing.queries import LOOK_UP, TableQuery, finds_in, query_form
+from ragserve.computing.results import MOST_CITED_ROWS, Result, compute
 from ragserve.computing.rows import Line, Rows
 from ragserve.computing.sets import MOST_READ, Members, SetQuestion, command_for, members, set_form
 from ragserve.context import Context
+from ragserve.context.choosing import table_of
 from ragserve.errors import GeneratorError, UsageError
 from ragserve.pipeline.extraction import Extraction
 from ragserve.pipeline.steps import Steps
@@ -64,6 +66,8 @@ class Computation:
 
         def prepare(check: Check) -> Form[TableQuery | None]:
             with self.steps.view(check) as view:
+                if table_of(view, like) != extent:  # Its file has changed since it was found.
+                    return known(None)
                 parts = (extent[at : at + _READ_PASSAGES] for at in range(0, len(extent), _READ_PASSAGES))
                 is_table = rows.add_passages(each for part in parts for each in view.read(like.document, part))
             return (
@@ -71,7 +75,8 @@ class Computation:
             )
 
         def finish(check: Check) -> Context:
-            if query is None or (result := compute(rows, query)) is None:
+            result = query and compute(rows, query)
+            if not (query and result) or (query.make == LOOK_UP and result.count > 1 and finds_in(context.asked)):
                 return _warned(context, _NOT_COMPUTED)
             sources = rows.sources(result.ids, like)
             # What was said of the rows that fit the window no longer holds.

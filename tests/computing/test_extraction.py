@@ -67,6 +67,8 @@ def test_each_document_gets_its_values_with_their_words_and_null_for_what_it_doe
         ("a:number=What is the fee?", 1250.5, "The fee is 1.250,50 €.", 1250.5),
         ("a:number=What is the fee?", 12, "The fee is 144 euros.", None),
         ("a:integer=How many years?", 2, "It lasts twenty-four (24) months.", 2),
+        ("a:number=How many years?", 18, "It lasts 18 months.", 1.5),
+        ("a:integer=How many years?", 2, "2. It lasts until it is ended.", None),
         ("a:date=When?", "2021-03-05", "Signed this 5th day of March, 2021.", "2021-03-05"),
         ("a:date=When?", "2021-03-06", "Signed this 5th day of March, 2021.", None),
         ("a=Which law governs it?", "the law of Delaware", "The law of Ohio governs it.", None),

@@ -55,6 +55,12 @@ CASES = [
     ),
     ("Which has the earliest date?", {"find": "earliest", "by": "Date"}, "Order: A-17,"),
     ("Which has the lowest price?", {"find": "lowest", "which": "Order", "of": "Price"}, "Order: A-19,"),
+    ("What is the total quantity by model?", {"find": "by", "which": "Model", "of": "Quantity"}, "- SD60: 180"),
+    (
+        "Which city has the lowest quantity on average?",
+        {"find": "lowest average", "which": "City", "of": "Quantity"},
+        "Oslo: 25",
+    ),
     ("Which city is last?", {"find": "last"}, "Order: A-21,"),
     ("Which city comes after Oslo?", {"find": "after", "oslo": "City is Oslo"}, "Order: A-18,"),
 ]
