@@ -44,6 +44,9 @@ _EXAMPLES: Sequence[tuple[str, Json]] = [
     ("Which countries signed the treaty?", _ONE),
     ("Which permit expires first?", _every("permit", "expiry", "When does it expire?", "date")),
     ("average salary in the offers", _every("offers", "salary", "What is the salary?", "number")),
+    ("Setting up shared mailboxes", _ONE),
+    ("Is Nokia's margin improving? If not, explain why.", _ONE),
+    ("I want to change my plan and see my charges", _ONE),
     ("Tell me more about the safety rules.", _ONE),
 ]
 
@@ -85,19 +88,21 @@ def set_form(question: str) -> Form[SetQuestion | None]:
 
 
 def members(view: IndexView, about: SetQuestion, where: Where) -> Members | None:
-    """The likeliest to have the field come first. None if nothing says which documents are meant, or they are many."""
-    if (count := view.count(where)) > _MOST_MEMBERS and stems(about.kind) <= _ANY_KIND:
-        return None
-    everything = view.entries(where, _MOST_MEMBERS)
-    named = {*view.about(about.kind, where, openings=False), *view.about(about.kind, where, openings=True)}
-    if stems(about.kind) <= _ANY_KIND or (where and len(named) < 2 and count <= _MOST_MEMBERS):
+    """The likeliest to have the field come first. None if nothing says which documents are meant, or they are many.
+
+    A word in openings may be only a topic, and a capital one in names a firm. It is a kind where it fills a folder.
+    """
+    everything, are_all_listed = view.entries(where, _MOST_MEMBERS), view.count(where) <= _MOST_MEMBERS
+    by_name = view.about(about.kind, where, openings=False)
+    holders = {*by_name, *view.about(about.kind, where, openings=True)}
+    sizes, shares = Counter(map(_folder, everything)), Counter(map(_folder, holders))
+    filled = {folder for folder, count in shares.items() if are_all_listed and 1 < count >= sizes[folder] / 2}
+    named = {entry for entry in holders if _folder(entry) in filled}.union(() if about.kind.istitle() else by_name)
+    if are_all_listed and (stems(about.kind) <= _ANY_KIND or (where and len(named) < 2)):
         named = set(everything)
     if len(named) < 2:
         return None
-    sizes, shares = Counter(map(_folder, everything)), Counter(map(_folder, named))
-    others = [
-        entry for entry in everything if entry not in named and 2 * shares[_folder(entry)] >= sizes[_folder(entry)]
-    ]
+    others = [entry for entry in everything if entry not in named and _folder(entry) in filled]
     chosen = tuple(entry.document for entry in (*named, *others))
     [found] = view.find(
         [Query(about.field.question if about.field else about.kind, _RANKED_PASSAGES, documents=chosen)]
@@ -107,8 +112,9 @@ def members(view: IndexView, about: SetQuestion, where: Where) -> Members | None
     def likeliest(entries: Sequence[Entry]) -> list[Entry]:
         return sorted(entries, key=lambda entry: (ranks.get(entry.document, len(found.sources)), entry.name))
 
-    folders = () if "" in shares else tuple(f"{glob.escape(folder)}/*" for folder in sorted(shares))
-    return Members(likeliest(list(named)), likeliest(others), where or folders or None)
+    folders = sorted(set(map(_folder, named)))
+    globs = tuple(f"{glob.escape(folder)}/*" for folder in folders if "" not in folders)
+    return Members(likeliest(list(named)), likeliest(others), where or globs or None)
 
 
 def command_for(field: Field, where: Where) -> str:
