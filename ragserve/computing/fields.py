@@ -24,7 +24,7 @@ _SPELLINGS = {"string": "text", "str": "text", "int": "integer", "float": "numbe
 _SPEC = re.compile(r"(?P<name>[^:=]*)(?::(?P<type>[^=]*))?=(?P<question>.*)", re.DOTALL)
 _INSTRUCTIONS = "Answer the question from the passages of one document, in JSON. If they do not say, give null."
 _WANTED = {
-    "text": "Answer with a few words from the passages.",
+    "text": "Give only the name or term, in a few words. Do not write a sentence.",
     "integer": "Answer with a whole number.",
     "number": "Answer with a number.",
     "date": "Answer with a date, as YYYY-MM-DD.",
@@ -71,6 +71,11 @@ class Field(BaseModel):
             return validated(cls, given | {"type": "choice", "choices": choices})
         return validated(cls, given | {"type": kind.lower()})
 
+    @property
+    def is_judged(self) -> bool:
+        """A yes, a no or a choice may rest on several clauses, and none need spell it out."""
+        return self.type in ("yes/no", "choice")
+
     def __str__(self) -> str:
         return f"{self.name}:{'|'.join(self.choices) or self.type}={self.question}"
 
@@ -115,7 +120,7 @@ def value_form(field: Field, passages: str, sentences: Sequence[Quote]) -> Form[
 
 
 def _stated(field: Field, value: Any, sentence: str) -> Iterator[tuple[float, CellValue]]:
-    """How surely the sentence states the value, if at all. A yes, a no or a choice need not be spelt out."""
+    """How surely the sentence states the value, if at all."""
     if field.type in ("integer", "number"):
         for sureness, number in _numbers(field.question, value, in_digits(sentence)):
             if field.type == "number" or number.is_integer():

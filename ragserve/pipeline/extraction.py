@@ -24,6 +24,7 @@ from ragserve.retrieval.finding import labelled
 from ragserve.threads import Check
 
 MOST_DOCUMENTS = 20_000
+_STATED_VALUE_TOKENS = 700  # It stands in one sentence, so the best few passages will do.
 _PROMPTS_VERSION = 1  # Raise it when a change to the passages or the form should outdate the kept values.
 
 
@@ -129,6 +130,7 @@ class Extraction:
             self._read += 1
             fixed_tokens = sum(compressor.count_tokens([field.question, *field.choices]))
             room_tokens = room_for_passages(steps.stage.generator.max_context, 256, fixed_tokens, 0)
+            room_tokens = room_tokens if field.is_judged else min(room_tokens, _STATED_VALUE_TOKENS)
             sources = passages_in(view, compressor, entry.document, field.question, room_tokens)
         judged = [(sources[each.rank], *each.sentence.span) for each in compressor.judge(field.question, sources)]
         quotes = [
