@@ -185,7 +185,7 @@ class ContextBuilder:
             retrieved_tokens=tokens,
             absent=tuple(absent),
             is_whole=into.kind in ("list", "summary"),
-            table=table and (table, table_of(view, table)),
+            table=(table, table_of(view, table)) if table else None,
         )
 
     def _converse(
