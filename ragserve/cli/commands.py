@@ -283,40 +283,40 @@ def _plan(call: Invocation) -> Result:
 
 
 def _profile(call: Invocation) -> Result:
-    from ragserve import evaluation
+    from ragserve.evaluation.questions import read_questions
     from ragserve.profiler.profiling import profile
 
     arguments = call.arguments
-    questions = evaluation.read_questions(arguments.questions) if arguments.questions else None
+    questions = read_questions(arguments.questions) if arguments.questions else None
     report = profile(call.pipeline, arguments.output, questions, arguments.rate, call.progress)
     return Result(report, render.profile(report))
 
 
 def _eval(call: Invocation) -> Result:
-    from ragserve import evaluation
+    from ragserve.evaluation.quality import evaluate
 
     arguments = call.arguments
     options = {"limit": arguments.limit, "retrieval_only": arguments.retrieval_only, "mode": arguments.mode}
-    scores = evaluation.evaluate(arguments.dataset, call.pipeline, progress=call.progress, **options)
+    scores = evaluate(arguments.dataset, call.pipeline, progress=call.progress, **options)
     return Result(scores, render.figures(vars(scores)))
 
 
 def _bench(call: Invocation) -> Result:
-    from ragserve import evaluation
+    from ragserve.evaluation.arrivals import burst, poisson, trace
+    from ragserve.evaluation.load import bench
+    from ragserve.evaluation.questions import read_questions
 
     arguments = call.arguments
     if arguments.burst is not None and arguments.rate is not None:
         raise UsageError("a burst has no rate; give --burst or --rate")
     if arguments.trace:
-        arrivals = evaluation.trace(arguments.trace, count=arguments.limit, rate=arguments.rate)
+        arrivals = trace(arguments.trace, count=arguments.limit, rate=arguments.rate)
     elif arguments.rate is not None:
-        arrivals = evaluation.poisson(arguments.rate, arguments.limit)
+        arrivals = poisson(arguments.rate, arguments.limit)
     else:
-        arrivals = evaluation.burst(8 if arguments.burst is None else arguments.burst)
-    questions = evaluation.read_questions(arguments.questions)
-    report = evaluation.bench(
-        arguments.url, questions, arrivals, api_key=call.key, progress=call.progress, **call.overrides
-    )
+        arrivals = burst(8 if arguments.burst is None else arguments.burst)
+    questions = read_questions(arguments.questions)
+    report = bench(arguments.url, questions, arrivals, api_key=call.key, progress=call.progress, **call.overrides)
     return Result(report.totals(), render.figures(report.totals()), failed=report.errors == report.requests)
 
 
