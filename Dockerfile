@@ -1,21 +1,12 @@
-# For a CPU by default. For an NVIDIA card, build with --build-arg DEVICE=cuda.
-ARG DEVICE=cpu
-
-FROM debian:bookworm-slim AS cpu
+# For a CPU. deploy/compose.cuda.yaml has the build's arguments for an NVIDIA card.
+FROM debian:bookworm-slim
+ARG MORE_PACKAGES=""
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends ca-certificates python3-venv \
+    && apt-get install -y --no-install-recommends ca-certificates python3-venv $MORE_PACKAGES \
     && rm -rf /var/lib/apt/lists/*
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN python3 -m venv /opt/ragserve && /opt/ragserve/bin/pip install --no-cache-dir --index-url "$TORCH_INDEX" torch
 
-# Triton compiles its launcher when it first runs. The driver is the host's, and torch brings the rest of CUDA.
-FROM debian:bookworm-slim AS cuda
-RUN apt-get update \
-    && apt-get install -y --no-install-recommends ca-certificates python3-venv python3-dev gcc libc6-dev \
-    && rm -rf /var/lib/apt/lists/*
-RUN python3 -m venv /opt/ragserve && /opt/ragserve/bin/pip install --no-cache-dir torch
-
-FROM $DEVICE
 COPY . /usr/src/ragserve
 RUN /opt/ragserve/bin/pip install --no-cache-dir /usr/src/ragserve \
     && useradd --uid 10001 --home-dir /models ragserve \

@@ -4,7 +4,8 @@ services:
   ragserve:
     build:
       args:
-        DEVICE: cuda
+        TORCH_INDEX: https://pypi.org/simple  # Its torch brings CUDA. The driver is the host's.
+        MORE_PACKAGES: gcc libc6-dev python3-dev  # Triton compiles its launcher when it first runs.
     environment:
       RAGSERVE_DEVICE: cuda
       RAGSERVE_GPU_MEMORY: 90%

@@ -143,6 +143,7 @@ class Server:
             except (RagserveError, OSError) as error:
                 if str(error) != last_problem:
                     log.error("A change to the keys was not taken up: %s", last_problem := str(error))
+            self._admission.drop_withdrawn(self._keyring)
 
     async def _drain(self, timeout_s: float) -> None:
         self._admission.phase = "stopping"

@@ -11,7 +11,7 @@ from aiohttp.typedefs import Handler
 from ragserve.memory import Account
 from ragserve.server.http import limits
 from ragserve.server.http.errors import HttpError
-from ragserve.server.http.keys import CALLER
+from ragserve.server.http.keys import CALLER, Keyring
 from ragserve.server.http.wire import dropping_stalled_reader
 from ragserve.units import KIB, MIB
 
@@ -25,10 +25,20 @@ class Admission:
 
     def __init__(self, max_requests: int, account: Account) -> None:
         self.phase: Literal["starting", "serving", "stopping"] = "starting"
-        self.in_flight = 0
+        self._requests: dict[int, web.Request] = {}
         self._max_requests, self._account = max_requests, account
         self._idle = asyncio.Event()
         self._idle.set()
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._requests)
+
+    def drop_withdrawn(self, keyring: Keyring) -> None:
+        """Hangs up on each request whose key is no longer in force, which cancels its work."""
+        for request in self._requests.values():
+            if request.transport and keyring.caller(request.headers.get("Authorization", "")) is None:
+                request.transport.abort()
 
     def require_serving(self) -> None:
         if self.phase != "serving":
@@ -41,7 +51,7 @@ class Admission:
             self.require_serving()
             if self.in_flight >= self._max_requests:
                 raise HttpError(429, f"the server has its {self._max_requests} requests (max_requests); try again")
-            self.in_flight += 1
+            self._requests[id(request)] = request
             self._idle.clear()
             try:
                 with self._account.take("requests", limits.LEAST_LEASE_BYTES) as lease:
@@ -55,7 +65,7 @@ class Admission:
                         await response.write_eof()
                 return response
             finally:
-                self.in_flight -= 1
+                del self._requests[id(request)]
                 if not self.in_flight:
                     self._idle.set()
 

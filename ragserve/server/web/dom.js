@@ -79,9 +79,9 @@ export function choice(dialog) {
   return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue)));
 }
 
-// `buttons` gives the value of each by its words. The first has the focus.
+// `buttons` gives the value of each by its words.
 export function showDialog(title, words, buttons, ...more) {
-  const choices = Object.entries(buttons).map(([label, value]) => element("button", { value, autofocus: true }, label));
+  const choices = Object.entries(buttons).map(([label, value]) => element("button", { value }, label));
   const parts = [element("h2", {}, title), element("p", {}, words), ...more];
   const form = element("form", { method: "dialog" }, ...parts, element("div", { className: "actions" }, ...choices));
   const dialog = document.body.appendChild(element("dialog", { ariaLabel: title }, form));

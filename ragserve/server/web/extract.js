@@ -35,7 +35,7 @@ function cell({ name, values, sources, quotes }, field) {
   const reveal = () => {
     const passages = sources[field.name].map((source, index) => sourceView(asSaved(source), index, index === 0));
     const quote = quotes[field.name] ? `“${quotes[field.name]}”` : `Nothing that was read of ${name} states it.`;
-    showDialog(`${field.name}: ${words}`, quote, { Close: "" }, element("div", { className: "sources" }, ...passages));
+    showDialog(`${field.name} · ${words}`, quote, { Close: "" }, element("div", { className: "sources" }, ...passages));
   };
   return element("td", {}, button(words, reveal, { className: value === null ? "note" : "", dir: "auto" }));
 }

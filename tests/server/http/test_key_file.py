@@ -1,8 +1,9 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness.client import until
+from harness.client import PATIENCE_S, until
 from ragserve import UsageError
 from ragserve.cli import run
 from ragserve.config import Settings
@@ -40,6 +41,18 @@ def test_a_running_server_takes_up_a_new_key_and_drops_a_removed_one_and_stays_l
         until(lambda: listed(client, made) == 401)
     with modelless(tmp_path / "index") as client:
         assert client.get("/documents").status == 401
+
+
+def test_a_removed_key_loses_the_answer_that_it_was_waiting_for(key, tmp_path):
+    headers = {"Authorization": f"Bearer {key('add', 'anna', '--folder', '*')['key']}"}
+    with modelless(tmp_path / "index", write_files(tmp_path / "drive", {"a.txt": "The rent is 9."})) as client:
+        client.parrot.speaking.clear()
+        with ThreadPoolExecutor(1) as pool:
+            asking = pool.submit(client.post, "/query", {"question": "What is the rent?"}, headers)
+            until(lambda: client.parrot.futures)
+            key("remove", "anna")
+            assert isinstance(asking.exception(PATIENCE_S), ConnectionError)
+        until(client.parrot.futures[0].cancelled)
 
 
 def test_a_key_of_the_settings_file_works_beside_them_until_it_is_removed(key, tmp_path, caplog):
