@@ -25,7 +25,10 @@ def key(tmp_path, capsys, monkeypatch):
 
 
 def listed(client, key):
-    reply = client.get("/documents", {"Authorization": f"Bearer {key}"})
+    try:
+        reply = client.get("/documents", {"Authorization": f"Bearer {key}"})
+    except ConnectionError:  # The key was removed in mid-request.
+        return None
     return [each["path"] for each in reply.json] if reply.status == 200 else reply.status
 
 

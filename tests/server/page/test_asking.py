@@ -148,7 +148,7 @@ def test_a_double_click_on_ask_or_stop_is_one_action(page, fake):
     fake.parrot.speaking.clear()
     page.goto(fake.url)
     page.get_by_label("Question", exact=True).fill("first second")
-    button(page, "Ask").dblclick(delay=50)
+    button(page.get_by_role("main"), "Ask").dblclick(delay=50)
     expect(page.locator(".answer")).to_have_text("first")
     assert not fake.pipeline.calls[0].future.done()
     page.get_by_label("Question", exact=True).fill("a draft")

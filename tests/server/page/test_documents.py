@@ -166,10 +166,11 @@ def test_the_summary_counts_its_messages_and_each_has_a_cure(page, fake):
 
 
 def test_a_removal_keeps_the_place_in_the_list(page, fake):
-    for number in range(25):
+    for number in range(8):
         fake.call("PUT", f"/documents/{number}.txt", "Text.")
+    page.set_viewport_size({"width": 1280, "height": 320})
     page.goto(fake.url)
     page.once("dialog", lambda dialog: dialog.accept())
-    page.get_by_label("Remove 22.txt").press("Enter")
-    expect(page.get_by_label("Remove 23.txt")).to_be_focused()
-    expect(page.get_by_label("Remove 23.txt")).to_be_in_viewport()
+    page.get_by_label("Remove 6.txt").press("Enter")
+    expect(page.get_by_label("Remove 7.txt")).to_be_focused()
+    expect(page.get_by_label("Remove 7.txt")).to_be_in_viewport()
