@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 
 from ragserve.computing.rows import Column, Rows
-from ragserve.computing.values import UNKNOWN, Notation, in_digits
+from ragserve.computing.values import MONTHS, UNKNOWN, Notation, in_digits
 from ragserve.index.words import FUNCTION_WORDS, content_stems, fold, stem, stems, words
 
 _MOST_MENTIONS, _MOST_WORDS, _FEW_VALUES, _MOST_SPELLINGS = 6, 80, 6, 50
@@ -19,6 +19,11 @@ _YEARS = range(1000, 2200)
 _NEGATION = re.compile(
     r"(?i)n['’]t\b|\b(?:not?|non|never|except|excluding|other than|besides|apart|without|outside|"
     r"nicht|kein\w*|ohne|außer|pas|sauf|sans|sin|excepto)\b|[不没非除]"
+)
+# To pass over these would answer another question, and the form has no place for them.
+_UNUSABLE = re.compile(
+    rf"(?i)\b(?:(?:this|last|next|past) (?:week|month|quarter|year)|today|yesterday|quarter|q[1-4]|percent(?:age)?|"
+    rf"share|ratio|median|growth|{'|'.join(name for name in MONTHS if len(name) > 3)})\b"
 )
 
 
@@ -50,23 +55,32 @@ class Mention:
     matters: bool
 
 
-def mentions(question: str, rows: Rows, label: str) -> list[Mention]:
-    """`label` names the table. Its words and those of the header describe every row, so they need choose none."""
-    rows.db.create_function("stems", 1, lambda cell: f" {' '.join(map(stem, words(cell)))} ")
-    everywhere = stems(" ".join([label, *rows.columns]))
+def mentions(question: str, rows: Rows, label: str, earlier: str = "") -> list[Mention]:
+    """`label` names the table. Its words and those of the header describe every row, so they need choose none.
+
+    Those of an `earlier` question hold for the columns of which this one says nothing.
+    """
+    rows.db.create_function("roots", 1, lambda cell: f" {' '.join(map(_root, words(cell)))} ")
+    everywhere = stems(" ".join([label, "total", *rows.columns]))
     found = list(_of_dates(question, rows, everywhere))
-    found += _of_words(_without(question, found), rows, everywhere)
+    found += _of_words(question, _without(question, found), rows, everywhere)
     found += _of_numbers(_without(question, found), rows, everywhere)
-    is_negated = bool(_NEGATION.search(question))
-    found = [
-        replace(each, conditions=[c for c in each.conditions if is_negated or c.relation not in ("is not", "lacks")])
-        for each in found
-        if not _is_in_a_name(each, question, rows)
-    ]
+    unusable = (each for each in _UNUSABLE.findall(_without(question, found)) if not stems(each) & everywhere)
+    found = [each for each in found if not _is_in_a_name(each, question, rows)]
+    found += [Mention(each, (), matters=True) for each in unusable]
+    used = {each.column for mention in found for each in mention.conditions}
     for column in rows.of_kind("text"):  # As "paid" stands for Paid is Yes.
-        cells, is_used = list(rows.cells(column, 3)), any(c.column == column for m in found for c in m.conditions)
-        if len(cells) == 2 and not is_used and content_stems(column.name) & content_stems(question):
-            found.append(Mention(column.name, [_is(column, [cell]) for cell in cells], False))
+        cells = list(rows.cells(column, _FEW_VALUES + 1))
+        is_flag = len(cells) <= 2 or (len(cells) <= _FEW_VALUES and "yes" in map(fold, cells))
+        if is_flag and column not in used and content_stems(column.name) & content_stems(question):
+            options = [_is(column, [cell]) for cell in cells]
+            found.append(Mention(column.name, [*options, *map(_opposite, options)], False))
+    if not _NEGATION.search(question):
+        found = [
+            replace(m, conditions=[c for c in m.conditions if c.relation not in ("is not", "lacks")]) for m in found
+        ]
+    carried = mentions(earlier, rows, label) if earlier else ()
+    found += [mention for mention in carried if used.isdisjoint(each.column for each in mention.conditions)]
     return list({mention.text: mention for mention in found}.values())[:_MOST_MENTIONS]
 
 
@@ -99,10 +113,14 @@ def _without(question: str, found: Sequence[Mention]) -> str:
     return question
 
 
-def _of_words(question: str, rows: Rows, everywhere: frozenset[str]) -> list[Mention]:
+def _root(word: str) -> str:
+    return MONTHS.get(word) or stem(word)
+
+
+def _of_words(typed: str, question: str, rows: Rows, everywhere: frozenset[str]) -> list[Mention]:
     """The longest runs of the question's words that stand in a cell. A whole cell beats a part of one."""
     said = words(question)[:_MOST_WORDS]
-    asked, capitals = list(map(stem, said)), {fold(word) for word in re.findall(r"(?<=\s)[A-Z]+\b", question)}
+    asked, capitals = list(map(_root, said)), {fold(word) for word in re.findall(r"(?<=\s)[A-Z]+\b", question)}
     telling = [word not in FUNCTION_WORDS or word in capitals for word in said]
     starts = {word[: max(len(root) - 1, 1)] for word, root, tells in zip(said, asked, telling, strict=True) if tells}
     may_match = re.compile("|".join(map(re.escape, starts)) or "(?!)").search
@@ -112,7 +130,7 @@ def _of_words(question: str, rows: Rows, everywhere: frozenset[str]) -> list[Men
         for cell in rows.cells(column):
             if not may_match(fold(cell)) or (column.kind != "text" and column.read(cell) is not None):
                 continue
-            matcher.set_seq1(own := list(map(stem, words(cell)[:_MOST_WORDS])))
+            matcher.set_seq1(own := list(map(_root, words(cell)[:_MOST_WORDS])))
             for _, start, size in matcher.get_matching_blocks():
                 kept = [at for at in range(start, start + size) if telling[at]]
                 if kept and size == len(own):
@@ -125,23 +143,28 @@ def _of_words(question: str, rows: Rows, everywhere: frozenset[str]) -> list[Men
         is_inside = any(a <= start and stop <= b and b - a > stop - start for a, b in runs)
         if not is_inside and (is_whole or not text.isdigit() or not rows.of_kind("number", "date") or len(text) == 4):
             options = [
-                _is(column, cells, text) if cells else _has(column, text)
+                _is(column, _as_typed(cells, text, typed)) if cells else _has(column, text)
                 for column, cells in columns.items()
                 if cells or not is_whole
             ]
-            matters = is_whole and not stems(text) <= everywhere
+            matters = (is_whole or (text in MONTHS and text != "may")) and not stems(text) <= everywhere
             found.append(Mention(text, [*options, *map(_opposite, options)], matters))
     return found
 
 
-def _is(column: Column, cells: Sequence[str], typed: str = "") -> Condition:
-    """Stems find "Failures" for "failure", but where a cell has the very words, only that one is meant."""
-    cells = ([cell for cell in cells if words(cell) == words(typed)] or cells)[:_MOST_SPELLINGS]
+def _as_typed(cells: Sequence[str], text: str, question: str) -> list[str]:
+    """Stems find "Failures" for "failure", but a cell with the very words is meant alone. "A+" is not "A-"."""
+    same = [cell for cell in cells if words(cell) == words(text)] or cells
+    typed = max((fold(cell) for cell in same if fold(cell) in fold(question)), key=len, default=None)
+    return [cell for cell in same if typed in (None, fold(cell))][:_MOST_SPELLINGS]
+
+
+def _is(column: Column, cells: Sequence[str]) -> Condition:
     return Condition(column, "is", cells[0], f"{column.cell} IN ({', '.join('?' * len(cells))})", tuple(cells))
 
 
 def _has(column: Column, text: str) -> Condition:
-    return Condition(column, "has", text, f"instr(stems({column.cell}), stems(?))", (text,))
+    return Condition(column, "has", text, f"instr(roots({column.cell}), roots(?))", (text,))
 
 
 def _opposite(of: Condition) -> Condition:
@@ -150,7 +173,13 @@ def _opposite(of: Condition) -> Condition:
 
 def _of_dates(question: str, rows: Rows, everywhere: frozenset[str]) -> Iterator[Mention]:
     columns = rows.of_kind("date")
-    for found, date in columns[0].notation.dates_in(question) if columns else ():
+    for quarter in re.findall(r"(?i)\bQ[1-4]\b", question) if columns else ():
+        sql, number = "(substr({}, 6, 2) + 2) / 3 = ?".format, (int(quarter[1]),)
+        yield Mention(quarter, [Condition(each, "is in", quarter, sql(each.value), number) for each in columns], True)
+    dates = list(columns[0].notation.dates_in(question)) if columns else []
+    year = next((date[:4] for _, date in dates if not date.startswith(UNKNOWN)), UNKNOWN * 4)
+    for found, date in dates:
+        date = date.replace(UNKNOWN * 4, year)  # As in "from January to March 2024".
         options = [each for column in columns for each in _when(column, found[0], date)]
         yield Mention(found[0], options, found[0] != "may" and not stems(found[0]) <= everywhere)
 

@@ -68,6 +68,7 @@ _FINDS = {
     for word in words.split(", ")
 }
 _JOINT = ("highest total", "lowest total", "highest average", "lowest average", "average for each")
+_PERIODS = stems("year season date")
 _PLAIN = (LOOK_UP, "which ones")
 _ROWS = "rows"  # In place of a column: they are counted.
 _INSTRUCTIONS = "Turn each question about a table into a query in JSON."
@@ -106,7 +107,7 @@ def query_form(question: str, rows: Rows, mentions: Sequence[Mention]) -> Form[T
     if any(each.matters and not each.conditions for each in slots.values()):
         return known(None)
     where = {text: one_of(*map(str, each.conditions), *[None] * (not each.matters)) for text, each in slots.items()}
-    shapes = []
+    shapes, asked = [], stems(question)
     for find, named in groupby(_offered(question), _FINDS.__getitem__):
         columns = {slot: _names_for(slot, find, rows, question) for slot in find.slots}
         if all(columns.values()):
@@ -118,15 +119,22 @@ def query_form(question: str, rows: Rows, mentions: Sequence[Mention]) -> Form[T
         conditions = [c for text, each in slots.items() for c in each.conditions if str(c) == reply[text]]
         find, (of, which) = _FINDS[reply["find"]], (rows.columns.get(reply.get(key, "")) for key in ("of", "which"))
         of = of or rows.columns.get(reply.get("by", ""))
+        matched = [each.column for each in conditions if each.is_match]
+        compared = next((each for each in conditions if each.is_match and matched.count(each.column) > 1), None)
+        which = which and _by_period(which, 4 if "year" in asked else 7 if "month" in asked else 10)
         if find.make == "count different":
             return TableQuery(find.make, None, which, None, conditions)
-        matched = [each.column for each in conditions if each.is_match]
-        compared = next((column for column in matched if matched.count(column) > 1), None)
         if compared and (find.make == "difference" or (find.end and of and not of.is_time)):
-            return TableQuery("sum" if find.end else find.make, find.end, of, compared, conditions)
+            per = _by_period(compared.column, len(str(compared.parameters[0])))
+            return TableQuery("sum" if find.end else find.make, find.end, of, per, conditions)
         if "of" in find.slots and (of is None or (find.make == "sum" and of in matched)):
-            return TableQuery("count", find.end, None, which, conditions)
-        return TableQuery(find.make, find.end, of, None if find.make == "rows" else which, conditions)
+            counted = next((c for c in _counted(question, rows) if c.kind == "text" and not which), None)
+            return TableQuery("count different" if counted else "count", find.end, counted, which, conditions)
+        if find.end and not find.slots:  # The first and the last.
+            of = next(filter(rows.runs_backwards, rows.of_kind("date")), None)
+        is_grouped = find.make != "rows" or bool(of and which and which.name not in rows.columns and not of.is_time)
+        make = "sum" if find.make == "rows" and is_grouped else find.make
+        return TableQuery(make, find.end, of, which if is_grouped else None, conditions)
 
     shown = (f"{name} ({next(rows.cells(column, 1), '')[:_EXAMPLE_CHARS]})" for name, column in rows.columns.items())
     messages = by_example(_INSTRUCTIONS, _EXAMPLES, f"Columns: {', '.join(shown)}\nQuestion: {question}")
@@ -159,7 +167,20 @@ def _names_for(slot: str, find: _Find, rows: Rows, question: str) -> list[str]:
     times, named = [c for c in columns if c.is_time], [c for c in amounts if content_stems(c.name) & asked]
     if slot != "of":
         return [column.name for column in (columns if slot == "which" else times)]
-    counted = stems(" ".join(re.findall(r"(?i)(?:how many|number of) (\w+)", question)))
-    is_count = find.make == "sum" and any(counted & stems(column.name) for column in columns)
+    if find.make != "rows":  # A rent of 1950 is no year.
+        named += [c for c in rows.of_kind("number") if c.is_time and content_stems(c.name) & asked - _PERIODS]
+    is_count = find.make == "sum" and bool(_counted(question, rows))
     chosen = named or amounts * (not is_count) + times * (find.make == "rows")
     return [column.name for column in chosen] + [_ROWS] * (find.make in ("rows", "sum"))
+
+
+def _counted(question: str, rows: Rows) -> list[Column]:
+    """The columns whose whole name is what the question asks how many there are of."""
+    nouns = stems(" ".join(re.findall(r"(?i)(?:how many|number of) (?:total )?(\w+)", question)))
+    return [column for column in rows.columns.values() if nouns and nouns == content_stems(column.name)]
+
+
+def _by_period(column: Column, chars: int) -> Column:
+    """Dates by so many characters of YYYY-MM-DD."""
+    period = {4: "year", 7: "month"}.get(chars) if column.kind == "date" else None
+    return Column(f"{period} of {column.name}", f"substr({column.value}, 1, {chars})") if period else column

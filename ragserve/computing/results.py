@@ -1,14 +1,16 @@
 """Has SQLite run a query on every row of a table, and says in words what was computed."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ragserve.computing.conditions import as_sql, as_words
 from ragserve.computing.queries import LOOK_UP, TableQuery
-from ragserve.computing.rows import Rows
+from ragserve.computing.rows import Column, Rows
 from ragserve.computing.values import written
 
 MOST_CITED_ROWS = 50
+_CURRENCY = re.compile(r"(?i)\b(?:currency|ccy|währung|devise|moneda)\b")
 _MOST_SHOWN, _CELL_CHARS = 20, 200
 
 
@@ -38,10 +40,12 @@ def compute(rows: Rows, query: TableQuery) -> Result | None:
     is_loose |= query.make in ("next", "previous") and not query.conditions
     if (not count and (totals or blanks or query.make != "count")) or (is_loose and query.make != LOOK_UP):
         return None
+    if (unit := _unit(rows, query)) is None:
+        return None
     if query.make in (LOOK_UP, "rows", "next", "previous"):
         how, text = _pick_rows(rows, query)
     else:
-        how, text = _aggregate(rows, query)
+        how, text = _aggregate(rows, query, unit)
     if not text:
         return None
     left_out = [f"{_rows(totals)} of totals"] * bool(totals) + [f"{_rows(blanks)} without a value"] * bool(blanks)
@@ -57,6 +61,20 @@ def compute(rows: Rows, query: TableQuery) -> Result | None:
         and next(rows.cells(column))[1:3].strip("0123456789") in ("/", "-")
     ]
     return Result(text, how, ids, count, warnings)
+
+
+def _unit(rows: Rows, query: TableQuery) -> str | None:
+    """That of the chosen amounts, or None if they have several: dollars and euros have no sum and no order."""
+
+    def cells(column: Column) -> Iterator[str]:
+        return (cell for (cell,) in rows.db.execute(f"SELECT DISTINCT {column.cell} FROM chosen JOIN rows USING (id)"))
+
+    if not query.of or query.of.kind != "number" or query.make == "count different":
+        return ""
+    units = {amount.unit for cell in cells(query.of) if (amount := query.of.notation.amount(cell))}
+    for column in rows.of_kind("text"):
+        units.update(cells(column) if _CURRENCY.search(column.name) and column != query.per and not any(units) else ())
+    return None if len({each.lower().removesuffix("s") for each in units if each}) > 1 else max(units, default="")
 
 
 def _pick_rows(rows: Rows, query: TableQuery) -> tuple[str, str]:
@@ -81,21 +99,16 @@ def _pick_rows(rows: Rows, query: TableQuery) -> tuple[str, str]:
     return how, _listed(lines, rows.all("SELECT count(*) FROM chosen")[0][0])
 
 
-def _aggregate(rows: Rows, query: TableQuery) -> tuple[str, str]:
-    make, unit = query.make, ""
+def _aggregate(rows: Rows, query: TableQuery, unit: str) -> tuple[str, str]:
+    make = query.make
     how = f"{make} of {query.of.name}" if query.of else "count of rows"
-    if query.of and query.of.kind == "number" and make != "count different":
-        cells = rows.db.execute(f"SELECT DISTINCT {query.of.cell} FROM chosen JOIN rows USING (id)")
-        units = {amount.unit for (cell,) in cells if (amount := query.of.notation.amount(cell))} - {""}
-        if len({each.lower().removesuffix("s") for each in units}) > 1:  # Dollars and euros have no sum.
-            return how, ""
-        unit = max(units, default="")
     if make == "difference":
         [(groups, count)] = rows.all("SELECT count(DISTINCT key), count(*) FROM chosen")
         sums = f"SELECT total(value) AS each FROM chosen GROUP BY {'key' if groups == 2 else 'id'}"
         [(most, least)] = rows.all(f"SELECT max(each), min(each) FROM ({sums})")
+        is_sound = 2 in (groups, count) or (count > 2 and not query.per)
         shown = f"{written(most - least, unit)} ({written(most, unit)} less {written(least, unit)})"
-        return how if 2 in (groups, count) else f"highest less lowest {query.of and query.of.name}", shown * (count > 1)
+        return how if 2 in (groups, count) else f"highest less lowest {query.of and query.of.name}", shown * is_sound
     function = {"count": "count(*)", "sum": "total(value)", "average": "avg(value)"}.get(make)
     if not query.per:
         return how, written(rows.all(f"SELECT {function or 'count(DISTINCT lower(value))'} FROM chosen")[0][0], unit)

@@ -18,10 +18,11 @@ from ragserve.records import Source
 Kind = Literal["text", "number", "date"]
 
 _MOST_COLUMNS, _SAMPLE_CELLS, _MOST_TOTALS, _FEW_ROWS = 64, 400, 500, 5
-_TOTAL = r"(?:grand |sub-? ?)?totals?|sum(?:me)?|gesamt|合计|总计|合計"
+_TOTAL = r"(?:grand |sub-? ?)?totals?|(?:amount|balance) due|sum(?:me)?|gesamt|合计|总计|合計"
 _TOTAL_ALONE, _TOTAL_OF = re.compile(rf"(?i)(?:{_TOTAL})\W*"), re.compile(rf"(?i)\b(?:{_TOTAL})\b")
 _SEPARATOR = re.compile(r"(?:^| )\|(?= |$)")
 _YEAR = re.compile(r"(?:1[89]|20)\d\d(?![\d.,])")
+_ROUNDING = 0.001
 SECTION = "Section"
 
 
@@ -102,7 +103,14 @@ class Rows:
         blank = " AND ".join(f"{c.cell} = ''" for c in self.columns.values() if c.kind != "number") or "0"
         unlabelled = self.all(f"SELECT id, 0 FROM rows WHERE id = (SELECT max(id) FROM rows) AND {blank}")
         self._mark_totals([*totals, *unlabelled] * has_totals)
+        self._fill_down(next(iter(self.columns.values())))
         return True
+
+    @property
+    def is_a_statement(self) -> bool:
+        """As in accounts: its lines are different things, and it states its own totals for each year."""
+        has_years = any(_YEAR.search(name) for name in self.columns)
+        return has_years and (self.has_subtotals or SECTION in self.columns)
 
     def all(self, query: str, parameters: Sequence[object] = ()) -> list[Any]:
         return self.db.execute(query, parameters).fetchall()
@@ -111,6 +119,11 @@ class Rows:
         """Its different cells, in reading order."""
         query = f"SELECT DISTINCT {column.cell} FROM rows WHERE {column.cell} != '' LIMIT ?"
         return (cell for (cell,) in self.db.execute(query, (most,)))
+
+    def runs_backwards(self, column: Column) -> bool:
+        """As dates do in a statement that has the newest first."""
+        values: list[Any] = [each for each in map(column.read, self.cells(column, _SAMPLE_CELLS)) if each is not None]
+        return len(values) > 1 and values == sorted(values, reverse=True)
 
     def of_kind(self, *kinds: Kind) -> list[Column]:
         return [column for column in self.columns.values() if column.kind in kinds]
@@ -134,28 +147,34 @@ class Rows:
             with_digits = [cell for cell in cells if any(map(str.isdigit, cell))]
             for kind in ("date", "number") if 3 * len(with_digits) > len(cells) else ():
                 typed = Column(column.name, column.cell, kind, Notation.of(cells, whole))
-                values = [value for value in map(typed.read, cells) if value is not None]
+                values: list[Any] = [value for value in map(typed.read, cells) if value is not None]
                 if len(values) >= 0.8 * len(with_digits):
+                    [(filled,)] = self.all(f"SELECT count(*) FROM rows WHERE {column.cell} != ''")
                     is_time = kind == "date" or all(_YEAR.match(cell) for cell in with_digits)
-                    counts_rows = not is_time and len(values) == len(cells) > _FEW_ROWS and _count_up(values)
-                    counts_rows &= len(values) in (
-                        _SAMPLE_CELLS,
-                        self.all(f"SELECT count(*) FROM rows WHERE {column.cell} != ''")[0][0],
-                    )
+                    are_unique = len(values) == min(filled, _SAMPLE_CELLS) > _FEW_ROWS
+                    counts_rows = not is_time and are_unique and all(b - a == 1 for a, b in pairwise(values))
                     notation = Notation.of(self.cells(column), whole)
-                    self.columns[column.name] = typed = Column(
-                        column.name, column.cell, kind, notation, counts_rows, is_time
-                    )
+                    typed = replace(typed, notation=notation, counts_rows=counts_rows, is_time=is_time)
+                    self.columns[column.name] = typed
                     self.db.create_function(f"value_{column.cell}", 1, typed.read)
                     break
+
+    def _fill_down(self, first: Column) -> None:
+        """A group's name is often written once, beside its first row."""
+        [(blank_share,)] = self.all(f"SELECT avg({first.cell} = '') FROM rows WHERE NOT is_total")
+        if first.kind != "number" and (blank_share or 0) > 1 / 3:
+            above = f"SELECT {first.cell} FROM rows AS up WHERE up.id < rows.id AND {first.cell} != '' ORDER BY id DESC"
+            self.db.execute(
+                f"UPDATE rows SET {first.cell} = ifnull(({above}), '') WHERE {first.cell} = '' AND NOT is_total"
+            )
 
     def _mark_totals(self, candidates: Sequence[tuple[int, bool]]) -> None:
         """A row that is called just "Total" is one. "Total revenue" and "Total S.A." are if they add up."""
         since = 0
 
         def adds_up(column: Column, start: int, row: int) -> bool:
-            query = f"""SELECT count(*) > 1 AND abs(total({column.value}) / (SELECT {column.value} FROM rows
-                        WHERE id = ?2) - 1) < 1e-9 FROM rows WHERE id > ?1 AND id < ?2 AND NOT is_total"""
+            query = f"""SELECT abs(total({column.value}) / (SELECT {column.value} FROM rows
+                        WHERE id = ?2) - 1) < {_ROUNDING} FROM rows WHERE id > ?1 AND id < ?2 AND NOT is_total"""
             return bool(self.all(query, (start, row))[0][0])
 
         for row, is_sure in candidates:
@@ -165,10 +184,6 @@ class Rows:
                 self.has_subtotals |= not is_sure
                 for column in self.of_kind("text") if is_sure else ():  # The word alone is no value to ask for.
                     self.db.execute(f"UPDATE rows SET {column.cell} = '' WHERE id = ?", (row,))
-
-
-def _count_up(values: Sequence[Any]) -> bool:
-    return all(after - before == 1 for before, after in pairwise(values))
 
 
 def _lines(passage: Source) -> list[Line]:

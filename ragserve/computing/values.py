@@ -13,9 +13,11 @@ from text_to_num import alpha2digit
 _DIGITS = r"\d+(?:[.,'’]\d+|[ \u00a0\u202f]\d{3}(?!\d))*|\.\d+"
 _SIGN = r"(?:[A-Z]{0,2}[$€£¥₹]|[A-Z]{3}(?= ))"
 _SCALES = {"k": 1e3, "thousand": 1e3, "mn": 1e6, "million": 1e6, "bn": 1e9, "billion": 1e9}
+_LETTERS = {"m": 1e6, "mm": 1e6, "b": 1e9}  # After a currency, or as capitals: "200 m" is a length.
 _AMOUNT = re.compile(
     rf"""(?x) (?P<lead> [-−–+(]? \s* (?P<sign>{_SIGN})? \s* [-−(]? ) (?P<digits>{_DIGITS}) (?P<power>[eE][-+]?\d\d?)?
-    (?:st|nd|rd|th)? \s* (?P<scale>(?i:{"|".join(_SCALES)}|(?(sign)m|(?!)))\b)? \s* (?P<unit>[^\d\s()\[*.,-]{{1,8}})?
+    (?:st|nd|rd|th)? \s* (?P<scale>(?:(?i:{"|".join(_SCALES)})|(?(sign)(?i:mm|[mb])|[MB]))\b)?
+    \s* (?P<unit>[^\d\s()\[*.,-]{{1,8}})?
     \.? \s* (?P<tail>[-)])? \s* (?:[(\[*].*)?"""
 )
 _IN_TEXT = re.compile(
@@ -23,7 +25,9 @@ _IN_TEXT = re.compile(
 )
 _GROUPED = re.compile(r"\d*|[1-9]\d{0,2}(?:\D\d{2,3})*\D\d{3}")
 _DURATION = re.compile(r"\d+(?::[0-5]\d){1,2}(?:\.\d+)?")
-_MONTH = f"(?:{'|'.join(name for names in parser.parserinfo.MONTHS for name in names)})"
+MONTHS = {name.lower(): names[0].lower() for names in parser.parserinfo.MONTHS for name in names}
+"""Each name of a month, with its shortest."""
+_MONTH = f"(?:{'|'.join(MONTHS)})"
 _DAY = r"\d\d?(?:st|nd|rd|th)?(?![\d:])"
 _DATE = re.compile(
     rf"""(?ix) \b (?: \d{{4}} (?:[-/.]\d\d?[-/.]\d\d? | -\d\d(?!-)) (?!\d)
@@ -37,7 +41,7 @@ UNKNOWN = "?"
 
 @dataclass(frozen=True)
 class Amount:
-    """`unit` is its currency or the word after it, or ":" for a length of time in seconds."""
+    """`unit` is its currency or the word after it, or the colons of a length of time, which counts its last part."""
 
     value: float
     unit: str = ""
@@ -64,13 +68,15 @@ class Notation:
 
     def amount(self, cell: str) -> Amount | None:
         if _DURATION.fullmatch(cell):
-            return Amount(sum(float(part) * 60**power for power, part in enumerate(cell.split(":")[::-1])), ":")
+            return Amount(
+                sum(float(part) * 60**power for power, part in enumerate(cell.split(":")[::-1])), ":" * cell.count(":")
+            )
         if not (found := _AMOUNT.fullmatch(cell)):
             return None
         marks = ",." if self.has_decimal_comma else ".,"
         if not (digits := _plain(found["digits"], marks[0]) or _plain(found["digits"], marks[1])):
             return None
-        scale = _SCALES.get(found["scale"].lower(), 1e6) if found["scale"] else 1
+        scale = (_SCALES | _LETTERS)[found["scale"].lower()] if found["scale"] else 1
         is_negative = found["tail"] == "-" or not set(found["lead"]).isdisjoint("-−–(")
         value = float(digits + (found["power"] or "")) * scale
         return Amount(-value if is_negative else value, found["sign"] or found["unit"] or "")
@@ -95,10 +101,10 @@ def in_digits(text: str) -> str:
 
 def written(value: float, unit: str = "") -> str:
     """Without the dust that adding fractions leaves."""
-    if unit == ":":
-        minutes, seconds = divmod(round(value, 3), 60)
-        hours = f"{minutes // 60:.0f}:{minutes % 60:02.0f}" if minutes >= 60 else f"{minutes:.0f}"
-        return f"{hours}:{seconds:06.3f}".rstrip("0").rstrip(".")
+    if unit.startswith(":"):
+        more, last = divmod(round(value, 3), 60)
+        first = f"{more // 60:.0f}:{more % 60:02.0f}" if unit == "::" else f"{more:.0f}"
+        return f"{first}:{last:06.3f}".rstrip("0").rstrip(".")
     digits = f"{abs(value):,.4f}".rstrip("0").rstrip(".") if not 0 < abs(value) < 0.01 else f"{abs(value):.4g}"
     if re.fullmatch(r"[A-Z]{0,2}[$€£¥₹]", unit):
         return "-" * (value < 0) + unit + digits + "0" * (digits[-2:-1] == ".")

@@ -67,7 +67,8 @@ class Context:
     which asks to rework the answer to it.
 
     The evidence may be a `table`, given by one of its passages and the positions of all, or lie in a set among so many
-    documents as `may_be_a_set` says. Then what is `asked` may be answered by a result that is `computed`.
+    documents as `may_be_a_set` says. Then what is `asked`, after the `earlier` questions,
+    may be answered by a result that is `computed`.
     """
 
     explanation: Explanation
@@ -79,6 +80,7 @@ class Context:
     is_whole: bool = False
     turns_back: int = 0
     asked: str = ""
+    earlier: str = ""
     table: tuple[Source, range] | None = None
     may_be_a_set: int = 0
     computed: str = ""
@@ -128,7 +130,8 @@ class ContextBuilder:
         carried = earlier if earlier and alone.relevance < _ALONE else None
         lead = Context(
             Explanation("fact"),
-            asked=f"{carried} {asked}" if carried else subject.asked if subject.is_stated else question,
+            asked=asked,
+            earlier=earlier,
             may_be_a_set=_set_size(view, question, settings.where, subject, ranked) if is_open else 0,
         )
         into = Selection(self._compressor, request.room_tokens)
@@ -168,8 +171,7 @@ class ContextBuilder:
         explanation = Explanation(into.kind, carried, where, found.searches, reasons)
         retrieved = list({source.text for source in (*found.candidates[: settings.top_k], *sources)})
         tokens = sum(self._compressor.count_tokens(retrieved))
-        # A year that no row has may be a bound, but a name that none has would be passed over.
-        may_compute = into.kind in ("fact", "aggregate") and not request.is_fixed and all(map(str.isdigit, absent))
+        may_compute = into.kind in ("fact", "aggregate") and not request.is_fixed
         best = key_of(ranked.passages[0]) if ranked.passages else None
         tables = (
             s

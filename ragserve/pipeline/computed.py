@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
@@ -17,7 +17,9 @@ from ragserve.computing.rows import Line, Rows
 from ragserve.computing.sets import MOST_READ, Members, SetQuestion, command_for, members, set_form
 from ragserve.context import Context
 from ragserve.context.choosing import table_of
+from ragserve.documents.tables.model import CURRENCIES
 from ragserve.errors import GeneratorError, UsageError
+from ragserve.index.words import absent_names, content_stems, names, stems
 from ragserve.pipeline.extraction import Extraction
 from ragserve.pipeline.steps import Steps
 from ragserve.records import Extracted, Source, Where
@@ -27,7 +29,7 @@ from ragserve.threads import Check
 log = logging.getLogger(__name__)
 
 _NOT_COMPUTED = "Nothing was computed, so a count or a total may be wrong"
-_LIGHT_PASSAGES, _READ_PASSAGES, _LOOKED_UP_ROWS = 256, 64, 12
+_LIGHT_PASSAGES, _READ_PASSAGES, _LOOKED_UP_ROWS, _FOLLOW_UP_WORDS = 256, 64, 12, 2
 _SHEET = re.compile(r"(?i)\.(?:[ct]sv|xls[xm]?|ods)$")
 _DOCUMENT = "Document"
 
@@ -37,6 +39,17 @@ class Computation:
     steps: Steps
     context: Context
     where: Where
+
+    @property
+    def earlier(self) -> str:
+        """The questions before, if this one only changes a part of them, as "What about Bolt?" does."""
+        context = self.context
+        needs_them = context.explanation.subject and not finds_in(context.asked)
+        return context.earlier if needs_them or len(content_stems(context.asked)) <= _FOLLOW_UP_WORDS else ""
+
+    @property
+    def question(self) -> str:
+        return f"{self.earlier} {self.context.asked}".strip()
 
     async def run(self) -> Context:
         """The context with what was `computed`, or else with a warning if something should have been."""
@@ -48,7 +61,7 @@ class Computation:
 
     async def _run(self) -> Context:
         context, table = self.context, self.context.table
-        if context.may_be_a_set and (about := await self.steps.fill(lambda _: set_form(context.asked))):
+        if context.may_be_a_set and (about := await self.steps.fill(lambda _: set_form(self.question))):
             is_in_a_sheet = table is not None and about.field is not None and _SHEET.search(table[0].name)
             if not is_in_a_sheet and (answered := await self._across(about)):
                 return answered
@@ -57,7 +70,7 @@ class Computation:
                 context,
                 f"Only {seen} of {context.may_be_a_set:,} documents were read; to ask each one, use ragserve extract",
             )
-        if table is None or (context.explanation.kind == "fact" and not finds_in(context.asked)):
+        if table is None or (context.explanation.kind == "fact" and not finds_in(self.question)):
             return context
         return await replace(self, context=context)._on_table(*table)
 
@@ -70,19 +83,30 @@ class Computation:
                     return known(None)
                 parts = (extent[at : at + _READ_PASSAGES] for at in range(0, len(extent), _READ_PASSAGES))
                 is_table = rows.add_passages(each for part in parts for each in view.read(like.document, part))
-            return (
-                query_form(context.asked, rows, mentions(context.asked, rows, like.label)) if is_table else known(None)
-            )
+            if not is_table or rows.is_a_statement:
+                return known(None)
+            found = mentions(context.asked, rows, like.label, self.earlier)
+            # A year or a month that no row spells out may be a bound, but a name that none has would be passed over.
+            is_placed = stems(" ".join(context.absent)) <= stems(" ".join(each.text for each in found))
+            return query_form(self.question, rows, found) if is_placed else known(None)
 
         def finish(check: Check) -> Context:
+            if rows.is_a_statement and not finds_in(self.question) & {"average", "difference"}:
+                return context
             result = query and compute(rows, query)
-            if not (query and result) or (query.make == LOOK_UP and result.count > 1 and finds_in(context.asked)):
+            if not (query and result) or (query.make == LOOK_UP and result.count > 1 and finds_in(self.question)):
                 return _warned(context, _NOT_COMPUTED)
             sources = rows.sources(result.ids, like)
             # What was said of the rows that fit the window no longer holds.
-            warnings = tuple(each for each in context.warnings if like.name not in each)
+            outdated = (like.name, *(f"mentions {name}" for name in context.absent))
+            warnings = tuple(each for each in context.warnings if not any(map(each.__contains__, outdated)))
+            header = like.text.partition("\n")[0]
+            alike = {s.name for s in context.sources if s.document != like.document and s.text.startswith(header)}
+            warnings += tuple(f"{name} has the same columns, and was not included" for name in sorted(alike))
             if query.make != LOOK_UP:
-                return _answered(replace(context, warnings=warnings), result, sources, f"from {path_of(like)}")
+                return _answered(
+                    replace(context, warnings=warnings, absent=()), result, sources, f"from {path_of(like)}"
+                )
             if len(extent) == 1 or not query.conditions or result.count > _LOOKED_UP_ROWS:
                 return context
             sources += [
@@ -128,24 +152,27 @@ class Computation:
         """A yes or no needs no query. Where none fits, each document is listed with its value."""
         if field.type == "yes/no":
             ids = [number for number, row in enumerate(stated, 1) if row.values[field.name]]
-            names = sorted(f"- {stated[each - 1].name}" for each in ids)
+            listed = sorted(f"- {stated[each - 1].name}" for each in ids)
             more = [f"- and {len(ids) - MOST_CITED_ROWS:,} more"] * (len(ids) > MOST_CITED_ROWS)
             text = "\n".join(
                 [
                     f"{len(ids):,} of {len(stated):,}" if about.field else f"{len(ids):,}",
-                    *names[:MOST_CITED_ROWS],
+                    *listed[:MOST_CITED_ROWS],
                     *more,
                 ]
             )
             return Result(text, f"count of documents where {field.name} is yes", ids[:MOST_CITED_ROWS], len(ids))
-        rows, question = Rows(), self.context.asked
-
-        def lines() -> Iterator[Line]:
-            return (Line({_DOCUMENT: row.name, field.name: shown(row.values[field.name])}, 0) for row in stated)
+        rows, question = Rows(), self.context.asked.replace(about.kind, "")
+        lines = [Line({_DOCUMENT: row.name, field.name: _with_currency(row, field)}, 0) for row in stated]
+        texts = [(f"{field.question} {row.name}", shown(row.values[field.name])) for row in stated]
+        if field.type == "text" and (absent := absent_names(names(question), texts)):
+            return Result("None", f"documents whose {field.name} mentions {' or '.join(absent)}", (), 0)
 
         def prepare(check: Check) -> Form[TableQuery | None]:
-            rows.add(lines(), has_totals=False)
-            return query_form(question, rows, mentions(question.replace(about.kind, ""), rows, about.kind))
+            rows.add(lines, has_totals=False)
+            return query_form(
+                self.question, rows, mentions(question, rows, about.kind, self.earlier.replace(about.kind, ""))
+            )
 
         def finish(check: Check) -> Result:
             result = (query and compute(rows, query)) or compute(rows, TableQuery("rows"))
@@ -154,6 +181,12 @@ class Computation:
 
         query = await self.steps.fill(prepare)
         return await self.steps.work(finish)
+
+
+def _with_currency(row: Extracted, field: Field) -> str:
+    """An amount with the sign that its sentence has, so that two currencies are not added up."""
+    signs = CURRENCIES.intersection(row.quotes[field.name] or "") if field.type == "number" else frozenset()
+    return "".join(signs if len(signs) == 1 else ()) + shown(row.values[field.name])
 
 
 def _quoted(row: Extracted, field: Field) -> tuple[Source, ...]:

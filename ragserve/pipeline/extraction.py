@@ -12,7 +12,7 @@ from functools import partial
 
 from ragserve.compression import with_kept
 from ragserve.computing.fields import Field, Quote, value_form
-from ragserve.computing.forms import Form, known
+from ragserve.computing.forms import Form, Json, known
 from ragserve.context.builder import passages_in
 from ragserve.errors import UsageError
 from ragserve.index import cells
@@ -141,11 +141,13 @@ class Extraction:
         excerpts = excerpts_of(sorted(sources, key=lambda source: source.position))
         form = value_form(field, "\n\n".join(f"{each.label}\n{each.text}" for each in excerpts), quotes)
 
-        def cell(value: CellValue, quote: Quote | None) -> _Cell:
+        def cell(reply: Json | None) -> _Cell:
+            """Without a whole reply nothing is kept, so that a later run tries again."""
+            value, quote = form.read(reply)
             ordered = sorted(sources, key=lambda source: not quote or source.position != quote.position)
-            return _Cell(value, quote.text if quote else None, tuple(ordered), place)
+            return _Cell(value, quote.text if quote else None, tuple(ordered), place if reply else None)
 
-        return Form(form.messages, form.schema, lambda reply: cell(*form.read(reply)), form.max_tokens)
+        return Form(form.messages, form.schema, cell, form.max_tokens)
 
     def _prune(self) -> None:
         with self._steps.stage.knowledge.index.readers.snapshot() as db:

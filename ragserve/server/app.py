@@ -65,7 +65,7 @@ def build_app(
         Route("POST", "/query", queries.query, Answer, takes=QueryRequest),
         Route("POST", "/search", queries.search, list[Source], takes=SearchRequest),
         Route("POST", "/feedback", FeedbackRoutes(log).feedback, Receipt, takes=Feedback),
-        Route("POST", "/extract", ExtractRoutes(pipeline, log).extract, ExtractedRows, takes=ExtractRequest),
+        Route("POST", "/extract", ExtractRoutes(pipeline, log, keyring).extract, ExtractedRows, takes=ExtractRequest),
         Route("GET", "/documents", documents.documents, list[Document]),
         Route("GET", "/documents/{name}", originals.original, bytes, example_name="notes.txt"),
         Route("PUT", "/documents/{name}", documents.upload, IngestReport, takes=bytes, example_name="notes.txt"),

@@ -17,6 +17,7 @@ from ragserve.cli import run
 from ragserve.computing.fields import Field, Quote, read_fields, value_form
 from ragserve.computing.sets import MOST_READ
 from ragserve.index.cells import CELLS_FILE
+from ragserve.server.http.keys import Keyring
 
 FIELDS = ["law=Which law governs it?", "years:integer=How many years does it last?"]
 
@@ -211,3 +212,23 @@ def test_a_set_that_nothing_names_is_answered_from_passages_with_a_warning(firm)
 def test_an_ordinary_question_fills_in_no_form(firm):
     firm.pipeline.ask("How long does parental leave last?")
     assert not firm.parrot.forms
+
+
+def test_a_name_that_no_document_has_does_not_list_them_all(firm):
+    about = YEARS | {"column": "law", "ask": "Which law governs it?", "type": "text"}
+    assert across(firm, "Which NDAs follow Chile?", about, {"find": "which ones"}).text.startswith("None\n")
+
+
+def test_a_reply_that_was_cut_short_is_not_kept(firm):
+    firm.parrot.fill = lambda asked: None
+    assert firm.pipeline.extract(FIELDS, where="acme.md")[0].values["law"] is None
+    firm.parrot.fill = reader
+    assert firm.pipeline.extract(FIELDS, where="acme.md")[0].values["law"] == "Ohio"
+
+
+def test_a_run_ends_when_its_key_is_withdrawn(serve, monkeypatch):
+    client = serve(DRIVE, api_key="secret")
+    client.parrot.fill = lambda asked: monkeypatch.setattr(Keyring, "caller", lambda *_: None) or reader(asked)
+    body = {"fields": [Field.parse(FIELDS[0]).model_dump()], "stream": True}
+    events = events_in(client.post("/extract", body, {"Authorization": "Bearer secret"}).text)
+    assert [name for name, _ in events] == ["start", "error"]

@@ -61,6 +61,24 @@ CASES = [
         {"find": "lowest average", "which": "City", "of": "Quantity"},
         "Oslo: 25",
     ),
+    ("How many in Q1 2024?", {"find": "how many", "of": "rows", "Q1": "Date is in Q1", "_2024": "Date is 2024"}, "2"),
+    ("How many cities are there?", {"find": "how many", "of": "rows"}, "4"),
+    ("Which year had the highest quantity?", {"find": "highest", "which": "Date", "of": "Quantity"}, "2024: 155"),
+    (
+        "What is the difference in quantity between 2023 and 2024?",
+        {"find": "difference", "of": "Quantity", "_2023": "Date is 2023", "_2024": "Date is 2024"},
+        "120 (155 less 35)",
+    ),
+    (
+        "How many from February to March 2024?",
+        {
+            "find": "how many",
+            "of": "rows",
+            "February": "Date is at least February",
+            "March 2024": "Date is at most March 2024",
+        },
+        "2",
+    ),
     ("Which city is last?", {"find": "last"}, "Order: A-21,"),
     ("Which city comes after Oslo?", {"find": "after", "oslo": "City is Oslo"}, "Order: A-18,"),
 ]
@@ -113,6 +131,8 @@ def test_a_subtotal_is_left_out_if_it_adds_up_and_a_firm_called_total_is_not(ser
     ("question", "form"),
     [
         ("What is the total price?", {"find": "total", "of": "Price"}),  # Of two currencies.
+        ("Which has the highest price?", {"find": "highest", "which": "Item", "of": "Price"}),
+        ("What was the total quantity last month?", {"find": "total", "of": "Quantity"}),
         ("What is the total quantity in 1987?", None),  # No column has years.
     ],
 )
@@ -134,3 +154,36 @@ def test_cells_and_names_of_columns_never_become_sql(serve):
     client = serve({"orders.csv": sheet([f'"{evil}', "Units"], [evil, 2], ["y", 3], [evil, 4])})
     client.parrot.fill = lambda asked: {"find": "for each", "which": f'"{evil}', "of": "Units"}
     assert client.pipeline.ask("Units for each?", where="orders.csv").text.startswith(f"- {evil}: 6\n- y: 3")
+
+
+TOTAL = {"find": "total", "of": "Amount"}
+
+
+@pytest.mark.parametrize(
+    ("table", "question", "form", "result"),
+    [
+        ("N,10\nN,20\nN Total,30\nS,80\nS Total,80\nW,1\nW,2\nW Total,3", "Total amount?", TOTAL, "113"),
+        ("A,33.33\nB,33.33\nC,33.33\nTotal cost,100.00", "Total amount?", TOTAL, "99.99"),
+        ("Design,300\nTax,60\nAmount due,360", "Total amount?", TOTAL, "360"),
+        ("Loft,1950\nBarn,2000\nShed,1800", "Total amount?", TOTAL, "5,750"),
+        ("Jan-24,1\nFeb-24,2\nMar-24,4", "Total amount in February?", TOTAL | {"february": "Name has february"}, "2"),
+        ("North,10\n,20\n,40\nSouth,1\n,2", "Total amount in North?", TOTAL | {"north": "Name is North"}, "70"),
+        ("A,1\nA+,2\nA-,4", "Total amount of grade A+?", TOTAL | {"a": "Name is A+"}, "2"),
+        ("2024-05-01,7\n2024-04-01,5\n2023-01-09,9", "Last amount?", {"find": "last"}, "Name: 2024-05-01, Amount: 7"),
+    ],
+)
+def test_sheets_as_people_keep_them(serve, table, question, form, result):
+    assert ask(serve({"orders.csv": f"Name,Amount\n{table}"}), question, **form).text.partition("\n")[0] == result
+
+
+def test_a_follow_up_replaces_the_condition_that_it_changes(serve):
+    client = serve({"orders.csv": sheet(HEADER, *ORDERS)})
+    client.parrot.fill = lambda asked: {"find": "total", "of": "Quantity", **LIMA, **SD60}
+    history = [{"role": "user", "content": "Total quantity of SD60 in Oslo?"}, {"role": "assistant", "content": "25"}]
+    assert client.pipeline.ask("What about Lima?", history=history, where="orders.csv").text.startswith("75\n")
+
+
+def test_the_lines_of_accounts_are_not_added_up(serve):
+    lines = [["Goods", 60, 50], ["Services", 40, 30], ["Total revenue", 100, 80], ["Net income", 9, 7]]
+    client = serve({"orders.csv": sheet(["Item", "2023", "2022"], *lines)})
+    assert ask(client, "What were total expenses?", find="total", of="2023").explanation.kind != "computed"

@@ -19,6 +19,7 @@ from ragserve.computing.values import Amount, Notation, in_digits, written
         ("45.10-", -45.1, ""),
         ("12.5%", 12.5, "%"),
         ("$2.5m", 2_500_000, "$"),
+        ("$1.2B", 1_200_000_000, "$"),
         ("200 m", 200, "m"),
         ("3 million", 3_000_000, ""),
         ("5 kg", 5, "kg"),
@@ -75,3 +76,8 @@ def test_numbers_are_found_in_running_text():
 @given(st.integers(-(10**11), 10**11), st.sampled_from(["", "$", "%", "kg"]))
 def test_what_is_written_reads_back(cents, unit):
     assert Notation().amount(written(cents / 100, unit)) == Amount(cents / 100, unit)
+
+
+def test_hours_are_written_with_as_many_parts_as_they_were_read():
+    amounts = [Notation().amount(cell) for cell in ("7:30", "8:00", "45:00")]
+    assert written(sum(each.value for each in amounts), amounts[0].unit) == "60:30"

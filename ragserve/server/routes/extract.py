@@ -1,6 +1,7 @@
 """POST /extract."""
 
 import asyncio
+from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -18,7 +19,7 @@ from ragserve.pipeline.extraction import Extraction
 from ragserve.records import Extracted
 from ragserve.server.answers import HEARTBEAT_S
 from ragserve.server.http.errors import HttpError, as_http_error
-from ragserve.server.http.keys import Caller, caller_of
+from ragserve.server.http.keys import Caller, Keyring, caller_of
 from ragserve.server.http.wire import dropping_stalled_reader, json_response, read_json, sse
 from ragserve.server.question_log import QuestionLog
 from ragserve.units import KIB
@@ -45,6 +46,7 @@ class ExtractedRows:
 class ExtractRoutes:
     pipeline: RagPipeline
     log: QuestionLog
+    keyring: Keyring
 
     async def extract(self, request: web.Request) -> web.StreamResponse:
         """Read the same fields from each document."""
@@ -55,11 +57,12 @@ class ExtractRoutes:
         for field in body.fields:
             self.log.note(caller.name, field.question, "searched")
         caller.hold(CELL_BYTES * (len(body.fields) + extraction.cells_ahead))
+        rows_for_the_key = self._while_admitted(request, extraction)
         if body.stream:
-            return await _stream(request, extraction)
+            return await _stream(request, extraction, rows_for_the_key)
         is_json = body.format == "json"
         caller.hold((CELL_BYTES if is_json else _SHEET_CELL_BYTES) * extraction.documents * len(body.fields))
-        async with aclosing(extraction.rows()) as reading:
+        async with aclosing(rows_for_the_key) as reading:
             rows = [_shown(row, caller, has_passages=is_json) async for row in reading]
         if body.format == "json":
             return json_response(ExtractedRows(rows))
@@ -67,8 +70,16 @@ class ExtractRoutes:
         headers = {"Content-Disposition": f'attachment; filename="extract.{body.format}"'}
         return web.Response(body=file, content_type=MEDIA_TYPES[body.format], headers=headers)
 
+    async def _while_admitted(self, request: web.Request, extraction: Extraction) -> AsyncGenerator[Extracted]:
+        """A run can take hours, and its key may be withdrawn meanwhile."""
+        async with aclosing(extraction.rows()) as reading:
+            async for row in reading:
+                if self.keyring.caller(request.headers.get("Authorization", "")) is None:
+                    raise HttpError(401, "this key has been withdrawn", code="invalid_api_key")
+                yield row
 
-async def _stream(request: web.Request, extraction: Extraction) -> web.StreamResponse:
+
+async def _stream(request: web.Request, extraction: Extraction, rows: AsyncGenerator[Extracted]) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "X-Accel-Buffering": "no"})
     await response.prepare(request)
 
@@ -85,12 +96,12 @@ async def _stream(request: web.Request, extraction: Extraction) -> web.StreamRes
     beating = asyncio.create_task(beat())
     try:
         await send(sse({"documents": extraction.documents}, "start"))
-        async with aclosing(extraction.rows()) as reading:
+        async with aclosing(rows) as reading:
             async for row in reading:
                 progress = {"done": extraction.done, "left_s": extraction.left_s}
                 await send(sse(vars(_shown(row, caller_of(request))) | progress, "row"))
         await send(sse({}, "done"))
-    except RagserveError as error:
+    except (HttpError, RagserveError) as error:
         await send(sse(as_http_error(error, caller_of(request)).body, "error"))
     finally:
         beating.cancel()
