@@ -172,9 +172,9 @@ class Readers:
 
 
 @contextmanager
-def reading(folder: Path) -> Iterator[Connection]:
+def reading(folder: Path, *, upgraded: bool = False) -> Iterator[Connection]:
     """One snapshot on a connection of its own."""
-    with closing(Reader(folder)) as reader, reader.snapshot() as db:
+    with closing(Reader(folder, upgraded=upgraded)) as reader, reader.snapshot() as db:
         yield db
 
 

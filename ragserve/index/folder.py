@@ -91,7 +91,7 @@ class Index:
 
     def info(self) -> IndexInfo:
         """Describes the index, and reads all of it to verify it."""
-        with self.readers.snapshot() as db:
+        with database.reading(self.folder, upgraded=True) as db:
             shown, path = self.sources.shown, self.sources.path
             held = db.execute("SELECT source FROM documents WHERE source IS NOT NULL ORDER BY source")
             roots = db.execute("SELECT source FROM roots EXCEPT SELECT source FROM documents")

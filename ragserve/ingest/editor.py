@@ -199,7 +199,7 @@ def _holds(db: Connection, source: str) -> bool:
 @contextmanager
 def _any_index(folder: Path, must_exist: bool) -> Iterator[Connection]:
     if must_exist or (folder / database.DATABASE_FILE).exists():
-        with closing(database.Reader(folder, upgraded=True)) as reader, reader.snapshot() as db:
+        with database.reading(folder, upgraded=True) as db:
             yield db
     else:
         with closing(sqlite3.connect(":memory:", isolation_level=None)) as db:

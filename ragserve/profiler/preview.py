@@ -40,7 +40,7 @@ _FRAME_TOKENS = 80  # The instructions, the question and the chat template.
 _USUAL_KEEP = 0.5
 _COPYING_YIELD = 1.5  # Tokens a pass, where an answer copies much from its passages.
 # Nothing is loaded here, so these stand in for what loading would measure.
-_HELPER_BYTES = 190 * MIB
+_HELPER_BYTES = 160 * MIB
 _RUNTIME_BYTES = 870 * MIB
 _CUDA_CONTEXT_BYTES = 660 * MIB
 _WORTH_BUYING = 1.05

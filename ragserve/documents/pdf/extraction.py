@@ -73,8 +73,8 @@ def _page(document: pdfium.PdfDocument, source: pdfium.PdfPage, number: int, may
     page.asides = [join_characters(by_direction[direction], [], [], []) for direction in directions[1:]]
     if sum(map(len, [page.fragments, *page.asides])) > _MAX_FRAGMENTS:
         return Page(number, fault="too large")
-    used = dict.fromkeys([(one.shared.font_address, one.shared.font, one.text) for one in by_direction[main]])
-    if _is_garbled(by_direction[main]) or has_wrong_font(document, (key for key in used if key[0])):
+    used = dict.fromkeys([(one.shared.font_address, one.text) for one in by_direction[main]])
+    if _is_garbled(by_direction[main]) or has_wrong_font(document, used):
         page.fault = "garbled"
     elif _is_scan(page, graphics, bounds):
         page.fault = "scanned"

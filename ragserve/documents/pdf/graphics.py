@@ -38,8 +38,8 @@ _MODELS = "Helvetica Times-Roman Helvetica-Bold Times-Bold Helvetica-Oblique Tim
 _WIDTH, _HEIGHT, _RIM = 8, 12, 0.01
 _ALIKE, _NEARER = 0.35, 0.62  # No digit of 364 fonts in real files is this much nearer to another.
 _TELLING = set(string.digits + string.ascii_letters) - set("Iijl")  # Stretched, bars are all alike.
-_LETTERS_TRIED, _LETTERS_WRONG = 10, 3
-_BLANK, _VERDICTS = pdfium_c.FPDF_CreateNewDocument(), dict[tuple[int, str, str], bool]()
+_LETTERS_TRIED, _LETTERS_WRONG = 6, 3
+_BLANK = pdfium_c.FPDF_CreateNewDocument()
 
 
 def unchecked(function: Any, result: Any) -> Any:
@@ -304,21 +304,18 @@ class Sight:
         return bitmap, bitmap.get_posconv(self._page).to_bitmap, drawn, bytes(bitmap.buffer).translate(_LEVELS)
 
 
-def has_wrong_font(document: pdfium.PdfDocument, used: Iterable[tuple[int, str, str]]) -> bool:
+def has_wrong_font(document: pdfium.PdfDocument, used: Iterable[tuple[int, str]]) -> bool:
     """Whether a font names other letters than it draws, as a comparison with the shapes of PDF's own fonts shows.
 
-    `used` holds the address and the name of each font on an open page, with each character that it names there.
+    `used` holds the address of each font on an open page, with each character that it names there.
     """
     letters: dict[int, list[bool]] = defaultdict(list)
-    for key in used:
-        font, _, named = key
-        if named not in _TELLING or (named.isalpha() and len(letters[font]) == _LETTERS_TRIED):
-            continue
-        if key not in _VERDICTS:
-            _VERDICTS[key] = _is_another(_shape(document, ctypes.cast(font, pdfium_c.FPDF_FONT), named), named)
-        letters[font] += [_VERDICTS[key]] * named.isalpha()
-        if _VERDICTS[key] and (named.isdigit() or sum(letters[font]) >= _LETTERS_WRONG):
-            return True
+    for font, named in used:
+        if font and named in _TELLING and (named.isdigit() or len(letters[font]) < _LETTERS_TRIED):
+            is_wrong = _is_another(_shape(document, ctypes.cast(font, pdfium_c.FPDF_FONT), named), named)
+            letters[font] += [is_wrong] * named.isalpha()
+            if is_wrong and (named.isdigit() or sum(letters[font]) >= _LETTERS_WRONG):
+                return True
     return False
 
 
