@@ -61,11 +61,12 @@ class Computation:
 
     async def _run(self) -> Context:
         context, table = self.context, self.context.table
-        if context.may_be_a_set and (about := await self.steps.fill(lambda _: set_form(self.question))):
-            is_in_a_sheet = table is not None and about.field is not None and _SHEET.search(table[0].name)
-            if not is_in_a_sheet and (answered := await self._across(about)):
+        is_in_a_sheet = table is not None and _SHEET.search(table[0].name)  # Then the set is its rows.
+        may_be_a_set = context.may_be_a_set and not is_in_a_sheet
+        if may_be_a_set and (about := await self.steps.fill(lambda _: set_form(self.question))):
+            if answered := await self._across(about):
                 return answered
-            seen = 1 if is_in_a_sheet else len({source.document for source in context.sources})
+            seen = len({source.document for source in context.sources})
             context = _warned(
                 context,
                 f"Only {seen} of {context.may_be_a_set:,} documents were read; to ask each one, use ragserve extract",
