@@ -17,7 +17,7 @@ from ragserve.records import Message, Source
 INSTRUCTIONS = "Answer the question in one or two sentences, using only the passages. If they do not say, say so."
 MARKER = re.compile(r"\[\d{1,3}(?:, ?\d{1,3})*\]")
 """How a model cites the passages, which are numbered so."""
-_IN_FULL = "Answer directly, in your own words. Give steps or a list in full only if the question asks for them."
+_IN_FULL = "If the question asks for steps, a list or a summary, give them in full."
 _IN_ITS_LANGUAGE = "Answer in the language of the question."
 _BRIEF_CHARS = 1200  # Less evidence than this holds no more than a fact, unless it is a list.
 _FRAME_TOKENS = 128  # The instructions, the notes and the chat template.
@@ -73,8 +73,6 @@ def write_messages(
         at = asking[-1 - context.turns_back] if context.turns_back < len(asking) else asking[0]
         excerpts = excerpts_of(context.sources)
         parts = [f"[{each.number}] {each.label}\n{each.text}" for each in excerpts]
-        if context.sources[0].score and not context.is_whole:  # A small model attends most to what it read last.
-            parts.reverse()
         notes = _notes(context, turns[at].content, excerpts, is_built_in=instructions == INSTRUCTIONS)
         parts += [" ".join(notes)] if notes else []
         asked = Message("user", "\n\n".join([*parts, f"Question: {turns[at].content}"]))

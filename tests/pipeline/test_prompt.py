@@ -50,12 +50,12 @@ def test_what_one_question_needs_said_stands_with_it_unless_the_instructions_are
     assert write_messages("Be a pirate.", (), given, question)[1].content.count("\n\n") == 1
 
 
-def test_passages_of_one_list_are_read_as_one_and_the_best_stands_next_to_the_question():
+def test_passages_of_one_list_are_read_as_one_and_the_others_keep_their_numbers():
     places = [("a", "x", 3), ("b", "x", 4), ("c", "y", 5)]
     sources = [replace(passage(name, 1), label=f"{key}.md", document=key, position=at) for name, key, at in places]
     assert (
         write_messages(None, (), context(*sources), "Why?")[0].content
-        == "[3] y.md\nc\n\n[1] x.md\na\nb\n\nQuestion: Why?"
+        == "[1] x.md\na\nb\n\n[3] y.md\nc\n\nQuestion: Why?"
     )
 
 
