@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_the_gpu_check_runs_end_to_end_with_no_network_and_only_the_engines_libraries(tmp_path):
-    lacking = "faiss=None, pydantic=None, gguf=None, pynvml=None"
+    lacking = "faiss=None, pydantic=None, gguf=None, pynvml=None, llguidance=None"
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update({lacking})\n")
     environment = os.environ | {"PYTHONPATH": str(tmp_path), "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
     # One family of each way of loading: as stored, transposed, and rearranged first.

@@ -101,4 +101,4 @@ class GpuEmbedding:
         from ragserve.device import open_device
 
         assert self._settings is not None
-        return open_device(self._settings.device, self._settings.kernels)
+        return open_device(self._settings.device, self._settings.kernels, self._settings.gpu_memory is not None)

@@ -6,20 +6,23 @@ from array import array
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from ragserve.generation.grammar import Grammar
 from ragserve.generation.scheduling.pages import Key
 from ragserve.generation.speculation.prompt_lookup import Guess, Lookup
 from ragserve.kernels.carry import Carry
 from ragserve.placement.layout import PAGE_TOKENS
 from ragserve.records import FinishReason, Sampling
 
+if TYPE_CHECKING:  # The GPU check runs the engine where llguidance may be missing.
+    from ragserve.generation.grammar import Grammar
+
 
 class Sequence:
     """The generation thread owns it once it is submitted. `on_token` returns whether that token ends the answer."""
 
     def __init__(
-        self, prompt: list[int], sampling: Sampling, on_token: Callable[[int], bool], grammar: Grammar | None = None
+        self, prompt: list[int], sampling: Sampling, on_token: Callable[[int], bool], grammar: "Grammar | None" = None
     ) -> None:
         self.tokens = list(prompt)
         self.prompt_tokens = len(prompt)
