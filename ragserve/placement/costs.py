@@ -36,7 +36,7 @@ class Machine:
     replayed_layers_per_s: float = 20_000
     """As `layers_per_s`, where a graph replays them. The default is for a GPU: some 15 launches of about 3 µs."""
     fetches_per_s: float = 8_000
-    """Layers a second for which the host can look at the routes and send for the experts that are lacking."""
+    """Layers a second whose lacking experts can be sent for: a measured 48 µs, and ten calls of about 8 µs."""
 
 
 @dataclass(frozen=True)
