@@ -17,7 +17,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders
 from tokenizers.models import BPE
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from harness.servers import Child, free_port
 from ragserve.device.cpu import CpuDevice
@@ -180,6 +180,18 @@ def test_a_file_with_fused_projections_gives_transformers_logits(converted, conv
 
 def test_a_converted_checkpoint_gives_transformers_logits(converted):
     assert_like_transformers(*converted, 2e-4)
+
+
+def test_qwen3_vl_with_experts_gives_transformers_logits(converter, tmp_path):
+    text = tiny.write_model(tmp_path / "text", "qwen3_vl").config.to_dict()
+    text["text_config"] |= {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+    parts = {key: text[key] | {"model_type": f"qwen3_vl_moe_{key[:-7]}"} for key in ("text_config", "vision_config")}
+    theirs = AutoModelForImageTextToText.from_config(AutoConfig.for_model("qwen3_vl_moe", **parts)).eval()
+    for parameter in theirs.parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    theirs.save_pretrained(tmp_path)
+    add_tokenizer(tmp_path, byte_level=False)
+    assert_like_transformers(theirs, converter(tmp_path), 2e-4)
 
 
 def assert_like_transformers(theirs, path, tolerance):
