@@ -184,13 +184,21 @@ def test_a_converted_checkpoint_gives_transformers_logits(converted):
 
 def test_qwen3_vl_with_experts_gives_transformers_logits(converter, tmp_path):
     text = tiny.write_model(tmp_path / "text", "qwen3_vl").config.to_dict()
-    text["text_config"] |= {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+    text["text_config"] |= {
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 48,
+        "vocab_size": 49_152,
+    }
     parts = {key: text[key] | {"model_type": f"qwen3_vl_moe_{key[:-7]}"} for key in ("text_config", "vision_config")}
     theirs = AutoModelForImageTextToText.from_config(AutoConfig.for_model("qwen3_vl_moe", **parts)).eval()
     for parameter in theirs.parameters():
         parameter.data += 0.2 * torch.randn_like(parameter)
     theirs.save_pretrained(tmp_path)
-    add_tokenizer(tmp_path, byte_level=False)
+    stored = load_file(tmp_path / "model.safetensors").items()  # It was published with its experts transposed.
+    save_file({key: (t.mT if ".experts." in key else t).contiguous() for key, t in stored}, tmp_path / "published")
+    (tmp_path / "published").replace(tmp_path / "model.safetensors")
+    add_tokenizer(tmp_path, byte_level=True)
     assert_like_transformers(theirs, converter(tmp_path), 2e-4)
 
 
