@@ -76,7 +76,7 @@ class Recording(TorchDispatchMode):
             return args[0]
         # The operation is run for the shape of its result. No index has been computed yet, so zeros stand in.
         like = operation(*(args if operation.is_view else tree_map_only(Tensor, _harmless, args)), **options)
-        if operation.is_view and (not isinstance(like, Tensor) or torch._C._is_alias_of(like, args[0])):
+        if operation.is_view and (not isinstance(like, Tensor) or _start(like) == _start(args[0])):
             return like
         if not isinstance(like, Tensor):
             raise RuntimeError(f"{name} cannot be recorded")
@@ -116,6 +116,10 @@ class Recording(TorchDispatchMode):
             parallel = any(parallel for parallel, _ in self._stages)
             self._steps.append(partial(_run, jit.compiled(_run_calls, self._instructions), parallel, calls))
         self._stages = []
+
+
+def _start(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 def _harmless(tensor: Tensor) -> Tensor:
