@@ -127,7 +127,10 @@ def query_form(question: str, rows: Rows, mentions: Sequence[Mention]) -> Form[T
         if compared and (find.make == "difference" or (find.end and of and not of.is_time)):
             per = _by_period(compared.column, len(str(compared.parameters[0])))
             return TableQuery("sum" if find.end else find.make, find.end, of, per, conditions)
-        if "of" in find.slots and (of is None or (find.make == "sum" and of in matched)):
+        is_bound = reply["find"] in ("how many", "number of") and of in (each.column for each in conditions)
+        if find == _Find("rows") and not conditions:  # All the rows answer nothing.
+            return None
+        if "of" in find.slots and (of is None or is_bound or (find.make == "sum" and of in matched)):
             counted = next((c for c in _counted(question, rows) if c.kind == "text" and not which), None)
             return TableQuery("count different" if counted else "count", find.end, counted, which, conditions)
         if find.end and not find.slots:  # The first and the last.

@@ -112,13 +112,15 @@ def _aggregate(rows: Rows, query: TableQuery, unit: str) -> tuple[str, str]:
     function = {"count": "count(*)", "sum": "total(value)", "average": "avg(value)"}.get(make)
     if not query.per:
         return how, written(rows.all(f"SELECT {function or 'count(DISTINCT lower(value))'} FROM chosen")[0][0], unit)
-    groups = f"SELECT key, round({function}, 9) AS each FROM chosen WHERE key != '' GROUP BY lower(key)"
+    groups = f"SELECT key, round({function}, 9) AS each FROM chosen WHERE trim(key, '-–— ') != '' GROUP BY lower(key)"
     if query.end:
         extreme = f"SELECT {'max' if query.end == 'highest' else 'min'}(each) FROM ({groups})"
         rows.db.execute(
             f"DELETE FROM chosen WHERE lower(key) NOT IN (SELECT lower(key) FROM ({groups}) WHERE each = ({extreme}))"
         )
     top = rows.all(f"{groups} ORDER BY each DESC LIMIT {_MOST_SHOWN}")
+    if make == "count" and top and top[0][1] == 1 and query.end == "highest":
+        return how, ""  # Nothing occurs twice, so a count is not what was meant.
     lines = [f"{key[:_CELL_CHARS]}: {written(each, unit)}" for key, each in top]
     how = f"{query.end or ''} {how} per {query.per.name}".strip()
     return how, _listed(lines, rows.all(f"SELECT count(*) FROM ({groups})")[0][0])

@@ -86,9 +86,8 @@ def _notes(context: Context, question: str, excerpts: Sequence[Excerpt], *, is_b
     notes = (
         [f"The passages do not mention {absent}. Say so, and do not answer with facts about another."] if absent else []
     )
-    notes += [f"This was worked out from all the data, so use it as it is:\n{context.computed}"] * bool(
-        context.computed
-    )
+    if context.computed:
+        notes.append(f"This has been computed, so use it as it is:\n{context.computed}")
     if is_built_in and (context.is_whole or sum(len(each.text) for each in excerpts) > _BRIEF_CHARS):
         notes.append(_IN_FULL)
     if is_built_in and ONLY_ENGLISH.isdisjoint(words(question[:_COMPARED_CHARS])):

@@ -62,6 +62,7 @@ CASES = [
         "Oslo: 25",
     ),
     ("How many in Q1 2024?", {"find": "how many", "of": "rows", "Q1": "Date is in Q1", "_2024": "Date is 2024"}, "2"),
+    ("How many have a quantity over 20?", {"find": "how many", "of": "Quantity", "_20": "Quantity is over 20"}, "3"),
     ("How many cities are there?", {"find": "how many", "of": "rows"}, "4"),
     ("Which year had the highest quantity?", {"find": "highest", "which": "Date", "of": "Quantity"}, "2024: 155"),
     (
@@ -132,6 +133,7 @@ def test_a_subtotal_is_left_out_if_it_adds_up_and_a_firm_called_total_is_not(ser
     [
         ("What is the total price?", {"find": "total", "of": "Price"}),  # Of two currencies.
         ("Which has the highest price?", {"find": "highest", "which": "Item", "of": "Price"}),
+        ("Which item sold most?", {"find": "most", "which": "Item", "of": "rows"}),
         ("What was the total quantity last month?", {"find": "total", "of": "Quantity"}),
         ("What is the total quantity in 1987?", None),  # No column has years.
     ],
