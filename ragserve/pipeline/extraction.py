@@ -24,7 +24,7 @@ from ragserve.retrieval.finding import labelled
 from ragserve.threads import Check
 
 MOST_DOCUMENTS = 20_000
-_STATED_VALUE_TOKENS = 700  # It stands in one sentence, so the best few passages will do.
+_RIVAL_SHARE = 0.5  # Of the best passage's chance.
 _PROMPTS_VERSION = 1  # Raise it when a change to the passages or the form should outdate the kept values.
 
 
@@ -130,8 +130,11 @@ class Extraction:
             self._read += 1
             fixed_tokens = sum(compressor.count_tokens([field.question, *field.choices]))
             room_tokens = room_for_passages(steps.stage.generator.max_context, 256, fixed_tokens, 0)
-            room_tokens = room_tokens if field.is_judged else min(room_tokens, _STATED_VALUE_TOKENS)
             sources = passages_in(view, compressor, entry.document, field.question, room_tokens)
+        if not field.is_judged:  # The value stands in one sentence, and a small model loses it among others.
+            sources = [
+                source for source in sources if source.score >= _RIVAL_SHARE * sources[0].score or not source.score
+            ]
         judged = [(sources[each.rank], *each.sentence.span) for each in compressor.judge(field.question, sources)]
         quotes = [
             Quote(source.position, source.text[start:end])
