@@ -130,10 +130,16 @@ def _stated(field: Field, value: Any, sentence: str) -> Iterator[tuple[float, Ce
         yield from ((1, date) for each in notations for _, date in each.dates_in(sentence) if date == value)
     elif field.type == "text":
         said = content_stems(value) - content_stems(field.question) or stems(value)
-        if (share := len(said & stems(sentence)) / (len(said) or 1)) >= 0.5:
+        said, held = _roots(said), _roots(stems(sentence))
+        if (share := len(said & held) / (len(said) or 1)) >= 0.5:
             yield share, value
     else:
         yield 1, value == "yes" if field.type == "yes/no" else value
+
+
+def _roots(words: Iterable[str]) -> frozenset[str]:
+    """The starts of words, so that "the laws of China" states "Chinese law"."""
+    return frozenset(word[:4] if word.isalpha() else word for word in words)
 
 
 def _numbers(question: str, value: float, sentence: str) -> Iterator[tuple[float, float]]:

@@ -127,7 +127,7 @@ def query_form(question: str, rows: Rows, mentions: Sequence[Mention]) -> Form[T
         if compared and (find.make == "difference" or (find.end and of and not of.is_time)):
             per = _by_period(compared.column, len(str(compared.parameters[0])))
             return TableQuery("sum" if find.end else find.make, find.end, of, per, conditions)
-        is_bound = reply["find"] in ("how many", "number of") and of in (each.column for each in conditions)
+        is_bound = reply["find"] in ("how many", "number of") and of in [each.column for each in conditions]
         if find == _Find("rows") and not conditions:  # All the rows answer nothing.
             return None
         if "of" in find.slots and (of is None or is_bound or (find.make == "sum" and of in matched)):

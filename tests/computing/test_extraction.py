@@ -73,6 +73,7 @@ def test_each_document_gets_its_values_with_their_words_and_null_for_what_it_doe
         ("a:date=When?", "2021-03-05", "Signed this 5th day of March, 2021.", "2021-03-05"),
         ("a:date=When?", "2021-03-06", "Signed this 5th day of March, 2021.", None),
         ("a=Which law governs it?", "the law of Delaware", "The law of Ohio governs it.", None),
+        ("a=Which law governs it?", "Chinese law", "The laws of China govern it.", "Chinese law"),
         ("a:yes/no=Is it mutual?", "no", "Only Acme discloses.", False),
         ("a:mutual|one-way=Which kind?", "one-way", "Only Acme discloses.", "one-way"),
     ],
