@@ -73,6 +73,8 @@ def main() -> None:
                 futures = [rag.submit(question.text, history=question.history) for question, _ in group]
                 for (question, line), future in zip(group, futures, strict=True):
                     text, tokens = future.result().text, future.result().usage.prompt_tokens
+                    if future.result().explanation.kind == "computed":  # The rest says how, and has numbers of its own.
+                        text = text.partition("\n")[0]
                     score = (
                         contains_answer(text, question.answers)
                         if name in WITH_ANSWERS
