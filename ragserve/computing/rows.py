@@ -160,9 +160,11 @@ class Rows:
                     break
 
     def _fill_down(self, first: Column) -> None:
-        """A group's name is often written once, beside its first row."""
-        [(blank_share,)] = self.all(f"SELECT avg({first.cell} = '') FROM rows WHERE NOT is_total")
-        if first.kind != "number" and (blank_share or 0) > 1 / 3:
+        """A group's name is often written once, beside its first row. Where names recur, a blank is just a blank."""
+        query = f"""SELECT avg({first.cell} = ''), count(DISTINCT {first.cell}) - 1 = total({first.cell} != '')
+                    FROM rows WHERE NOT is_total"""
+        [(blank_share, are_said_once)] = self.all(query)
+        if first.kind != "number" and are_said_once and blank_share > 1 / 3:
             above = f"SELECT {first.cell} FROM rows AS up WHERE up.id < rows.id AND {first.cell} != '' ORDER BY id DESC"
             self.db.execute(
                 f"UPDATE rows SET {first.cell} = ifnull(({above}), '') WHERE {first.cell} = '' AND NOT is_total"

@@ -53,10 +53,10 @@ class Pipeline:
     def context(self, question):
         return [replace(source, kept=((0, len(source.text)),)) for source in RANKINGS[question][:1]]
 
-    def explain(self, question, history):
+    def explain(self, question, history, where):
         return Context(Explanation(), self.context(history[-1].content if history else question))
 
-    def submit(self, question, history):
+    def submit(self, question, history, where):
         usage, future = Usage(0, len(question), 0, 0, 0), Future()
         future.set_result(Answer("A red badge.", self.context(question), "stop", (), usage, Timings(0, 0, 0, 0, 0)))
         return future
@@ -108,8 +108,12 @@ def test_a_fact_is_matched_by_its_words_across_cells_and_passages():
 
 def test_refusals_are_counted(tmp_path):
     class Refusing(Pipeline):
-        def explain(self, question, history):
-            return Context(Explanation(), reply=NOTHING_FOUND) if "wear" in question else super().explain(question, ())
+        def explain(self, question, history, where):
+            return (
+                Context(Explanation(), reply=NOTHING_FOUND)
+                if "wear" in question
+                else super().explain(question, (), where)
+            )
 
     (tmp_path / "q.jsonl").write_text("\n".join(json.dumps({"question": each, "facts": "a"}) for each in RANKINGS))
     scores = evaluate(tmp_path / "q.jsonl", Refusing, retrieval_only=True)
