@@ -35,7 +35,9 @@ SUBJECT = Setup("card", "acme/model", "as stored", "/kb", 1500)
 
 def test_format_1_opens_and_names_the_choices_that_no_longer_hold(caplog):
     table = tomllib.loads(FORMAT_1)
-    assert read_profile(table).table() == table | {"tuning": {"batch": 8, "speculation": False}}
+    read = read_profile(table).table()
+    assert read["machine"].items() >= table["machine"].items()  # Rates that it lacks get their defaults.
+    assert read == table | {"machine": read["machine"], "tuning": {"batch": 8, "speculation": False}}
     assert "sets pass_tokens and slots, which" in caplog.text
 
 
