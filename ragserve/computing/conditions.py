@@ -15,8 +15,16 @@ _OF_NUMBERS = {"is": "=", "is over": ">", "is under": "<", "is at least": ">=", 
 _OF_DATES = {"is": "=", "is before": "<", "is after": ">", "is at least": ">=", "is at most": "<=", "is not": "!="}
 _OF_YEARS = _OF_NUMBERS | _OF_DATES
 _YEARS = range(1000, 2200)
+_BOUNDS = {  # Left to itself, a small model reads "longer than 2" as "is 2" whenever a cell holds 2.
+    "is over": r"(?:more|greater|longer|higher|larger|bigger) than|over|above",
+    "is under": r"(?:less|fewer|shorter|lower|smaller) than|under|below",
+    "is at least": "at least",
+    "is at most": "at most",
+    "is after": "after",
+    "is before": "before",
+}
 # A small model would otherwise often take the opposite of what was asked.
-_NEGATION = re.compile(
+NEGATION = re.compile(
     r"(?i)n['’]t\b|\b(?:not?|non|never|except|excluding|other than|besides|apart|without|outside|"
     r"nicht|kein\w*|ohne|außer|pas|sauf|sans|sin|excepto)\b|[不没非除]"
 )
@@ -75,7 +83,7 @@ def mentions(question: str, rows: Rows, label: str, earlier: str = "") -> list[M
         if is_flag and column not in used and content_stems(column.name) & content_stems(question):
             options = [_is(column, [cell]) for cell in cells]
             found.append(Mention(column.name, [*options, *map(_opposite, options)], False))
-    if not _NEGATION.search(question):
+    if not NEGATION.search(question):
         found = [
             replace(m, conditions=[c for c in m.conditions if c.relation not in ("is not", "lacks")]) for m in found
         ]
@@ -213,6 +221,10 @@ def _of_numbers(question: str, rows: Rows, everywhere: frozenset[str]) -> Iterat
         for column in rows.of_kind("date") if is_year else ():
             options = [*_when(column, text, text), *options]
         options = [each for each in options if is_year and each.column.is_time] or options
+        said = [
+            name for name, lead in _BOUNDS.items() if re.search(rf"(?i)\b(?:{lead}) $", found.string[: found.start()])
+        ]
+        options = [each for each in options if each.relation in said and not NEGATION.search(question)] or options
         matters = not is_idle and not stems(text) <= everywhere
         if options or matters:
             yield Mention(text, options, matters)

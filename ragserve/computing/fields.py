@@ -129,9 +129,9 @@ def _stated(field: Field, value: Any, sentence: str) -> Iterator[tuple[float, Ce
         notations = (Notation(is_day_first=False), Notation(is_day_first=True))
         yield from ((1, date) for each in notations for _, date in each.dates_in(sentence) if date == value)
     elif field.type == "text":
-        said = content_stems(value) - content_stems(field.question) or stems(value)
-        said, held = _roots(said), _roots(stems(sentence))
-        if (share := len(said & held) / (len(said) or 1)) >= 0.5:
+        own = content_stems(value) - content_stems(field.question)  # A value that only echoes the question needs all.
+        said, held = _roots(own or stems(value)), _roots(stems(sentence))
+        if (share := len(said & held) / (len(said) or 1)) >= (0.5 if own else 1):
             yield share, value
     else:
         yield 1, value == "yes" if field.type == "yes/no" else value

@@ -41,6 +41,7 @@ _EXAMPLES: Sequence[tuple[str, Json]] = [
     ("What is the total of all receipts?", _every("receipts", "total", "What is the total amount?", "number")),
     ("Does the policy allow working from home?", _ONE),
     ("Which of our contracts are with Hexa?", _every("contracts", "party", "Who is it with?", "text")),
+    ("Which policies are underwritten by Aviva?", _every("policies", "insurer", "Who underwrites it?", "text")),
     ("Which countries signed the treaty?", _ONE),
     ("Which permit expires first?", _every("permit", "expiry", "When does it expire?", "date")),
     ("average salary in the offers", _every("offers", "salary", "What is the salary?", "number")),

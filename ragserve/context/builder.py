@@ -14,7 +14,7 @@ from ragserve.context import reading
 from ragserve.context.choosing import Selection, choose, table_of, table_rows
 from ragserve.context.places import Place, listing, place_of
 from ragserve.context.ranking import PLAIN, Ranked, rank, spread
-from ragserve.index.words import ONLY_ENGLISH, absent_names, content_stems, held_stems, words
+from ragserve.index.words import ONLY_ENGLISH, absent_names, content_stems, held_stems, stem, words
 from ragserve.records import Explanation, Message, Query, Scope, Source, Where
 from ragserve.retrieval import IndexView, KnowledgeBase
 from ragserve.retrieval.finding import Subject, earlier_questions, find, key_of, searched, subject_of
@@ -250,7 +250,8 @@ def _set_size(view: IndexView, question: str, where: Where, subject: Subject, ra
     if (count := view.count(where)) < 2 or not shares:
         return 0
     share = shares[best := max(shares, key=shares.__getitem__)]
-    is_about_one = share > _OWN_SHARE and [best] == [entry.document for entry in subject.documents]
+    named = (view.about(word, where, openings=False) for word in words(question) if stem(word) in subject.names)
+    is_about_one = share > _OWN_SHARE and any([best] == [entry.document for entry in own] for own in named)
     is_spread = share < _SPREAD_SHARE and len(shares) >= _SEVERAL
     return count if is_spread or (not is_about_one and (where or _names_several(view, question, where))) else 0
 

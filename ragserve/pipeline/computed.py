@@ -7,7 +7,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 
 from ragserve.compression import with_kept
-from ragserve.computing.conditions import mentions
+from ragserve.computing.conditions import NEGATION, mentions
 from ragserve.computing.export import shown
 from ragserve.computing.fields import Field
 from ragserve.computing.forms import Form, known
@@ -153,21 +153,14 @@ class Computation:
         """A yes or no needs no query. Where none fits, each document is listed with its value."""
         if field.type == "yes/no":
             ids = [number for number, row in enumerate(stated, 1) if row.values[field.name]]
-            listed = sorted(f"- {stated[each - 1].name}" for each in ids)
-            more = [f"- and {len(ids) - MOST_CITED_ROWS:,} more"] * (len(ids) > MOST_CITED_ROWS)
-            text = "\n".join(
-                [
-                    f"{len(ids):,} of {len(stated):,}" if about.field else f"{len(ids):,}",
-                    *listed[:MOST_CITED_ROWS],
-                    *more,
-                ]
-            )
-            return Result(text, f"count of documents where {field.name} is yes", ids[:MOST_CITED_ROWS], len(ids))
+            return _counted(ids, stated, f"{field.name} is yes", is_of_all=about.field is not None)
         rows, question = Rows(), self.context.asked.replace(about.kind, "")
         lines = [Line({_DOCUMENT: row.name, field.name: _with_currency(row, field)}, 0) for row in stated]
-        texts = [(f"{field.question} {row.name}", shown(row.values[field.name])) for row in stated]
-        if field.type == "text" and (absent := absent_names(names(question), texts)):
-            return Result("None", f"documents whose {field.name} mentions {' or '.join(absent)}", (), 0)
+        if field.type == "text" and (wanted := names(question)) and not NEGATION.search(question):
+            # Each document words its value in its own way, so the name is looked for in the sentence that states it.
+            quotes = enumerate(((row.name, row.quotes[field.name] or "") for row in stated), 1)
+            ids = [number for number, quote in quotes if len(absent_names(wanted, [quote])) < len(wanted)]
+            return _counted(ids, stated, f"{field.name} mentions {' or '.join(wanted)}", is_of_all=True)
 
         def prepare(check: Check) -> Form[TableQuery | None]:
             rows.add(lines, has_totals=False)
@@ -182,6 +175,14 @@ class Computation:
 
         query = await self.steps.fill(prepare)
         return await self.steps.work(finish)
+
+
+def _counted(ids: Sequence[int], rows: Sequence[Extracted], condition: str, is_of_all: bool) -> Result:
+    """How many documents, and which. `ids` count from 1."""
+    listed = sorted(f"- {rows[each - 1].name}" for each in ids[:MOST_CITED_ROWS])
+    more = [f"- and {len(ids) - len(listed):,} more"] * (len(ids) > len(listed))
+    text = "\n".join([f"{len(ids):,}" + f" of {len(rows):,}" * is_of_all, *listed, *more])
+    return Result(text, f"count of documents where {condition}", ids[:MOST_CITED_ROWS], len(ids))
 
 
 def _with_currency(row: Extracted, field: Field) -> str:

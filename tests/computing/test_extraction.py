@@ -74,6 +74,7 @@ def test_each_document_gets_its_values_with_their_words_and_null_for_what_it_doe
         ("a:date=When?", "2021-03-06", "Signed this 5th day of March, 2021.", None),
         ("a=Which law governs it?", "the law of Delaware", "The law of Ohio governs it.", None),
         ("a=Which law governs it?", "Chinese law", "The laws of China govern it.", "Chinese law"),
+        ("a=Is it under California law?", "California law", "French law governs it.", None),
         ("a:yes/no=Is it mutual?", "no", "Only Acme discloses.", False),
         ("a:mutual|one-way=Which kind?", "one-way", "Only Acme discloses.", "one-way"),
     ],
@@ -217,7 +218,8 @@ def test_an_ordinary_question_fills_in_no_form(firm):
 
 def test_a_name_that_no_document_has_does_not_list_them_all(firm):
     about = YEARS | {"column": "law", "ask": "Which law governs it?", "type": "text"}
-    assert across(firm, "Which NDAs follow Chile?", about, {"find": "which ones"}).text.startswith("None\n")
+    assert across(firm, "Which NDAs follow Chile?", about, {"find": "which ones"}).text.startswith("0 of 3\n")
+    assert across(firm, "Which NDAs follow Ohio?", about).text.startswith("1 of 3\n- NDAs/acme.md\n")
 
 
 def test_a_reply_that_was_cut_short_is_not_kept(firm):

@@ -7,6 +7,8 @@ import random
 import pytest
 
 from ragserve.compression import kept_text
+from ragserve.computing.conditions import mentions
+from ragserve.computing.rows import Line, Rows
 
 HEADER = ["Order", "Date", "Model", "City", "Quantity", "Price"]
 ORDERS = [
@@ -189,3 +191,9 @@ def test_the_lines_of_accounts_are_not_added_up(serve):
     lines = [["Goods", 60, 50], ["Services", 40, 30], ["Total revenue", 100, 80], ["Net income", 9, 7]]
     client = serve({"orders.csv": sheet(["Item", "2023", "2022"], *lines)})
     assert ask(client, "What were total expenses?", find="total", of="2023").explanation.kind != "computed"
+
+
+def test_the_words_before_a_number_leave_one_relation():
+    (rows := Rows()).add(Line({"Name": name, "Years": years}, 0) for name, years in ["a2", "b5"])
+    [mention] = mentions("Which last longer than two years?", rows, "")
+    assert list(map(str, mention.conditions)) == ["Years is over 2"]
