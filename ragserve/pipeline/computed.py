@@ -130,20 +130,22 @@ class Computation:
             return None
         kind, total = about.kind, len(found.named) + len(found.others)
         field = about.field or Field(name=kind, question=f"Is this document one of the {kind}?", type="yes/no")
-        known = [] if about.field else [Extracted(e.name, {field.name: True}, {}, {}) for e in found.named]
-        unknown = [*found.named, *found.others][len(known) :]
-        async with aclosing(Extraction(self.steps, [field], unknown, MOST_READ).rows()) as reading:
+        by_name = [] if about.field else [Extracted(e.name, {field.name: True}, {}, {}) for e in found.named]
+        to_read = [*found.named, *found.others][len(by_name) :]
+        async with aclosing(Extraction(self.steps, [field], to_read, MOST_READ).rows()) as reading:
             read = [replace(row, sources={field.name: _quoted(row, field)}) async for row in reading]
-        stated = [row for row in (*known, *read) if row.values[field.name] is not None]
+        stated = [row for row in (*by_name, *read) if row.values[field.name] is not None]
         if not stated:
             return None
         result = await self._on_values(about, field, stated)
-        notes = [f"{len(known):,} of {total:,} documents are {kind} by their name, folder or opening."] * bool(known)
-        if unknown:
-            silent = len(known) + len(read) - len(stated)
-            notes.append(f"Read {len(read):,} of {len(unknown):,} {'others' if known else 'documents'}")
+        notes = [f"{len(by_name):,} of {total:,} documents are {kind} by their name, folder or opening."] * bool(
+            by_name
+        )
+        if to_read:
+            silent = len(by_name) + len(read) - len(stated)
+            notes.append(f"Read {len(read):,} of {len(to_read):,} {'others' if by_name else 'documents'}")
             notes[-1] += f' for "{field.question}"' + f"; {silent:,} did not say" * bool(silent) + "."
-        if len(read) < len(unknown):
+        if len(read) < len(to_read):
             notes.append(f"So this is only a part. To read all:\n\n    {command_for(field, found.where)}")
         sources = [each for row in result.ids for each in stated[row - 1].sources.get(field.name, ())]
         context = _answered(replace(self.context, warnings=(), absent=()), result, sources, "across documents")

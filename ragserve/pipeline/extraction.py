@@ -93,7 +93,8 @@ class Extraction:
             for task in ahead:
                 task.cancel()
             await asyncio.gather(*ahead, return_exceptions=True)
-            await asyncio.to_thread(self._prune)  # A document may have been removed while it was being read.
+            if self._read:  # A document may have been removed while it was being read.
+                await asyncio.to_thread(self._prune)
 
     async def _row(self, entry: Entry) -> Extracted | None:
         tasks = [asyncio.create_task(self._cell(entry, field)) for field in self.fields]

@@ -64,7 +64,7 @@ class RetrievalStage:
 
     def submit(self, request: Request) -> None:
         """Every question starts as light work, so that a refusal never waits behind heavy work."""
-        size_bytes = retrieving_bytes(self.generator.max_context) + request.grammar_bytes
+        size_bytes = self._bytes_for(request)
 
         def admit(check: Check) -> int:
             self._check_generator()
@@ -116,8 +116,7 @@ class RetrievalStage:
         try:
             steps = Steps(self, request.scope, request.submitted_at, on_filled=request.forms.append)
             reply = partial(self._reply, request, await Computation(steps, context, request.settings.where).run())
-            size_bytes = retrieving_bytes(self.generator.max_context)
-            self.lanes.add(Job(request.future, reply, size_bytes, asked_at=request.submitted_at))
+            self.lanes.add(Job(request.future, reply, self._bytes_for(request), asked_at=request.submitted_at))
         except Exception as error:
             settle(request.future, error)
         except asyncio.CancelledError:
@@ -140,6 +139,9 @@ class RetrievalStage:
         relay(generating, request.future, partial(request.answer, context, prompt))
         tokens = min(prompt.tokens + request.settings.reply_tokens, self.generator.max_context)
         return generating_bytes(tokens) + request.grammar_bytes
+
+    def _bytes_for(self, request: Request) -> int:
+        return retrieving_bytes(self.generator.max_context) + request.grammar_bytes
 
     def _check_generator(self) -> None:
         if failure := self.generator.failure():
