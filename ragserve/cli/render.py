@@ -148,17 +148,20 @@ def preview(shown: Preview) -> str:
         (
             "One person" if each.users == 1 else f"Each of {each.users} at once",
             *map(_range, (each.first_word_s, each.tokens_per_s, each.answer_s)),
+            _about(each.one_fact_s, 2),
         )
         for each in shown.outlooks
     ]
     options = [(o.change, _about(o.predicted.answer_s), _about(o.predicted.requests_per_min)) for o in shown.options]
-    prompt = " to ".join(f"{tokens:,.0f}" for tokens in dict.fromkeys(shown.prompt_tokens))
+    prompts, answers = shown.prompt_tokens, shown.output_tokens
     parts = [
         f"{shown.model} on {shown.device}",
         plan(shown.plan),
-        table([("Predicted range", "First word, s", "Tokens a second", "Whole answer, s"), *outlooks]),
-        f"That is for a prompt of {prompt} tokens (--top-k, --keep) and an answer of {shown.output_tokens:,} "
-        f"(--max-tokens).\nThe longest request that fits is {shown.max_context:,} tokens.",
+        table([("Predicted range", "First word, s", "Tokens a second", "Whole answer, s", "One fact, s"), *outlooks]),
+        f"Single figures and quick ends are for a question about one fact: a prompt of {prompts.low:,} tokens and an "
+        f"answer of {answers.low:,}.\nSlow ends are for evidence that is spread out: {prompts.high:,} and "
+        f"{answers.high:,}. --top-k, --keep and --max-tokens change these.\n"
+        f"The longest request that fits is {shown.max_context:,} tokens.",
     ]
     return "\n\n".join(
         [*parts, table([("Predicted with", "s an answer", "answers a minute"), *options])] if options else parts

@@ -16,9 +16,6 @@ from ragserve.threads import Check, carry_on
 
 CountTokens = Callable[[Sequence[str]], list[int]]
 
-KEEP_FLOOR = 0.25
-"""About the share of five passages that a question about one fact needs."""
-
 # Each text answers its own question and has nothing to do with the next, which shows the range of a scorer's logits.
 PROBES = (
     ("How long should pasta boil?", "Pasta should boil for about ten minutes in salted water."),

@@ -38,6 +38,13 @@ class Machine:
     fetches_per_s: float = 8_000
     """Layers a second whose lacking experts can be sent for: a measured 48 µs, and ten calls of about 8 µs."""
 
+    @property
+    def rates(self) -> dict[str, float]:
+        return {name: rate for name, rate in vars(self).items() if rate is not None}
+
+    def faster(self, factor: float) -> "Machine":
+        return Machine(**{name: factor * rate for name, rate in self.rates.items()})
+
 
 @dataclass(frozen=True)
 class RetrievalCosts:
@@ -46,7 +53,7 @@ class RetrievalCosts:
     batch_s: float = 0.01
     question_s: float = 0.005
     scan_bytes_per_s: float = 2e9
-    score_token_s: float = 2e-4
+    score_token_s: float = 1e-4
 
     def search_s(self, questions: int, index: IndexShape, cached_bytes: int, disk_bytes_per_s: float) -> float:
         """A batch reads each partition that it lacks once, however many of its questions want it."""
@@ -55,11 +62,7 @@ class RetrievalCosts:
         scan_s = questions * probed * index.size_bytes / self.scan_bytes_per_s
         return self.batch_s + questions * self.question_s + scan_s + missed_bytes / disk_bytes_per_s
 
-    def score_s(self, retrieved_tokens: float, keep: float) -> float:
-        """The scorer reads a shortlist of about twice what is kept."""
-        return max(retrieved_tokens * min(1.0, 2 * keep), 1.0) * self.score_token_s
-
-    def slower(self, search: float = 1.0, score: float = 1.0) -> "RetrievalCosts":
+    def slower(self, search: float, score: float) -> "RetrievalCosts":
         return RetrievalCosts(
             self.batch_s * search, self.question_s * search, self.scan_bytes_per_s / search, self.score_token_s * score
         )
@@ -211,7 +214,7 @@ class PassCosts:
         split = self.split(work)
         predicted_s = self._pass_s(work, split)
         surprise = min(max(observed_s / predicted_s, 1 / _LARGEST_SURPRISE), _LARGEST_SURPRISE)
-        rates, parts = {name: rate for name, rate in vars(self.machine).items() if rate is not None}, {}
+        rates, parts = self.machine.rates, {}
         for name, rate in rates.items():
             slower = replace(self, machine=replace(self.machine, **{name: rate / _NUDGE}))
             parts[name] = math.log(slower._pass_s(work, split) / predicted_s, _NUDGE)

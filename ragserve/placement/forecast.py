@@ -20,7 +20,7 @@ class Workload:
     longest_tokens: int = 0
     prompt_tokens: float = 256
     output_tokens: float = 32
-    scored_tokens: float = 300
+    scored_tokens: float = 900
     tokens_per_pass: float = 1
 
     @property

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from statistics import fmean, median
 from typing import TypeVar
 
-from ragserve.compression import KEEP_FLOOR
 from ragserve.errors import GeneratorError, UsageError
 from ragserve.evaluation.load import replay
 from ragserve.evaluation.questions import Question
@@ -52,25 +51,22 @@ def calibrate(rag: RagPipeline, questions: Sequence[str], progress: Progress) ->
     generator, stage = local_generator(rag), parts.start(create_index=False)
     adapter, knowledge = generator.engine.adapter, parts.knowledge()
     generator.restart(adapter.planner)
-    keep = KEEP_FLOOR if settings.keep == "auto" else settings.keep
+    found = [question for question in questions if rag.context(question)]
+    if not found:
+        raise UsageError("none of the questions finds a passage; ingest documents first, or give other questions")
 
     knowledge.cache.resize(0)
     cold_s = median(_timed(rag.search, question)[1] for question in questions)
     knowledge.cache.resize(adapter.placement.index_bytes)
-    found = [question for question in questions if rag.context(question)]
-    if not found:
-        raise UsageError("none of the questions finds a passage; ingest documents first, or give other questions")
     hot_s = median(_timed(rag.search, question)[1] for question in questions)
     dense_s = median(_timed(lambda question: rag.search(question, mode="dense"), question)[1] for question in questions)
 
     forget_texts()  # A server seldom meets the same passages twice in a row.
     contexts, context_s = zip(*(_timed(rag.explain, question) for question in found), strict=True)
     score_s = [max(seconds - hot_s, seconds / 100) for seconds in context_s]
-    retrieved = fmean(context.retrieved_tokens for context in contexts)
     prior, index = RetrievalCosts(), adapter.planner.index
-    retrieval = prior.slower(
-        hot_s / prior.search_s(1, index, index.size_bytes, 1.0), fmean(score_s) / prior.score_s(retrieved, keep)
-    )
+    searching = prior.slower(hot_s / prior.search_s(1, index, index.size_bytes, 1.0), 1.0)
+    retrieval = replace(searching, score_token_s=fmean(score_s) / Workload().scored_tokens)
 
     requests = [Request(question, [], settings, EVERYTHING) for question in found]
     prompts = [stage.prompt_for(*pair).messages for pair in zip(requests, contexts, strict=True)]

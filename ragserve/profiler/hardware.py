@@ -87,6 +87,11 @@ class Hardware(BaseModel):
         except UsageError as error:
             raise UsageError(f"{path}: {error}") from None
 
+    def with_ram(self, ram: str | int | None) -> Self:
+        """A `ram` above the machine's own asks what more of it would do."""
+        size_bytes = parse_size(ram, self.ram_bytes) if ram else 0
+        return self.model_copy(update={"ram": size_bytes}) if size_bytes > self.ram_bytes else self
+
     @property
     def machine(self) -> Machine:
         memory_bytes_per_s, flops = _SUSTAINED * self.memory_gb_per_s * 1e9, _SUSTAINED * self.tflops * 1e12

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import torch
 
-from ragserve.compression import KEEP_FLOOR
 from ragserve.config import QuestionSettings, Settings
 from ragserve.device import open_device
 from ragserve.device.base import Precision
@@ -24,20 +23,23 @@ from ragserve.models.architecture import Architecture
 from ragserve.models.sizes import model_shape
 from ragserve.models.source import ModelSource, chat_format, open_draft
 from ragserve.pipeline.profile_file import Setup, read_profile
+from ragserve.placement.adaptation import LENGTH_STEP
 from ragserve.placement.budget import Budget, ceiling
 from ragserve.placement.costs import RetrievalCosts
-from ragserve.placement.forecast import Workload
+from ragserve.placement.forecast import Forecast, Workload
 from ragserve.placement.layout import ModelShape
 from ragserve.placement.planner import Planner
 from ragserve.profiler.hardware import CARDS, GPU_MEMORY_SOLD, RAM_SOLD, UPGRADES, Hardware, find_hardware
 from ragserve.records import IndexShape, Plan, Prediction, Progress, Quantization
-from ragserve.units import GIB, MIB, parse_size
+from ragserve.units import GIB, MIB, round_up
 from ragserve.weights.fetching import open_checkpoint
 from ragserve.weights.stored import TensorSpec
 
-PASSAGE_TOKENS = 200
-_FRAME_TOKENS = 80  # The instructions, the question and the chat template.
-_USUAL_KEEP = 0.5
+# What the default context sends, as measured on public questions, and how long the answers are.
+_ONE_FACT = Workload(prompt_tokens=260, output_tokens=50)
+_SPREAD = Workload(prompt_tokens=1400, output_tokens=256, scored_tokens=2000)
+_SHORT_PASSAGE_TOKENS, _LONG_PASSAGE_TOKENS = 125, 240
+_FRAME_TOKENS = 60  # The instructions, the question and the chat template.
 _COPYING_YIELD = 1.5  # Tokens a pass, where an answer copies much from its passages.
 # Nothing is loaded here, so these stand in for what loading would measure.
 _HELPER_BYTES = 160 * MIB
@@ -66,37 +68,7 @@ class Outlook:
     first_word_s: Range
     tokens_per_s: Range
     answer_s: Range
-
-
-def workload_for(settings: QuestionSettings, context_tokens: int, auto_keep: float = _USUAL_KEEP) -> Workload:
-    """One question whose answer runs to its limit, cut to the window as a real one would be."""
-    keep = auto_keep if settings.keep == "auto" else float(settings.keep)
-    retrieved, reply = settings.top_k * PASSAGE_TOKENS, settings.reply_tokens
-    prompt = min(round(_FRAME_TOKENS + keep * retrieved), context_tokens - min(reply, context_tokens // 4))
-    output = min(reply, context_tokens - prompt)
-    scored = 0.0 if settings.keep == 1 else min(1.0, 2 * (KEEP_FLOOR if settings.keep == "auto" else keep))
-    return Workload(1, prompt + output, prompt, output, scored * retrieved)
-
-
-def cases(settings: QuestionSettings, context_tokens: int) -> tuple[Workload, Workload]:
-    """The quick case keeps the least that `keep` allows, and has guesses come right. The slow one has neither."""
-    quick = replace(workload_for(settings, context_tokens, KEEP_FLOOR), tokens_per_pass=_COPYING_YIELD)
-    return quick, workload_for(settings, context_tokens, 1.0)
-
-
-def outlook(planner: Planner, workloads: tuple[Workload, Workload], users: int, speed: Range) -> Outlook:
-    figures = []
-    for workload, factor in zip(workloads, reversed(speed), strict=True):
-        workload = replace(workload, requests=users)
-        rates = {name: factor * rate for name, rate in vars(planner.machine).items() if rate}
-        paced = replace(
-            planner,
-            machine=replace(planner.machine, **rates),
-            retrieval=planner.retrieval.slower(1 / factor, 1 / factor),
-        )
-        forecast = paced.forecast(paced.best(workload), workload)
-        figures.append((forecast.first_token_s, 1 / forecast.token_s, forecast.mean_s))
-    return Outlook(users, *(Range(min(pair), max(pair)) for pair in zip(*figures, strict=True)))
+    one_fact_s: float
 
 
 @dataclass(frozen=True)
@@ -107,14 +79,26 @@ class Option:
 
 @dataclass(frozen=True)
 class Preview:
+    """Ranges run from a question about one fact, which `plan` and `options` are for, to one of spread evidence."""
+
     model: str
     device: str
     plan: Plan
     max_context: int
     prompt_tokens: Range
-    output_tokens: int
+    output_tokens: Range
     outlooks: tuple[Outlook, ...]
     options: tuple[Option, ...]
+
+
+@dataclass(frozen=True)
+class _Target:
+    """The machine that is planned for. `shape_of` sizes a model as that machine's kernels would hold it."""
+
+    name: str
+    speed: Range
+    planner: Planner
+    shape_of: Callable[[Architecture[TensorSpec]], ModelShape]
 
 
 def preview(settings: Settings, described: str | None, users: int | None, progress: Progress) -> Preview:
@@ -123,88 +107,111 @@ def preview(settings: Settings, described: str | None, users: int | None, progre
     users = min(_USERS, settings.max_requests) if users is None else users
     if not 1 <= users <= settings.max_requests:
         raise UsageError(f"users is {users}; give a number from 1 to max_requests, which is {settings.max_requests}")
-    hardware = _with_ram(find_hardware(described), settings.ram) if described else None
+    hardware = find_hardware(described).with_ram(settings.ram) if described else None
     checkpoint = open_checkpoint(settings.model, progress)
     source = ModelSource.of(checkpoint, settings.max_context, settings.quantize, settings.kv_bits == 8)
-    index = _index_shape(settings.index)
-    if hardware is not None:
-        name, shape_of = hardware.name, lambda architecture: described_shape(architecture, hardware)
-        planner = described_planner(source.architecture, hardware, settings.ram, settings.gpu_memory, index)
-    else:
-        device = open_device(settings.device, settings.kernels, settings.gpu_memory is not None)
-        name, shape_of = (
-            device.name,
-            lambda architecture: model_shape(architecture, architecture.precision(device), device.kernels),
-        )
-        profile = read_profile(settings.profile).if_made_for(Setup.of(settings, device.name, index))
-        warm_up(device, source.architecture)
-        machine = profile.machine or probe(device, source.architecture, None, progress, logging.WARNING)
-        budget = measure_budget(device, source.shape(device), settings.ram, settings.gpu_memory, settings.max_requests)
-        later_bytes = _HELPER_BYTES + TRIE_TOKEN_BYTES * source.architecture.config.vocabulary
-        budget = replace(budget, reserved_ram_bytes=budget.reserved_ram_bytes + later_bytes)
-        planner = Planner(
-            source.shape(device), machine, budget, index, profile.retrieval or RetrievalCosts(), profile.tuning
-        )
+    target = _described(hardware, source, settings) if hardware else _this_machine(source, settings, progress)
+    draft = settings.draft_model and open_draft(settings.draft_model, source, chat_format(checkpoint), progress)
 
-    draft = None
-    if settings.draft_model:
-        draft = shape_of(open_draft(settings.draft_model, source, chat_format(checkpoint), progress).architecture)
+    def beside_draft(planner: Planner) -> Planner:
+        return with_draft(planner, target.shape_of(draft.architecture)) if draft else planner
 
-    def planned(planner: Planner) -> Planner:
-        return with_draft(planner, draft) if draft else planner
-
-    limit = planned(planner).context_limit()
-    workload, (quick, slow) = workload_for(settings, limit), cases(settings, limit)
+    planner = beside_draft(target.planner)
+    limit = planner.context_limit()
+    fact = _sized(_ONE_FACT, _SHORT_PASSAGE_TOKENS, settings, limit)
+    spread = _sized(_SPREAD, _LONG_PASSAGE_TOKENS, settings, limit)
 
     def plan_of(planner: Planner) -> Plan:
-        return planner.describe(planner.best(workload), workload)
+        return planner.describe(planner.best(fact), fact)
 
-    plan, options = plan_of(planned(planner)), []
-    changes = [*_more_memory(planner, plan, source, hardware, settings), *_fewer_bits(planner, source, shape_of)]
-    for change, other in changes:
+    plan, options = plan_of(planner), []
+    for change, other in [
+        *_more_memory(target.planner, plan, source, hardware, settings),
+        *_fewer_bits(target, source),
+    ]:
         with suppress(BudgetError):
-            options.append(Option(change, plan_of(planned(other)).predicted))
-    speed = DESCRIBED_SPEED if hardware else MEASURED_SPEED
+            options.append(Option(change, plan_of(beside_draft(other)).predicted))
     return Preview(
         settings.model,
-        name,
+        target.name,
         plan,
         limit,
-        Range(quick.prompt_tokens, slow.prompt_tokens),
-        int(workload.output_tokens),
-        tuple(outlook(planned(planner), (quick, slow), count, speed) for count in sorted({1, users})),
+        Range(fact.prompt_tokens, spread.prompt_tokens),
+        Range(fact.output_tokens, spread.output_tokens),
+        tuple(_outlook(planner, fact, spread, count, target.speed) for count in sorted({1, users})),
         tuple(option for option in options if _is_better(option.predicted, plan.predicted)),
     )
 
 
-def described_shape(architecture: Architecture[TensorSpec], hardware: Hardware) -> ModelShape:
-    on_gpu, stored = hardware.gpu_bytes is not None, architecture.stored_dtype or torch.bfloat16
+def _sized(usual: Workload, passage_tokens: int, settings: QuestionSettings, context_tokens: int) -> Workload:
+    """That kind of question under these settings, cut to the window as a real one would be."""
+    prompt, scored, retrieved = usual.prompt_tokens, usual.scored_tokens, settings.top_k * passage_tokens
+    if "top_k" in settings.model_fields_set:
+        prompt = min(prompt, _FRAME_TOKENS + retrieved)
+    if settings.keep != "auto":
+        prompt = round(_FRAME_TOKENS + settings.keep * retrieved)
+        scored += retrieved if settings.keep < 1 else 0  # Each sentence is judged.
+    reply = settings.reply_tokens
+    written = reply if "max_tokens" in settings.model_fields_set else reply - settings.max_tokens + usual.output_tokens
+    prompt = min(prompt, context_tokens - min(reply, context_tokens // 4))
+    output = min(written, context_tokens - prompt)
+    longest = min(round_up(int(prompt + output), LENGTH_STEP), context_tokens)
+    return Workload(1, longest, prompt, output, scored)
+
+
+def _outlook(planner: Planner, fact: Workload, spread: Workload, users: int, speed: Range) -> Outlook:
+    def forecast(workload: Workload, factor: float) -> Forecast:
+        workload = replace(workload, requests=users)
+        retrieval = planner.retrieval.slower(1 / factor, 1 / factor)
+        paced = replace(planner, machine=planner.machine.faster(factor), retrieval=retrieval)
+        return paced.forecast(paced.best(workload), workload)
+
+    quick, slow = forecast(replace(fact, tokens_per_pass=_COPYING_YIELD), speed.high), forecast(spread, speed.low)
+    return Outlook(
+        users,
+        first_word_s=Range(*sorted([quick.first_token_s, slow.first_token_s])),
+        tokens_per_s=Range(*sorted([1 / quick.token_s, 1 / slow.token_s])),
+        answer_s=Range(*sorted([quick.mean_s, slow.mean_s])),
+        one_fact_s=forecast(fact, 1.0).mean_s,
+    )
+
+
+def _this_machine(source: ModelSource, settings: Settings, progress: Progress) -> _Target:
+    device = open_device(settings.device, settings.kernels, settings.gpu_memory is not None)
+    index = _index_shape(settings.index)
+    profile = read_profile(settings.profile).if_made_for(Setup.of(settings, device.name, index))
+    warm_up(device, source.architecture)
+    machine = profile.machine or probe(device, source.architecture, None, progress, logging.WARNING)
+    shape = source.shape(device)
+    budget = measure_budget(device, shape, settings.ram, settings.gpu_memory, settings.max_requests)
+    budget = replace(budget, reserved_ram_bytes=budget.reserved_ram_bytes + _loaded_later_bytes(source))
+    planner = Planner(shape, machine, budget, index, profile.retrieval or RetrievalCosts(), profile.tuning)
+    return _Target(
+        device.name, MEASURED_SPEED, planner, lambda model: model_shape(model, model.precision(device), device.kernels)
+    )
+
+
+def _described(hardware: Hardware, source: ModelSource, settings: Settings) -> _Target:
     kernels = replace(REFERENCE, expands=lambda matrix: matrix.transposed, gathers_pages=False, replayable=True)
-    precision = Precision(stored if on_gpu else torch.float32, torch.int8 if architecture.int8_kv else stored)
-    return model_shape(architecture, precision, kernels)
 
+    def shape_of(model: Architecture[TensorSpec]) -> ModelShape:
+        stored = model.stored_dtype or torch.bfloat16
+        precision = Precision(stored if hardware.gpu_bytes else torch.float32, torch.int8 if model.int8_kv else stored)
+        return model_shape(model, precision, kernels)
 
-def described_planner(
-    architecture: Architecture[TensorSpec],
-    hardware: Hardware,
-    ram: str | int | None,
-    gpu_memory: str | int | None,
-    index: IndexShape,
-) -> Planner:
-    shape = described_shape(architecture, hardware)
-    reserved_bytes = _RUNTIME_BYTES + _HELPER_BYTES + headroom_bytes(1, shape.max_context)
-    reserved_bytes += TRIE_TOKEN_BYTES * architecture.config.vocabulary
-    budget = Budget(ceiling("ram", ram, hardware.ram_bytes, hardware.ram_bytes), reserved_ram_bytes=reserved_bytes)
-    if hardware.gpu_bytes is not None:
-        gpu_bytes = ceiling("gpu_memory", gpu_memory, hardware.gpu_bytes, hardware.gpu_bytes)
+    shape = shape_of(source.architecture)
+    reserved_bytes = _RUNTIME_BYTES + headroom_bytes(1, shape.max_context) + _loaded_later_bytes(source)
+    ram_bytes = ceiling("ram", settings.ram, hardware.ram_bytes, hardware.ram_bytes)
+    budget = Budget(ram_bytes, reserved_ram_bytes=reserved_bytes)
+    if hardware.gpu_bytes:
+        gpu_bytes = ceiling("gpu_memory", settings.gpu_memory, hardware.gpu_bytes, hardware.gpu_bytes)
         budget = with_gpu(budget, shape, gpu_bytes, _CUDA_CONTEXT_BYTES)
-    return Planner(shape, hardware.machine, budget, index)
+    planner = Planner(shape, hardware.machine, budget, _index_shape(settings.index))
+    return _Target(hardware.name, DESCRIBED_SPEED, planner, shape_of)
 
 
-def _with_ram(hardware: Hardware, ram: str | int | None) -> Hardware:
-    """A `ram` above the machine's own asks what more of it would do."""
-    size_bytes = parse_size(ram, hardware.ram_bytes) if ram else 0
-    return hardware.model_copy(update={"ram": size_bytes}) if size_bytes > hardware.ram_bytes else hardware
+def _loaded_later_bytes(source: ModelSource) -> int:
+    return _HELPER_BYTES + TRIE_TOKEN_BYTES * source.architecture.config.vocabulary
 
 
 def _more_memory(
@@ -222,9 +229,8 @@ def _more_memory(
     if hardware and hardware.name in (card.name for card in CARDS.values()) and not settings.gpu_memory:
         cards = {CARDS[key].gpu_bytes or 0: key for key in UPGRADES}
         for size in _next_sizes(tuple(cards), hardware.gpu_bytes or 0):
-            card = _with_ram(CARDS[cards[size]], settings.ram)
-            other = described_planner(source.architecture, card, settings.ram, None, planner.index)
-            yield f"--hardware {cards[size]}", other
+            card = CARDS[cards[size]].with_ram(settings.ram)
+            yield f"--hardware {cards[size]}", _described(card, source, settings).planner
     else:
         for size in _next_sizes(GPU_MEMORY_SOLD, budget.gpu_bytes):
             yield f"--gpu-memory {size // GIB}GiB", replace(planner, budget=replace(budget, gpu_bytes=size))
@@ -235,13 +241,11 @@ def _next_sizes(sold: tuple[int, ...], size_bytes: int) -> list[int]:
     return [size for size in sold if size > 1.15 * size_bytes][:_MOST_SIZES]
 
 
-def _fewer_bits(
-    planner: Planner, source: ModelSource, shape_of: Callable[[Architecture[TensorSpec]], ModelShape]
-) -> Iterator[tuple[str, Planner]]:
+def _fewer_bits(target: _Target, source: ModelSource) -> Iterator[tuple[str, Planner]]:
     forms: tuple[Quantization, ...] = ("int8", "int4")
     for form in forms[forms.index(source.quantize) + 1 if source.quantize else 0 :]:
         if source.stored.conversions(form) != source.stored.conversions(None):
-            yield f"--quantize {form}", replace(planner, model=shape_of(source.stored.quantized(form)))
+            yield f"--quantize {form}", replace(target.planner, model=target.shape_of(source.stored.quantized(form)))
 
 
 def _is_better(other: Prediction, now: Prediction) -> bool:

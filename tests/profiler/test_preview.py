@@ -38,6 +38,7 @@ def test_a_35b_mixture_at_4_bits_is_placed_in_8_gib_of_gpu_memory_and_32_of_ram(
     assert 5 < alone["tokens_per_s"][0] < alone["tokens_per_s"][1] < 272 / (3 * 4.5 / 8)
     assert alone["answer_s"][0] < shown["predicted"]["answer_s"] < alone["answer_s"][1]
     assert shown["predicted"]["requests_per_min"] > 60 / shown["predicted"]["answer_s"]
+    assert alone["one_fact_s"] == shown["predicted"]["answer_s"] < crowd["one_fact_s"]
     assert crowd["users"] == 8 and crowd["first_word_s"][0] > alone["first_word_s"][0]
     assert {option["change"] for option in shown["options"]} <= {"--gpu-memory 12GiB", "--gpu-memory 16GiB"}
 
@@ -50,6 +51,17 @@ def test_the_figures_follow_the_settings_of_a_question(plan):
     assert long["answer_s"][0] > 5 * short["answer_s"][0]
     assert alone("--keep 0.5 --top-k 30")["first_word_s"][0] > 3 * short["first_word_s"][0]
     assert alone("--keep 0.1 --top-k 30")["first_word_s"][0] < 3 * short["first_word_s"][0]
+
+
+def test_prompts_and_answers_are_as_long_as_the_context_and_the_settings_make_them(plan):
+    def lengths(flags):
+        shown = plan(f"--hardware rtx3090 --quantize int4 --users 1 --json {flags}")
+        return shown["prompt_tokens"], shown["output_tokens"]
+
+    assert lengths("") == ([260, 1400], [50, 256])
+    assert lengths("--top-k 2 --max-tokens 100") == ([260, 540], [100, 100])
+    assert lengths("--keep 1 --max-context 1024") == ([685, 768], [50, 256])
+    assert "a prompt of 260 tokens and an answer of 50" in plan("--hardware rtx3090 --quantize int4 --users 1")
 
 
 def test_suggestions_are_things_that_are_sold_and_give_what_they_promise(plan):
