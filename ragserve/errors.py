@@ -9,6 +9,10 @@ class UsageError(RagserveError):
     """A setting, argument or question cannot be used as given."""
 
 
+class RemoteRefusalError(UsageError):
+    """The server at `generator_url` would not take a request. The message names that server, and quotes it."""
+
+
 class BudgetError(RagserveError):
     """The memory budget is too small for the work."""
 

@@ -23,9 +23,9 @@ def run(argv: Sequence[str]) -> int:
         from ragserve.cli.arguments import parse  # Here, so that Ctrl-C is caught from the first moment.
 
         arguments = parse(argv)
-        from ragserve.cli.commands import dispatch  # Only now, so that --help is instant.
+        from ragserve.cli import commands  # Only now, so that --help is instant.
 
-        status = dispatch(arguments)
+        status = commands.dispatch(getattr(commands, f"run_{arguments.command}"), arguments)
         sys.stdout.flush()
     except RagserveError as error:
         print(f"ragserve: {error}", file=sys.stderr)

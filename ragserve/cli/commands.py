@@ -1,10 +1,11 @@
-"""What each command does. A command returns its result, which is printed as JSON or through `render`.
+"""`run_NAME` does the command NAME. It returns its result, which is printed as JSON or through `render`.
 
 Each imports what it needs, so that one which only asks a running server starts at once.
 """
 
 from __future__ import annotations
 
+import asyncio
 import dataclasses
 import io
 import json
@@ -13,6 +14,7 @@ import sys
 import threading
 from argparse import Namespace
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -40,8 +42,11 @@ class Result:
 
 @dataclass(frozen=True)
 class Invocation:
+    """`closing` closes the pipeline `rag` when the command ends."""
+
     arguments: Namespace
     progress: Progress
+    closing: ExitStack
 
     @property
     def flags(self) -> dict[str, Any]:
@@ -65,20 +70,26 @@ class Invocation:
 
         return RagPipeline(self.arguments.config, progress=self.progress, **self.flags | overrides)
 
+    @cached_property
+    def rag(self) -> RagPipeline:
+        return self.closing.enter_context(self.pipeline())
+
     def client(self) -> Client:
         from ragserve.server.client import Client
 
         given = [name for name, value in self.flags.items() if value is not None]
         if unused := [name for name in given if name not in (*QuestionSettings.model_fields, "api_key")]:
             log.warning("With --url the server's own settings hold, and these are not used: %s", ", ".join(unused))
-        return Client(self.arguments.url, self.key)
+        client = Client(self.arguments.url, self.key)
+        asyncio.run(client.status())
+        return client
 
 
-def dispatch(arguments: Namespace) -> int:
+def dispatch(command: Callable[[Invocation], Result], arguments: Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
-    with reporting(verbose=arguments.command in ("serve", "ingest")) as progress:
-        result = _COMMANDS[arguments.command](Invocation(arguments, progress))
+    with reporting(verbose=arguments.command in ("serve", "ingest")) as progress, ExitStack() as closing:
+        result = command(Invocation(arguments, progress, closing))
     if arguments.json and result.value is not None:
         print(json.dumps(result.value, default=dataclasses.asdict))
     elif result.text:
@@ -86,10 +97,9 @@ def dispatch(arguments: Namespace) -> int:
     return int(result.failed)
 
 
-def _ingest(call: Invocation) -> Result:
+def run_ingest(call: Invocation) -> Result:
     arguments = call.arguments
-    with call.pipeline() as rag:
-        report = _noted(rag.ingest(*arguments.paths, dry_run=arguments.dry_run, force=arguments.force))
+    report = _noted(call.rag.ingest(*arguments.paths, dry_run=arguments.dry_run, force=arguments.force))
     nothing_read = not (report.added or report.updated or report.unchanged or report.removed or report.held)
     if nothing_read:
         log.error("ragserve: nothing could be read; give text, Markdown, HTML, PDF, office, CSV or JSON files")
@@ -103,64 +113,57 @@ def _noted(report: IngestReport) -> IngestReport:
     return report
 
 
-def _backup(call: Invocation) -> Result:
+def run_backup(call: Invocation) -> Result:
     destination = call.arguments.destination
-    with call.pipeline() as rag:
-        rag.back_up(destination)
+    call.rag.back_up(destination)
     return Result({"backup": destination}, f"Copied the index to {destination}. To use the copy, give it as --index.")
 
 
-def _reembed(call: Invocation) -> Result:
+def run_reembed(call: Invocation) -> Result:
     embedder = call.arguments.new_embedder
-    with call.pipeline() as rag:
-        warnings = rag.change_embedder(embedder)
+    warnings = call.rag.change_embedder(embedder)
     for warning in warnings:
         log.warning("%s", warning)
     return Result({"embedder": embedder, "warnings": warnings}, f"The index now uses {embedder}.")
 
 
-def _remove(call: Invocation) -> Result:
-    with call.pipeline() as rag:
-        removed = rag.remove(*call.arguments.paths)
+def run_remove(call: Invocation) -> Result:
+    removed = call.rag.remove(*call.arguments.paths)
     if not removed:
         log.error("ragserve: the index holds nothing under those paths; ragserve info lists what it does hold")
     return Result({"removed": removed}, f"Removed {render.count(removed, 'document')}.", failed=not removed)
 
 
-def _info(call: Invocation) -> Result:
-    with call.pipeline() as rag:
-        info, documents = rag.info(), rag.documents()
+def run_info(call: Invocation) -> Result:
+    info, documents = call.rag.info(), call.rag.documents()
     return Result(vars(info) | {"sources": documents}, render.info(info, documents), failed=bool(info.problems))
 
 
-def _search(call: Invocation) -> Result:
+def run_search(call: Invocation) -> Result:
     question, mode, marks_sentences = call.arguments.question, call.arguments.mode, not call.arguments.json
     if call.arguments.url:
-        with call.client() as client:
-            sources = client.search(question, mode=mode, sentences=marks_sentences, **call.overrides)
+        sources = asyncio.run(call.client().search(question, mode=mode, sentences=marks_sentences, **call.overrides))
     else:
-        with call.pipeline() as rag:
-            sources = rag.search(question, mode=mode)
-            if marks_sentences:
-                sources = rag.lookups.with_matches(question, sources, mode)
+        sources = call.rag.search(question, mode=mode)
+        if marks_sentences:
+            sources = call.rag.lookups.with_matches(question, sources, mode)
     return Result(sources, render.passages(sources))
 
 
 def _answer(call: Invocation, on_text: Callable[[str], None]) -> Answer:
+    question, schema = call.arguments.question, call.arguments.schema
     if call.arguments.url:
-        with call.client() as client:
-            return client.ask(call.arguments.question, on_text, call.overrides | {"schema": call.arguments.schema})
-    with call.pipeline() as rag:
-        if call.arguments.docs:
-            _noted(rag.ingest(*call.arguments.docs, restore=False))
-        stream = rag.stream(call.arguments.question, schema=call.arguments.schema)
-        call.progress("Reading the passages", 0, 0)
-        for piece in stream:
-            on_text(piece)
-        return stream.answer
+        return asyncio.run(call.client().ask(question, on_text, schema=schema, **call.overrides))
+    if call.arguments.docs:
+        _noted(call.rag.ingest(*call.arguments.docs, restore=False))
+    stream = call.rag.stream(question, schema=schema)
+    call.progress("Reading the passages", 0, 0)
+    for piece in stream:
+        on_text(piece)
+    return stream.answer
 
 
-def _ask(call: Invocation) -> Result:
+def run_ask(call: Invocation) -> Result:
     def show(piece: str) -> None:
         call.progress("Reading the passages", 1, 1)
         if not call.arguments.json:
@@ -180,19 +183,17 @@ def _ask(call: Invocation) -> Result:
     return Result(answer, "", failed=bool(answer.refusal) or answer.finish_reason == "length")
 
 
-def _extract(call: Invocation) -> Result:
+def run_extract(call: Invocation) -> Result:
     from ragserve.computing import export
     from ragserve.computing.fields import read_fields
 
     fields, output = read_fields(call.arguments.field), call.arguments.output
     form = output and export.format_for(output)
     if call.arguments.url:
-        with call.client() as client:
-            body = {"fields": [field.model_dump() for field in fields], "where": call.settings.where}
-            rows = client.extract(body, call.progress)
+        asked = [field.model_dump() for field in fields]
+        rows = asyncio.run(call.client().extract(call.progress, fields=asked, where=call.settings.where))
     else:
-        with call.pipeline() as rag:
-            rows = rag.extract(fields)
+        rows = call.rag.extract(fields)
     if output:
         export.save(output, export.spreadsheet(fields, rows, form))
         return Result({"rows": rows}, f"Wrote {render.count(len(rows), 'row')} to {output}.")
@@ -202,7 +203,7 @@ def _extract(call: Invocation) -> Result:
     return Result({"rows": rows}, render.table([("Document", *(field.name for field in fields)), *lines]))
 
 
-def _serve(call: Invocation) -> Result:
+def run_serve(call: Invocation) -> Result:
     from ragserve.server.lifecycle import serve
 
     serving = threading.Event()
@@ -222,12 +223,12 @@ def _serve(call: Invocation) -> Result:
             _noted(rag.ingest(*rag.settings.docs, restore=False))
         rag.load()
 
-    with Invocation(call.arguments, while_starting).pipeline() as rag:
-        serve(rag, load=load, on_ready=on_ready)
+    rag = dataclasses.replace(call, progress=while_starting).rag
+    serve(rag, load=load, on_ready=on_ready)
     return Result(None, "")
 
 
-def _key(call: Invocation) -> Result:
+def run_key(call: Invocation) -> Result:
     from ragserve.server.http.key_file import add_key, read_keys, remove_key
 
     action, name = call.arguments.action, call.arguments.name
@@ -252,37 +253,32 @@ def _grant(call: Invocation) -> Grant:
 
     folders, has_index = call.arguments.folder, (call.settings.index.expanduser() / DATABASE_FILE).exists()
     grant = validated(Grant, {"name": call.arguments.name, "folders": folders, "write": call.arguments.write})
-    with call.pipeline() as rag:
-        Places(rag.documents() if has_index else (), call.settings).caller(grant)
+    Places(call.rag.documents() if has_index else (), call.settings).caller(grant)
     whole = tuple(str(Path(each).absolute()) if Path(each).is_dir() else each for each in folders)
     return grant.model_copy(update={"folders": whole})
 
 
-def _mcp(call: Invocation) -> Result:
+def run_mcp(call: Invocation) -> Result:
     if call.arguments.url:
-        import asyncio
-
         from ragserve.server.mcp import protocol
 
-        with call.client() as client:
-            asyncio.run(protocol.serve_stdio(client.call_tool))
+        asyncio.run(protocol.serve_stdio(call.client().call_tool))
     else:
         from ragserve.server.mcp.routes import serve_stdio
 
-        with call.pipeline() as rag:
-            serve_stdio(rag, call.arguments.key_name)
+        serve_stdio(call.rag, call.arguments.key_name)
     return Result(None, "")
 
 
-def _plan(call: Invocation) -> Result:
+def run_plan(call: Invocation) -> Result:
     from ragserve.profiler.preview import preview
 
-    shown = preview(call.pipeline().settings, call.arguments.hardware, call.arguments.users, call.progress)
+    shown = preview(call.rag.settings, call.arguments.hardware, call.arguments.users, call.progress)
     beside = {name: getattr(shown, name) for name in ("max_context", "prompt_tokens", "output_tokens", "outlooks")}
     return Result(vars(shown.plan) | beside | {"options": shown.options}, render.preview(shown))
 
 
-def _profile(call: Invocation) -> Result:
+def run_profile(call: Invocation) -> Result:
     from ragserve.evaluation.questions import read_questions
     from ragserve.profiler.profiling import profile
 
@@ -292,7 +288,7 @@ def _profile(call: Invocation) -> Result:
     return Result(report, render.profile(report))
 
 
-def _eval(call: Invocation) -> Result:
+def run_eval(call: Invocation) -> Result:
     from ragserve.evaluation.quality import evaluate
 
     arguments = call.arguments
@@ -301,7 +297,7 @@ def _eval(call: Invocation) -> Result:
     return Result(scores, render.figures(vars(scores)))
 
 
-def _bench(call: Invocation) -> Result:
+def run_bench(call: Invocation) -> Result:
     from ragserve.evaluation.arrivals import burst, poisson, trace
     from ragserve.evaluation.load import bench
     from ragserve.evaluation.questions import read_questions
@@ -318,22 +314,3 @@ def _bench(call: Invocation) -> Result:
     questions = read_questions(arguments.questions)
     report = bench(arguments.url, questions, arrivals, api_key=call.key, progress=call.progress, **call.overrides)
     return Result(report.totals(), render.figures(report.totals()), failed=report.errors == report.requests)
-
-
-_COMMANDS: dict[str, Callable[[Invocation], Result]] = {
-    "ingest": _ingest,
-    "remove": _remove,
-    "info": _info,
-    "backup": _backup,
-    "reembed": _reembed,
-    "search": _search,
-    "ask": _ask,
-    "extract": _extract,
-    "serve": _serve,
-    "key": _key,
-    "mcp": _mcp,
-    "plan": _plan,
-    "profile": _profile,
-    "eval": _eval,
-    "bench": _bench,
-}

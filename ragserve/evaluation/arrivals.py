@@ -36,8 +36,7 @@ def poisson(rate: float, count: int, seed: int = 0) -> list[float]:
 
 def steady(rate: float, count: int, seed: int = 0) -> list[float]:
     """Poisson arrivals, stretched so that even a short run has exactly the rate stated."""
-    arrivals = poisson(rate, count, seed)
-    return [at and at * (count - 1) / rate / arrivals[-1] for at in arrivals]
+    return _at_rate(poisson(rate, count, seed), rate)
 
 
 def trace(path: Path, *, count: int | None = None, rate: float | None = None) -> list[float]:
@@ -48,12 +47,13 @@ def trace(path: Path, *, count: int | None = None, rate: float | None = None) ->
     if count is not None:
         _check_positive("the number of requests", count)
     times = sorted(_read_times(path))[:count]
-    scale = 1.0
-    if rate is not None:
-        _check_positive("the rate", rate)
-        if times[-1] > times[0]:
-            scale = (len(times) - 1) / rate / (times[-1] - times[0])
-    return [(time - times[0]) * scale for time in times]
+    arrivals = [time - times[0] for time in times]
+    return arrivals if rate is None else _at_rate(arrivals, rate)
+
+
+def _at_rate(arrivals: list[float], rate: float) -> list[float]:
+    _check_positive("the rate", rate)
+    return [at and at * (len(arrivals) - 1) / rate / arrivals[-1] for at in arrivals]
 
 
 def _read_times(path: Path) -> list[float]:

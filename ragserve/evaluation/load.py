@@ -8,8 +8,8 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from itertools import cycle
 from queue import SimpleQueue
 from statistics import fmean
@@ -20,21 +20,25 @@ from ragserve.errors import RagserveError, UsageError
 from ragserve.evaluation.metrics import contains_answer
 from ragserve.evaluation.questions import Question
 from ragserve.records import Answer, Progress, no_progress
+from ragserve.threads import LoopThread
 
 Submit = Callable[..., Future[Answer]]
 """Called as `submit(question, on_text=callback)`, like `RagPipeline.submit`."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Outcome:
-    """How one request ended: with an `answer` or an `error`. `ttft_s` is None if no text came."""
+    """How one request ended: with an `answer` or an `error`. `ttft_s` is None if no text came.
+
+    The request's callbacks write it, on any thread, and nothing reads it until they have.
+    """
 
     question: Question
     arrival_s: float
-    latency_s: float
-    ttft_s: float | None
-    answer: Answer | None
-    error: str | None
+    latency_s: float = 0.0
+    ttft_s: float | None = None
+    answer: Answer | None = None
+    error: str | None = None
 
 
 @dataclass(frozen=True)
@@ -107,61 +111,46 @@ def replay(
     """Sends one request for each arrival, going round `questions` as often as needed, and waits for them all."""
     if not questions or not arrivals:
         raise UsageError("there is no load to replay; give at least one question and one arrival")
-    ended: SimpleQueue[None] = SimpleQueue()
-    requests: list[_Request] = []
+    outcomes = [Outcome(question, arrival_s) for arrival_s, question in zip(sorted(arrivals), cycle(questions))]
+    futures, ended = list[Future[Answer]](), SimpleQueue[Future[Answer]]()
     before_j, start = gpu_energy_j(), time.perf_counter()
     try:
-        for arrival_s, question in zip(sorted(arrivals), cycle(questions)):
-            progress("Answering", ended.qsize(), len(arrivals))
-            time.sleep(max(0.0, start + arrival_s - time.perf_counter()))
-            requests.append(_Request(question, start, arrival_s))
-            requests[-1].send(submit, on_end=lambda: ended.put(None))
-        for done in range(len(requests)):
+        for outcome in outcomes:
+            progress("Answering", ended.qsize(), len(outcomes))
+            time.sleep(max(0.0, start + outcome.arrival_s - time.perf_counter()))
+            futures.append(_send(submit, outcome, start + outcome.arrival_s))
+            futures[-1].add_done_callback(ended.put)
+        for done in range(len(outcomes)):
             ended.get()
-            progress("Answering", done + 1, len(arrivals))
+            progress("Answering", done + 1, len(outcomes))
     finally:
-        for request in requests:
-            request.future.cancel()
+        for future in futures:
+            future.cancel()
     after_j = gpu_energy_j()  # It is less than before if the server has restarted.
     used_j = None if before_j is None or after_j is None or after_j < before_j else after_j - before_j
-    return LoadReport.of([request.outcome() for request in requests], used_j)
+    return LoadReport.of(outcomes, used_j)
 
 
-class _Request:
-    """One request's clock. The callbacks write it, on any thread, and `outcome` reads it once `on_end` has run."""
+def _send(submit: Submit, outcome: Outcome, due: float) -> Future[Answer]:
+    def on_text(text: str) -> None:
+        if text and outcome.ttft_s is None:
+            outcome.ttft_s = time.perf_counter() - due
 
-    def __init__(self, question: Question, start: float, arrival_s: float) -> None:
-        self.future: Future[Answer] = Future()
-        self._question = question
-        self._arrival_s = arrival_s
-        self._due = start + arrival_s
-        self._ttft_s: float | None = None
-        self._latency_s = 0.0
-
-    def send(self, submit: Submit, on_end: Callable[[], None]) -> None:
-        def on_text(text: str) -> None:
-            if text and self._ttft_s is None:
-                self._ttft_s = time.perf_counter() - self._due
-
-        def on_done(future: Future[Answer]) -> None:
-            self._latency_s = time.perf_counter() - self._due
-            on_end()
-
-        try:
-            self.future = submit(self._question.text, on_text=on_text)
-        except RagserveError as error:
-            self.future.set_exception(error)
-        self.future.add_done_callback(on_done)
-
-    def outcome(self) -> Outcome:
-        answer, error = None, None
-        if self.future.cancelled():
-            error = "cancelled"
-        elif cause := self.future.exception():
-            error = str(cause) or type(cause).__name__
+    def on_done(future: Future[Answer]) -> None:
+        outcome.latency_s = time.perf_counter() - due
+        if future.cancelled():
+            outcome.error = "cancelled"
+        elif cause := future.exception():
+            outcome.error = str(cause) or type(cause).__name__
         else:
-            answer = self.future.result()
-        return Outcome(self._question, self._arrival_s, self._latency_s, self._ttft_s, answer, error)
+            outcome.answer = future.result()
+
+    try:
+        future = submit(outcome.question.text, on_text=on_text)
+    except RagserveError as error:
+        (future := Future()).set_exception(error)
+    future.add_done_callback(on_done)
+    return future
 
 
 def bench(
@@ -176,8 +165,17 @@ def bench(
     """Like `replay`, against the server at `url`. Settings that are left out, or None, stay the server's own."""
     from ragserve.server.client import Client
 
+    def submit(question: str, on_text: Callable[[str], None]) -> Future[Answer]:
+        return loop.submit(client.ask(question, on_text, **settings))
+
+    def gpu_energy_j() -> float | None:
+        with suppress(RagserveError):  # The run is reported even if the server has not outlived it.
+            return loop.run(client.status()).get("counters", {}).get("gpu_energy_j")
+        return None
+
     given = {name: value for name, value in question_settings.items() if value is not None}
     settings = validated(QuestionSettings, given).model_dump(exclude_unset=True)
-    with Client(url, api_key) as client:
-        submit = partial(client.submit, settings=settings)
-        return replay(submit, questions, arrivals, progress, gpu_energy_j=client.gpu_energy_j)
+    client = Client(url, api_key)
+    with closing(LoopThread("the client")) as loop:
+        loop.run(client.status())
+        return replay(submit, questions, arrivals, progress, gpu_energy_j=gpu_energy_j)

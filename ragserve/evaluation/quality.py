@@ -4,10 +4,10 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ragserve.compression import whole
 from ragserve.config import DEFAULT_EMBEDDER
@@ -16,7 +16,7 @@ from ragserve.errors import UsageError
 from ragserve.evaluation.metrics import contains_answer, ndcg
 from ragserve.evaluation.questions import CORPUS, Beir, Question, read_beir, read_questions
 from ragserve.pipeline.prompt import excerpts_of
-from ragserve.records import Answer, Progress, SearchMode, Source, no_progress
+from ragserve.records import Progress, SearchMode, Source, no_progress
 
 if TYPE_CHECKING:
     from ragserve.pipeline import RagPipeline
@@ -24,10 +24,10 @@ if TYPE_CHECKING:
 _NDCG_DEPTH = 10
 # A long document is several passages, so ten documents take more than ten of them.
 _RANKED_PASSAGES = 40
-_SEARCH_BATCH = 64
 
-_Given = tuple[Sequence[Source], str | None]
-"""What reached the model for a question, and the reply if the model was not run."""
+T = TypeVar("T")
+_Given = tuple[Question, Sequence[Source], str | None]
+"""A question, what reached the model for it, and the reply if the model was not run."""
 
 
 @dataclass(frozen=True)
@@ -75,13 +75,13 @@ def evaluate(
     if not beir and not answerable:
         raise UsageError(f'{dataset} has no answers to score; write lines of {{"question": "...", "answers": ["..."]}}')
     with open_dataset(dataset, open_pipeline) if beir else open_pipeline() as rag:
-        scores = Quality(len(questions), rag.settings.top_k)
-        if beir:
-            rankings = _search(rag, questions, mode, max(scores.k, _RANKED_PASSAGES), progress)
-            scores = _with_ranking(scores, beir, zip(questions, rankings, strict=True))
+        figures = _ranking(rag, beir, _counted("Searching", questions, progress), mode) if beir else {}
         if retrieval_only:
-            return _with_contexts(scores, answerable, list(_contexts(rag, answerable, mode, progress)))
-        return _with_answers(scores, questions, _answer(rag, questions, progress))
+            given = [_context(rag, each, mode) for each in _counted("Choosing contexts", answerable, progress)]
+            figures |= _of_contexts(given)
+        else:
+            figures |= _of_answers(rag, questions, progress)
+        return Quality(len(questions), rag.settings.top_k, **figures)
 
 
 @contextmanager
@@ -119,67 +119,48 @@ def _shown(sources: Sequence[Source]) -> list[str]:
     return [part for excerpt in excerpts_of(sources) for part in (excerpt.label, excerpt.text)]
 
 
-def _search(
-    rag: "RagPipeline", questions: Sequence[Question], mode: SearchMode, top_k: int, progress: Progress
-) -> Iterator[list[Source]]:
-    for start in range(0, len(questions), _SEARCH_BATCH):
-        texts = [question.text for question in questions[start : start + _SEARCH_BATCH]]
-        found = rag.search_many(texts, mode=mode, top_k=top_k)
-        progress("Searching", start + len(texts), len(questions))
-        yield from found
-
-
-def _contexts(
-    rag: "RagPipeline", questions: Sequence[Question], mode: SearchMode, progress: Progress
-) -> Iterator[_Given]:
-    if mode == "hybrid":
-        for done, question in enumerate(questions, 1):
-            context = rag.explain(question.text, history=question.history, where=question.where)
-            progress("Choosing contexts", done, len(questions))
-            yield context.sources, context.reply
-    elif rag.settings.keep in ("auto", 1):
-        for sources in _search(rag, questions, mode, rag.settings.top_k, progress):
-            yield list(map(whole, sources)), None
-    else:
-        raise UsageError(f"compression always follows hybrid search; set keep to 1 to score {mode} search")
-
-
-def _answer(rag: "RagPipeline", questions: Sequence[Question], progress: Progress) -> list[Answer]:
-    answers = []
-    for future in [rag.submit(question.text, history=question.history, where=question.where) for question in questions]:
-        answers.append(future.result())
-        progress("Answering", len(answers), len(questions))
-    return answers
-
-
-def _with_ranking(scores: Quality, beir: Beir, rankings: Iterable[tuple[Question, list[Source]]]) -> Quality:
-    gains, recalls = [], []
-    for question, sources in rankings:
-        grades = beir.grades[question.id]
+def _ranking(rag: "RagPipeline", beir: Beir, questions: Iterable[Question], mode: SearchMode) -> dict[str, Any]:
+    gains, recalls, k = [], [], rag.settings.top_k
+    for question in questions:
+        grades, sources = beir.grades[question.id], rag.search(question.text, mode=mode, top_k=max(k, _RANKED_PASSAGES))
         documents = [beir.document_ids[source.page - 1] for source in sources if source.page]  # A record's number.
         gains.append(ndcg(list(dict.fromkeys(documents)), grades, _NDCG_DEPTH))
-        recalls.append(len(grades.keys() & documents[: scores.k]) / len(grades))
-    return replace(scores, ndcg_at_10=fmean(gains), recall_at_k=fmean(recalls))
+        recalls.append(len(grades.keys() & documents[:k]) / len(grades))
+    return {"ndcg_at_10": fmean(gains), "recall_at_k": fmean(recalls)}
 
 
-def _with_contexts(scores: Quality, questions: Sequence[Question], contexts: Sequence[_Given]) -> Quality:
-    pairs = list(zip(questions, contexts, strict=True))
-    return replace(
-        scores,
-        answer_in_context=_mean(answer_in_context(question, given[0]) for question, given in pairs if question.answers),
-        facts_in_context=_mean(facts_in_context(question, *given) for question, given in pairs if question.facts),
-        refused=_mean(reply == NOTHING_FOUND for _, reply in contexts),
-        context_words=_mean(context_words(sources) for sources, _ in contexts),
-    )
+def _context(rag: "RagPipeline", question: Question, mode: SearchMode) -> _Given:
+    if mode == "hybrid":
+        context = rag.explain(question.text, history=question.history, where=question.where)
+        return question, context.sources, context.reply
+    if rag.settings.keep not in ("auto", 1):
+        raise UsageError(f"compression always follows hybrid search; set keep to 1 to score {mode} search")
+    sources = rag.search(question.text, mode=mode, history=question.history, where=question.where)
+    return question, list(map(whole, sources)), None
 
 
-def _with_answers(scores: Quality, questions: Sequence[Question], answers: Sequence[Answer]) -> Quality:
-    judged = [(question, answer) for question, answer in zip(questions, answers, strict=True) if question.answers]
-    return replace(
-        _with_contexts(scores, questions, [(a.sources, None if a.sources else a.text) for a in answers]),
-        accuracy=_mean(contains_answer(answer.text, question.answers) for question, answer in judged),
-        prompt_tokens=_mean(answer.usage.prompt_tokens for answer in answers),
-    )
+def _of_contexts(given: Sequence[_Given]) -> dict[str, Any]:
+    return {
+        "answer_in_context": _mean(answer_in_context(asked, sources) for asked, sources, _ in given if asked.answers),
+        "facts_in_context": _mean(facts_in_context(*each) for each in given if each[0].facts),
+        "refused": _mean(reply == NOTHING_FOUND for _, _, reply in given),
+        "context_words": _mean(context_words(sources) for _, sources, _ in given),
+    }
+
+
+def _of_answers(rag: "RagPipeline", questions: Sequence[Question], progress: Progress) -> dict[str, Any]:
+    futures = [rag.submit(question.text, history=question.history, where=question.where) for question in questions]
+    pairs = list(zip(questions, (future.result() for future in _counted("Answering", futures, progress)), strict=True))
+    return _of_contexts([(asked, got.sources, None if got.sources else got.text) for asked, got in pairs]) | {
+        "accuracy": _mean(contains_answer(got.text, asked.answers) for asked, got in pairs if asked.answers),
+        "prompt_tokens": _mean(got.usage.prompt_tokens for _, got in pairs),
+    }
+
+
+def _counted(task: str, items: Sequence[T], progress: Progress) -> Iterator[T]:
+    for done, item in enumerate(items, 1):
+        yield item
+        progress(task, done, len(items))
 
 
 def _mean(values: Iterable[float]) -> float | None:

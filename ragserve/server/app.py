@@ -1,111 +1,123 @@
 """The table of routes, the checks that every request passes on its way to one, and their OpenAPI document."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import inspect
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
 from pydantic import TypeAdapter
 
 from ragserve import __version__
-from ragserve.pipeline import RagPipeline
 from ragserve.records import Answer, IngestReport, Source
-from ragserve.server.answers import Answers
 from ragserve.server.http.access import Access
-from ragserve.server.http.admission import Admission
 from ragserve.server.http.errors import ErrorBody, report_faults
-from ragserve.server.http.keys import Keyring
-from ragserve.server.http.wire import json_response
-from ragserve.server.mcp.routes import McpRoutes, RpcMessage
-from ragserve.server.metrics import Metrics
-from ragserve.server.openai.chat import RAG_MODEL, ChatRoutes
-from ragserve.server.openai.chat_schema import ChatCompletion, ChatRequest, ModelCard, ModelList
-from ragserve.server.openai.chat_sources import Links
-from ragserve.server.openai.embeddings import EmbeddingList, EmbeddingRequest, EmbeddingRoutes
-from ragserve.server.openai.rerank import Reranking, RerankRequest, RerankRoutes
-from ragserve.server.openai.responses import Response, ResponseRequest
-from ragserve.server.question_log import QuestionLog
-from ragserve.server.routes import page
-from ragserve.server.routes.documents import Document, DocumentRoutes, Removal
-from ragserve.server.routes.extract import ExtractedRows, ExtractRequest, ExtractRoutes
-from ragserve.server.routes.feedback import Feedback, FeedbackRoutes, Receipt
-from ragserve.server.routes.monitoring import Health, MonitoringRoutes, ServerStatus
-from ragserve.server.routes.originals import OriginalRoutes
-from ragserve.server.routes.query import QueryRequest, QueryRoutes, SearchRequest
+from ragserve.server.http.keys import CALLER, NOBODY, Keyring
+from ragserve.server.http.wire import Stream, dropping_stalled_reader, json_response, read_json
+from ragserve.server.mcp.routes import RpcMessage, mcp
+from ragserve.server.openai import chat, chat_schema, responses, scoring
+from ragserve.server.routes import documents, extract, monitoring, originals, page, query
+from ragserve.server.service import Service
 
 Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Route:
-    """`takes` and `gives` are the bodies' types: `bytes` is a file, `str` plain text, and anything else JSON."""
+    """The handler names what it needs among `service`, `request`, the path's `name` and `body`, which is a model.
+
+    It returns a response, a `Stream`, or a value to send as JSON. `gives` is that value's type, `bytes` for a file,
+    `str` for plain text, or None for a route that only the page uses. A `limited` one holds a place and memory from
+    the first byte of its body to the last of its response.
+    """
 
     method: str
     path: str
-    handler: Handler
-    gives: Any
-    takes: Any = None
-    example_name: str | None = None  # For a path with {name}.
+    handler: Callable[..., Awaitable[object]]
+    gives: Any = None
     limited: bool = True
     public: bool = False
 
+    @property
+    def takes(self) -> Any:
+        return self.handler.__annotations__.get("body", bytes if self.method == "PUT" else None)
 
-def build_app(
-    pipeline: RagPipeline, admission: Admission, keyring: Keyring, log: QuestionLog, *, loopback: bool
-) -> web.Application:
-    metrics = Metrics(pipeline.status, lambda: admission.in_flight)
-    answers = Answers(pipeline, metrics, log)
-    queries = QueryRoutes(pipeline, answers)
-    chat = ChatRoutes(answers, lambda: pipeline.status().model, Links(pipeline.settings))
-    documents = DocumentRoutes(pipeline)
-    originals = OriginalRoutes(pipeline)
-    monitoring = MonitoringRoutes(pipeline, admission, metrics)
-    routes = [
-        Route("POST", "/query", queries.query, Answer, takes=QueryRequest),
-        Route("POST", "/search", queries.search, list[Source], takes=SearchRequest),
-        Route("POST", "/feedback", FeedbackRoutes(log).feedback, Receipt, takes=Feedback),
-        Route("POST", "/extract", ExtractRoutes(pipeline, log, keyring).extract, ExtractedRows, takes=ExtractRequest),
-        Route("GET", "/documents", documents.documents, list[Document]),
-        Route("GET", "/documents/{name}", originals.original, bytes, example_name="notes.txt"),
-        Route("PUT", "/documents/{name}", documents.upload, IngestReport, takes=bytes, example_name="notes.txt"),
-        Route("DELETE", "/documents/{name}", documents.remove, Removal, example_name="notes.txt"),
-        Route("POST", "/v1/chat/completions", chat.complete, ChatCompletion, takes=ChatRequest),
-        Route("POST", "/v1/responses", chat.respond, Response, takes=ResponseRequest),
-        Route("POST", "/v1/rerank", RerankRoutes(pipeline).rerank, Reranking, takes=RerankRequest),
-        Route("POST", "/v1/embeddings", EmbeddingRoutes(pipeline).embed, EmbeddingList, takes=EmbeddingRequest),
-        Route("POST", "/mcp", McpRoutes(pipeline, answers, log).mcp, RpcMessage, takes=RpcMessage),
-        Route("GET", "/v1/models", chat.models, ModelList, limited=False),
-        Route("GET", "/v1/models/{name}", chat.model, ModelCard, example_name=RAG_MODEL, limited=False),
-        Route("GET", "/health", monitoring.health, Health, limited=False, public=True),
-        Route("GET", "/status", monitoring.status, ServerStatus, limited=False),
-        Route("GET", "/metrics", monitoring.metrics, str, limited=False),
-    ]
-    public_paths = {*page.FILES, *(route.path for route in routes if route.public)}
-    access = Access(pipeline.settings, keyring, loopback=loopback, public_paths=public_paths)
 
-    async def send_openapi(request: web.Request) -> web.Response:
-        return json_response(describe(routes))
+async def openapi() -> Json:
+    return _describe()
 
-    app = web.Application(middlewares=[metrics.count_requests, report_faults, access.guard])
+
+ROUTES = (
+    Route("POST", "/query", query.query, Answer),
+    Route("POST", "/search", query.search, list[Source]),
+    Route("POST", "/feedback", query.feedback, query.Receipt),
+    Route("POST", "/extract", extract.extract, extract.ExtractedRows),
+    Route("GET", "/documents", documents.documents, list[documents.Document]),
+    Route("GET", "/documents/{name}", originals.original, bytes),
+    Route("PUT", "/documents/{name}", documents.upload, IngestReport),
+    Route("DELETE", "/documents/{name}", documents.remove, documents.Removal),
+    Route("POST", "/v1/chat/completions", chat.complete, chat_schema.ChatCompletion),
+    Route("POST", "/v1/responses", chat.respond, responses.Response),
+    Route("POST", "/v1/rerank", scoring.rerank, scoring.Reranking),
+    Route("POST", "/v1/embeddings", scoring.embed, scoring.EmbeddingList),
+    Route("POST", "/mcp", mcp, RpcMessage),
+    Route("GET", "/v1/models", chat.models, chat.ModelList, limited=False),
+    Route("GET", "/v1/models/{name}", chat.model, chat.ModelCard, limited=False),
+    Route("GET", "/health", monitoring.health, monitoring.Health, limited=False, public=True),
+    Route("GET", "/status", monitoring.status, monitoring.ServerStatus, limited=False),
+    Route("GET", "/metrics", monitoring.metrics, str, limited=False),
+    Route("GET", "/openapi.json", openapi, limited=False),
+    Route("GET", "/web/session", page.session, limited=False),
+    Route("POST", "/web/markdown", page.markdown),
+    *(Route("GET", path, page.send_file, limited=False, public=True) for path in page.FILES),
+)
+
+
+def build_app(service: Service, keyring: Keyring, *, loopback: bool) -> web.Application:
+    public_paths = {route.path for route in ROUTES if route.public}
+    access = Access(service.pipeline.settings, keyring, loopback=loopback, public_paths=public_paths)
+    app = web.Application(middlewares=[service.metrics.count_requests, report_faults, access.guard])
     app.add_routes(
-        web.route(
-            route.method,
-            route.path.replace("{name}", "{name:.+}"),  # Hub names and uploads' may have slashes.
-            admission.limited(route.handler) if route.limited else route.handler,
-        )
-        for route in routes
+        # Hub names and uploads' may have slashes.
+        web.route(route.method, route.path.replace("{name}", "{name:.+}"), partial(_admit, route, service))
+        for route in ROUTES
     )
-    app.add_routes([web.get("/openapi.json", send_openapi), *(web.get(path, page.send_file) for path in page.FILES)])
-    app.add_routes([web.get("/web/session", page.session), web.post("/web/markdown", admission.limited(page.markdown))])
     app.on_response_prepare.extend([page.add_protective_headers, access.share_with_allowed_origin])
-    app.on_shutdown.append(answers.cancel_all)
-    app.on_cleanup.append(log.close)
+    app.on_shutdown.append(service.cancel_all)
     return app
 
 
-def describe(routes: Sequence[Route]) -> Json:
+async def _admit(route: Route, shared: Service, request: web.Request) -> web.StreamResponse:
+    caller = request.get(CALLER, NOBODY)
+    if not route.limited:
+        return await _respond(route, replace(shared, caller=caller), request)
+    with shared.admission.place_for(request), shared.leased(caller) as service:
+        response = await _respond(route, service, request)
+        is_change = request.method in ("PUT", "DELETE")  # It has been made, and its report is short.
+        if isinstance(response, web.Response) and isinstance(response.body, bytes) and not is_change:
+            service.cover(len(response.body))
+        async with dropping_stalled_reader(request):
+            await response.prepare(request)
+            await response.write_eof()
+        return response
+
+
+async def _respond(route: Route, service: Service, request: web.Request) -> web.StreamResponse:
+    offered: Json = {"service": service, "request": request, **request.match_info}
+    needed = inspect.signature(route.handler).parameters
+    if "body" in needed:
+        offered["body"] = await read_json(request, route.takes, service.hold)
+    result = await route.handler(**{name: offered[name] for name in needed})
+    if isinstance(result, Stream):
+        return await result.send(request, service.cover)
+    return result if isinstance(result, web.StreamResponse) else json_response(result)
+
+
+@cache
+def _describe() -> Json:
     """An OpenAPI 3.1 document, made from the models that the handlers use."""
+    routes = [route for route in ROUTES if route.gives]
     types = dict.fromkeys([ErrorBody, *(body for route in routes for body in (route.takes, route.gives) if body)])
     keyed, definitions = TypeAdapter.json_schemas(
         [(body, "validation", TypeAdapter(body)) for body in types], ref_template="#/components/schemas/{model}"
@@ -129,8 +141,8 @@ def describe(routes: Sequence[Route]) -> Json:
         }
         if route.takes:
             described["requestBody"] = {"required": True, "content": content(route.takes)}
-        if route.example_name:
-            schema = {"type": "string", "examples": [route.example_name]}
+        if "{name}" in route.path:
+            schema = {"type": "string", "examples": [chat.RAG_MODEL if route.handler is chat.model else "notes.txt"]}
             described["parameters"] = [{"name": "name", "in": "path", "required": True, "schema": schema}]
         return described
 

@@ -20,9 +20,9 @@ from ragserve.errors import RagserveError, UsageError
 from ragserve.pipeline import RagPipeline
 from ragserve.server.app import build_app
 from ragserve.server.http import limits
-from ragserve.server.http.admission import Admission, Connections
+from ragserve.server.http.admission import Connection
 from ragserve.server.http.keys import Keyring, Places
-from ragserve.server.question_log import QuestionLog
+from ragserve.server.service import Service
 from ragserve.threads import LoopThread
 
 log = logging.getLogger(__name__)
@@ -88,11 +88,11 @@ class Server:
         shown = "localhost" if address.is_unspecified else f"[{host}]" if address.version == 6 else host
         self.url = f"http://{shown}:{port}"
         self._listener = listener
-        self._admission = Admission(pipeline.settings.max_requests, pipeline.memory)
         self._pipeline, self._keyring = pipeline, Keyring(pipeline.settings)
-        self._log = QuestionLog(pipeline.settings.question_log)
+        self._service = Service.open(pipeline)
+        self._admission = self._service.admission
         self._runner = web.AppRunner(
-            build_app(pipeline, self._admission, self._keyring, self._log, loopback=address.is_loopback),
+            build_app(self._service, self._keyring, loopback=address.is_loopback),
             handler_cancellation=True,  # A client that leaves cancels its handler, and so its work.
             auto_decompress=False,
             access_log=None,
@@ -110,23 +110,31 @@ class Server:
     def open(self) -> None:
         self._keyring.update(self._places)
         if self._pipeline.settings.question_log:
-            self._log.warn_if_inside(self._places().roots)
+            self._service.log.warn_if_inside(self._places().roots)
         self._admission.phase = "serving"
 
     def drain(self, timeout_s: float) -> None:
         """Refuses new work, and waits for the requests in flight."""
-        self._loop.run(self._drain(timeout_s))
+        self._admission.phase = "stopping"
+        if self._admission.in_flight:
+            log.warning("Finishing %d requests; interrupt again to stop now", self._admission.in_flight)
+        deadline = time.monotonic() + timeout_s
+        while self._admission.in_flight and time.monotonic() < deadline:
+            time.sleep(0.05)
 
     def __exit__(self, *exception: object) -> None:
         self._loop.run(self._stop())
         self._loop.close()
+        self._service.log.close()
 
     async def _start(self) -> None:
         await self._runner.setup()
-        assert self._runner.server is not None
+        http, all_open = self._runner.server, set[Connection]()
+        assert http is not None
         most = max(limits.CONNECTIONS, 2 * self._pipeline.settings.max_requests)
-        connections = Connections(self._runner.server, most, self._pipeline.memory)
-        self._accepting = await asyncio.get_running_loop().create_server(connections, sock=self._listener, backlog=1024)
+        self._accepting = await asyncio.get_running_loop().create_server(
+            lambda: Connection(http(), all_open, most, self._pipeline.memory), sock=self._listener, backlog=1024
+        )
         self._following = asyncio.create_task(self._follow_keys())
 
     def _places(self) -> Places:
@@ -144,13 +152,6 @@ class Server:
                 if str(error) != last_problem:
                     log.error("A change to the keys was not taken up: %s", last_problem := str(error))
             self._admission.drop_withdrawn(self._keyring)
-
-    async def _drain(self, timeout_s: float) -> None:
-        self._admission.phase = "stopping"
-        if self._admission.in_flight:
-            log.warning("Finishing %d requests; interrupt again to stop now", self._admission.in_flight)
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._admission.until_idle(), timeout_s)
 
     async def _stop(self) -> None:
         self._admission.phase = "stopping"

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
-from typing import Literal
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -65,12 +64,11 @@ class Metrics(Collector):
         self._requests.labels(route, response.status).inc()
         return response
 
-    def count_unanswered(self, outcome: Literal["nothing_found", "cancelled", "failed"]) -> None:
+    def observe(self, outcome: str, answer: Answer | None) -> None:
         self._answers.labels(outcome).inc()
-
-    def observe(self, answer: Answer) -> None:
+        if answer is None:
+            return
         timings, usage = answer.timings, answer.usage
-        self._answers.labels("answered").inc()
         self._answered += 1
         self._tokens.labels("prompt").inc(usage.prompt_tokens)
         self._tokens.labels("completion").inc(usage.completion_tokens)

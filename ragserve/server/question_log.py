@@ -1,17 +1,14 @@
 """The optional log of questions, as JSON Lines. A thread of its own writes it, so a slow disk holds up no answer."""
 
-import asyncio
 import errno
 import json
 import logging
 import os
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
-
-from aiohttp import web
 
 from ragserve.errors import UsageError
 from ragserve.records import Source
@@ -41,22 +38,15 @@ class QuestionLog:
 
     def note(self, who: str | None, question: str, outcome: Outcome, sources: Sequence[Source] = ()) -> None:
         if self._path is not None:
-            entry: dict[str, object] = {
-                "question": question,
-                "outcome": outcome,
-                "found": bool(sources),
-                "sources": [
-                    {"source": source.source, "page": source.page, "title": source.title} for source in sources
-                ],
-            }
-            self._writer.submit(self._write, _stamp(who) | entry)
+            listed = [{"source": source.source, "page": source.page, "title": source.title} for source in sources]
+            self.add(who, {"question": question, "outcome": outcome, "found": bool(sources), "sources": listed})
 
-    async def note_rating(self, who: str | None, rating: dict[str, object]) -> bool:
-        """Returns whether it was written."""
-        entry = _stamp(who) | {"outcome": "rated"} | rating
-        return self._path is not None and await asyncio.wrap_future(self._writer.submit(self._write, entry))
+    def add(self, who: str | None, entry: dict[str, object]) -> Future[bool]:
+        """The future says whether it was written."""
+        stamp = {"time": datetime.now(UTC).isoformat(timespec="seconds"), "key": who}
+        return self._writer.submit(self._write, stamp | entry)
 
-    async def close(self, app: web.Application) -> None:
+    def close(self) -> None:
         self._writer.shutdown()
 
     def _write(self, entry: dict[str, object]) -> bool:
@@ -71,7 +61,7 @@ class QuestionLog:
             if not self._is_failing:
                 log.error("Questions are not being logged: cannot write to %s: %s", self._path, error.strerror)
             self._is_failing = True
-        return not self._is_failing
+        return self._path is not None and not self._is_failing
 
     def _append(self, data: bytes) -> None:
         """All of `data` or none of it, and on a line of its own even if a kill has torn the one before."""
@@ -85,7 +75,3 @@ class QuestionLog:
             if (written_bytes := file.write(data)) < len(data):
                 file.truncate(file.tell() - written_bytes)
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-
-def _stamp(who: str | None) -> dict[str, object]:
-    return {"time": datetime.now(UTC).isoformat(timespec="seconds"), "key": who}

@@ -6,18 +6,22 @@ import json
 import re
 import shlex
 import sqlite3
+import threading
 import zipfile
 from contextlib import closing
+from http.client import IncompleteRead
 
 import pytest
 
-from harness.client import events_in
+from harness.client import PATIENCE_S, events_in, until
 from ragserve import GeneratorError, Scope, UsageError
 from ragserve.cli import run
 from ragserve.computing.fields import Field, Quote, read_fields, value_form
 from ragserve.computing.sets import MOST_READ
+from ragserve.config import Grant
 from ragserve.index.cells import CELLS_FILE
-from ragserve.server.http.keys import Keyring
+from ragserve.server import lifecycle
+from ragserve.server.http.key_file import add_key, remove_key
 
 FIELDS = ["law=Which law governs it?", "years:integer=How many years does it last?"]
 
@@ -230,8 +234,14 @@ def test_a_reply_that_was_cut_short_is_not_kept(firm):
 
 
 def test_a_run_ends_when_its_key_is_withdrawn(serve, monkeypatch):
-    client = serve(DRIVE, api_key="secret")
-    client.parrot.fill = lambda asked: monkeypatch.setattr(Keyring, "caller", lambda *_: None) or reader(asked)
+    monkeypatch.setattr(lifecycle, "_KEYS_POLL_S", 0.02)
+    client, hung_up = serve(DRIVE), threading.Event()
+    headers = {"Authorization": f"Bearer {add_key(client.pipeline.settings, Grant(name='a', folders='*'))}"}
+    until(lambda: client.get("/status", headers).json.get("key_name"))
+    client.parrot.fill = lambda asked: hung_up.wait(PATIENCE_S) and reader(asked)
     body = {"fields": [Field.parse(FIELDS[0]).model_dump()], "stream": True}
-    events = events_in(client.post("/extract", body, {"Authorization": "Bearer secret"}).text)
-    assert [name for name, _ in events] == ["start", "error"]
+    stream = client.send("POST", "/extract", body, headers).getresponse()
+    remove_key(client.pipeline.settings, "a")
+    with pytest.raises((IncompleteRead, ConnectionError)):
+        stream.read()
+    hung_up.set()

@@ -47,8 +47,9 @@ class Pipeline:
         self.ingested += paths
         return IngestReport(1, 0, 0, 0, 3, self.skipped, ())
 
-    def search_many(self, questions, mode, top_k):
-        return [RANKINGS[question][:: 1 if mode == "hybrid" else -1][:top_k] for question in questions]
+    def search(self, question, mode, top_k=None, history=(), where=None):
+        found = [source for source in RANKINGS[question] if where in (None, source.source)]
+        return found[:: 1 if mode == "hybrid" else -1][:top_k]
 
     def context(self, question):
         return [replace(source, kept=((0, len(source.text)),)) for source in RANKINGS[question][:1]]
@@ -76,6 +77,12 @@ def test_the_real_pipelines_passages_are_traced_to_their_documents(dataset):
 def test_the_mode_and_the_limit_reach_the_search(dataset):
     scores = evaluate(dataset, Pipeline, retrieval_only=True, mode="dense", limit=1)
     assert (scores.questions, scores.ndcg_at_10) == (1, pytest.approx(1 / math.log2(3)))
+
+
+@pytest.mark.parametrize(("where", "expected"), [("corpus.jsonl", 1), ("other.md", 0)])
+def test_a_questions_where_holds_in_every_mode(write, where, expected):
+    path = write("q.jsonl", json.dumps({"question": "What do visitors wear?", "answer": "badge", "where": where}))
+    assert evaluate(path, Pipeline, retrieval_only=True, mode="keyword").answer_in_context == expected
 
 
 @pytest.mark.parametrize("keep", ["auto", 1, 0.25])

@@ -29,10 +29,10 @@ MUTATIONS = {
     r"(?<=\(db, )fence\.passages": "None",
     r"self\._postings(?=\.(?:holders|count|bm25|passages))": "Postings(db)",
     r"(?<=\.view\()(?:request\.|self\.)?scope": "EVERYTHING",
-    r"(?<=scope=)scope|(?:caller_of\(request\)|(?:question\.|self\.)?caller)\.scope": "EVERYTHING",
+    r"(?<=scope=)scope|(?:service\.|self\.)?caller\.scope": "EVERYTHING",
 }
 HARMLESS = {
-    r"Lookups\.with_matches|QueryRoutes.*in_turn": "it marks the sentences of sources that a fenced read has found",
+    r"Lookups\.with_matches": "it marks the sentences of sources that a fenced read has found",
     r"_score_rare.*holders": "it only adds to the scores of passages that a fenced read has found",
 }
 

@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 
 import aiohttp
 
-from ragserve.errors import GeneratorError, ModelError, UsageError
+from ragserve.errors import GeneratorError, ModelError, RemoteRefusalError, UsageError
 from ragserve.models.gguf_vocabulary import gguf_vocabulary
 from ragserve.models.vocabulary import Vocabulary, read_vocabulary
 from ragserve.weights import hub
@@ -62,7 +62,7 @@ class Endpoint:
         except ValueError:
             reason = "no reason given"
         if status in (400, 413, 422):
-            return UsageError(f"{self} refused the request: {reason}")
+            return RemoteRefusalError(f"{self} refused the request: {reason}")
         hint = "; generator_url usually ends in /v1" if status == 404 else ""
         return GeneratorError(f"{self} answered HTTP {status}: {reason}{hint}")
 

@@ -10,7 +10,12 @@ from aiohttp.typedefs import Handler
 
 from ragserve.config import Settings
 from ragserve.server.http.errors import HttpError
-from ragserve.server.http.keys import CALLER, Caller, Keyring
+from ragserve.server.http.keys import CALLER, Keyring
+
+_PREFLIGHT = {
+    "Access-Control-Allow-Methods": "GET, POST, PUT, DELETE",
+    "Access-Control-Allow-Headers": "Authorization, *",  # The wildcard does not cover Authorization.
+}
 
 
 class Access:
@@ -31,9 +36,11 @@ class Access:
         if origin is not None and origin.partition("://")[2] != host and _host_name(origin) not in self._allowed:
             raise _foreign("Origin", origin)
         if origin is not None and request.method == "OPTIONS":
-            return _preflight()
+            return web.Response(status=204, headers=_PREFLIGHT)
         if request.path not in self._public_paths:
-            request[CALLER] = self._admitted(request)
+            if (caller := self._keyring.caller(request.headers.get("Authorization", ""))) is None:
+                raise HttpError(401, "send the server's key as `Authorization: Bearer KEY`", code="invalid_api_key")
+            request[CALLER] = caller
         return await handler(request)
 
     async def share_with_allowed_origin(self, request: web.Request, response: web.StreamResponse) -> None:
@@ -48,26 +55,6 @@ class Access:
         except ValueError:
             pass
         return name in self._own or name in self._allowed
-
-    def _admitted(self, request: web.Request) -> Caller:
-        caller = self._keyring.caller(request.headers.get("Authorization", ""))
-        if caller is None:
-            raise HttpError(401, "send the server's key as `Authorization: Bearer KEY`", code="invalid_api_key")
-        if request.method in ("PUT", "DELETE") and "name" in request.match_info:
-            _require_write(caller, request.match_info["name"])
-        return caller
-
-
-def _require_write(caller: Caller, name: str) -> None:
-    """It goes by the name alone, so a refusal does not tell whether there is such a file."""
-    if not caller.may_write:
-        raise HttpError(
-            403, "this key may only read; it needs --write, or `write = true` in the settings", code="read_only_key"
-        )
-    if not caller.owns_upload(name):
-        folders = " or ".join(f"{folder}/" for folder in caller.upload_folders or ())
-        cure = f"begin the name with {folders}" if folders else "it has no folder for uploads"
-        raise HttpError(403, f"name: that is outside this key's folders; {cure}", param="name", code="outside_folders")
 
 
 def _host_name(address: str) -> str:
@@ -84,11 +71,3 @@ def _foreign(header: str, value: str) -> HttpError:
         f"the {header} {value!r} is not this server's; to accept it, as behind a proxy, "
         "add its name to allowed_hosts (--allowed-hosts)",
     )
-
-
-def _preflight() -> web.Response:
-    headers = {
-        "Access-Control-Allow-Methods": "GET, POST, PUT, DELETE",
-        "Access-Control-Allow-Headers": "Authorization, *",  # The wildcard does not cover Authorization.
-    }
-    return web.Response(status=204, headers=headers)

@@ -1,18 +1,15 @@
 """Whether the server takes more work, and what connections may take before that. The event loop owns this state."""
 
 import asyncio
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal, cast
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
 
 from ragserve.memory import Account
-from ragserve.server.http import limits
 from ragserve.server.http.errors import HttpError
-from ragserve.server.http.keys import CALLER, Keyring
-from ragserve.server.http.wire import dropping_stalled_reader
+from ragserve.server.http.keys import Keyring
 from ragserve.units import KIB, MIB
 
 _TURN_BYTES = 2 * MIB
@@ -23,12 +20,10 @@ _UNWATCHED_BYTES = 64 * KIB
 class Admission:
     """It takes no request while the server is starting, draining or full."""
 
-    def __init__(self, max_requests: int, account: Account) -> None:
+    def __init__(self, max_requests: int) -> None:
         self.phase: Literal["starting", "serving", "stopping"] = "starting"
         self._requests: dict[int, web.Request] = {}
-        self._max_requests, self._account = max_requests, account
-        self._idle = asyncio.Event()
-        self._idle.set()
+        self._max_requests = max_requests
 
     @property
     def in_flight(self) -> int:
@@ -44,65 +39,37 @@ class Admission:
         if self.phase != "serving":
             raise HttpError(503, f"the server is {self.phase}; try again shortly", code=self.phase)
 
-    def limited(self, handler: Handler) -> Handler:
-        """`handler`, holding a place and memory from the first byte of its body to the last of its response."""
-
-        async def admit(request: web.Request) -> web.StreamResponse:
-            self.require_serving()
-            if self.in_flight >= self._max_requests:
-                raise HttpError(429, f"the server has its {self._max_requests} requests (max_requests); try again")
-            self._requests[id(request)] = request
-            self._idle.clear()
-            try:
-                with self._account.take("requests", limits.LEAST_LEASE_BYTES) as lease:
-                    request[CALLER] = caller = replace(request[CALLER], lease=lease)
-                    response = await handler(request)
-                    is_change = request.method in ("PUT", "DELETE")  # It has been made, and its report is short.
-                    if isinstance(response, web.Response) and isinstance(response.body, bytes) and not is_change:
-                        caller.cover(len(response.body))
-                    async with dropping_stalled_reader(request):
-                        await response.prepare(request)
-                        await response.write_eof()
-                return response
-            finally:
-                del self._requests[id(request)]
-                if not self.in_flight:
-                    self._idle.set()
-
-        return admit
-
-    async def until_idle(self) -> None:
-        await self._idle.wait()
+    @contextmanager
+    def place_for(self, request: web.Request) -> Iterator[None]:
+        self.require_serving()
+        if self.in_flight >= self._max_requests:
+            raise HttpError(429, f"the server has its {self._max_requests} requests (max_requests); try again")
+        self._requests[id(request)] = request
+        try:
+            yield
+        finally:
+            del self._requests[id(request)]
 
 
-class Connections:
-    """A protocol factory. The more connections are open, the less each reads at a time.
+class Connection(asyncio.BufferedProtocol):
+    """Feeds `http`. The more connections are open, the less each reads at a time, and one past the `most` is closed.
 
     asyncio would read up to 256 KiB from every ready socket in one turn, before any handler could refuse them.
     """
 
-    def __init__(self, http: Callable[[], asyncio.Protocol], most: int, account: Account) -> None:
-        self.http, self.most, self.account = http, most, account
-        self.open = 0
-
-    def __call__(self) -> asyncio.BaseProtocol:
-        return _Connection(self)
-
-
-class _Connection(asyncio.BufferedProtocol):
-    def __init__(self, connections: Connections) -> None:
-        self._all, self._http = connections, connections.http()
+    def __init__(self, http: asyncio.Protocol, all_open: set["Connection"], most: int, account: Account) -> None:
+        self._http, self._all_open, self._most, self._account = http, all_open, most, account
         self._buffer, self._unwatched_bytes = bytearray(), 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._all.open += 1
+        self._all_open.add(self)
         self._http.connection_made(transport)
-        if self._all.open > self._all.most:
+        if len(self._all_open) > self._most:
             self._transport.abort()
 
     def get_buffer(self, sizehint: int) -> bytearray:
-        self._buffer = bytearray(min(max(_TURN_BYTES // self._all.open, _LEAST_READ_BYTES), _MOST_READ_BYTES))
+        self._buffer = bytearray(min(max(_TURN_BYTES // len(self._all_open), _LEAST_READ_BYTES), _MOST_READ_BYTES))
         return self._buffer
 
     def buffer_updated(self, nbytes: int) -> None:
@@ -111,7 +78,7 @@ class _Connection(asyncio.BufferedProtocol):
         self._unwatched_bytes += nbytes
         if self._unwatched_bytes >= _UNWATCHED_BYTES:
             self._unwatched_bytes = 0
-            if self._all.account.shortage(0):
+            if self._account.shortage(0):
                 self._transport.abort()
                 return
         self._http.data_received(data)
@@ -126,5 +93,5 @@ class _Connection(asyncio.BufferedProtocol):
         self._http.resume_writing()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._all.open -= 1
+        self._all_open.remove(self)
         self._http.connection_lost(exc)

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from ragserve.errors import BudgetError, BusyError, DiskFullError, KnowledgeBaseError, RagserveError, UsageError
+from ragserve import errors
 from ragserve.server.http import limits
 from ragserve.server.http.keys import CALLER, Caller
 
@@ -15,12 +15,12 @@ log = logging.getLogger(__name__)
 CLIENT_LEFT = 499  # nginx's convention. It is counted, and never reaches a client.
 
 _STATUS_OF = {
-    DiskFullError: 507,
-    UsageError: 400,
-    KnowledgeBaseError: 409,
-    BudgetError: 413,
-    BusyError: 429,
-    RagserveError: 503,
+    errors.DiskFullError: 507,
+    errors.UsageError: 400,
+    errors.KnowledgeBaseError: 409,
+    errors.BudgetError: 413,
+    errors.BusyError: 429,
+    errors.RagserveError: 503,
 }
 _TYPE_OF = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 
@@ -38,7 +38,7 @@ class ErrorBody:
     error: Problem
 
 
-class HttpError(RagserveError):
+class HttpError(errors.RagserveError):
     """A refusal with its status. `param` names the field at fault."""
 
     def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
@@ -63,14 +63,15 @@ def as_http_error(error: Exception, caller: Caller | None = None) -> HttpError:
     """
     if isinstance(error, HttpError):
         return error
-    for kind, status in _STATUS_OF.items():
-        if isinstance(error, kind):
-            if caller and caller.scope.hidden and not isinstance(error, UsageError | BudgetError | BusyError):
-                log.error("A request with the key %r failed: %s", caller.name, error)
-                return HttpError(status, "the server could not do this; try again, or tell whoever runs it")
-            return HttpError(status, str(error))
-    log.error("A request failed unexpectedly", exc_info=error)
-    return HttpError(500, "the server failed unexpectedly; its log has the details")
+    if not isinstance(error, errors.RagserveError):
+        log.error("A request failed unexpectedly", exc_info=error)
+        return HttpError(500, "the server failed unexpectedly; its log has the details")
+    status = next(status for kind, status in _STATUS_OF.items() if isinstance(error, kind))
+    is_about_request = isinstance(error, errors.UsageError | errors.BudgetError | errors.BusyError)
+    if caller and caller.scope.hidden and (not is_about_request or isinstance(error, errors.RemoteRefusalError)):
+        log.error("A request with the key %r failed: %s", caller.name, error)
+        return HttpError(status, "the server could not do this; try again, or tell whoever runs it")
+    return HttpError(status, str(error))
 
 
 @web.middleware

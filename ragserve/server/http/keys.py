@@ -11,9 +11,7 @@ from aiohttp import web
 from ragserve.config import Grant, Settings
 from ragserve.errors import UsageError
 from ragserve.index.sources import UPLOADS_FOLDER
-from ragserve.memory import Lease
 from ragserve.records import EVERYTHING, DocumentInfo, Scope, Source
-from ragserve.server.http import limits
 from ragserve.server.http.key_file import HashedKey, digest, read_keys
 
 log = logging.getLogger(__name__)
@@ -26,7 +24,6 @@ class Caller:
     """`upload_folders` are the folders among the uploads that it is offered, or None if it has them all.
 
     `aliases` are more of them that it has: its folders as they were written, where the index shows them otherwise.
-    `lease` holds the memory of its present request.
     """
 
     name: str | None
@@ -34,17 +31,6 @@ class Caller:
     may_write: bool
     upload_folders: tuple[str, ...] | None
     aliases: tuple[str, ...] = ()
-    lease: Lease | None = None
-
-    def hold(self, size_bytes: int) -> None:
-        """Comes before anything is made whose size the client chooses. It raises if the bytes cannot be had."""
-        if self.lease is not None:
-            self.lease.grow(size_bytes)
-
-    def cover(self, response_bytes: int) -> None:
-        """Counts a response that may be larger than was foreseen: as objects, as a body, and in the socket's buffer."""
-        if self.lease is not None:
-            self.lease.cover(limits.LEAST_LEASE_BYTES + 3 * response_bytes)
 
     def shown_path(self, source: str) -> str:
         path, hidden = Path(source), self.scope.hidden
@@ -63,11 +49,8 @@ class Caller:
 
 
 CALLER = web.RequestKey("caller", Caller)
-
-
-def caller_of(request: web.Request) -> Caller:
-    """Who sent a request to any route but a public one."""
-    return request[CALLER]
+NOBODY = Caller(None, Scope(()), False, ())
+OWNER = Caller(None, EVERYTHING, True, None)
 
 
 class Keyring:
@@ -81,7 +64,7 @@ class Keyring:
     def caller(self, authorization: str) -> Caller | None:
         """It compares digests, so the time that it takes says nothing of any key."""
         if not self._is_locked:
-            return Caller(None, EVERYTHING, True, None)
+            return OWNER
         scheme, _, key = authorization.partition(" ")
         return self._callers.get(digest(key)) if scheme.lower() == "bearer" else None
 
@@ -92,14 +75,14 @@ class Keyring:
         if new := [key for key in keys if key not in self._settled]:
             known = places()
             for key in new:
-                self._settled[key] = _shut_out(key)  # So it stays, if its folders are refused.
+                self._settled[key] = replace(NOBODY, name=key.name)  # So it stays, if its folders are refused.
                 self._settled[key] = known.caller(key)
             self._admit(keys)
 
     def _admit(self, keys: Iterable[HashedKey]) -> None:
-        callers = {key.sha256: self._settled.get(key) or _shut_out(key) for key in keys}
+        callers = {key.sha256: self._settled.get(key, replace(NOBODY, name=key.name)) for key in keys}
         if self._settings.api_key:
-            callers[digest(self._settings.api_key.get_secret_value())] = Caller("api_key", EVERYTHING, True, None)
+            callers[digest(self._settings.api_key.get_secret_value())] = replace(OWNER, name="api_key")
         self._callers, self._is_locked = callers, self._is_locked or self._settings.needs_key
 
 
@@ -177,7 +160,3 @@ class Places:
 
 def _goes_down(path: Path) -> bool:
     return bool(path.parts) and not path.is_absolute() and ".." not in path.parts
-
-
-def _shut_out(key: Grant) -> Caller:
-    return Caller(key.name, Scope(()), False, ())

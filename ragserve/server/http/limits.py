@@ -20,4 +20,5 @@ STALL_S = 30.0
 DRAIN_S = 120.0
 """How long requests in flight may go on after SIGTERM."""
 
+HEARTBEAT_S = 15.0
 RETRY_AFTER_S = 5

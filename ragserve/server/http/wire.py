@@ -2,9 +2,9 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from dataclasses import asdict
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,11 +15,13 @@ from pydantic_core import from_json
 
 from ragserve.config import suggestion
 from ragserve.server.http import limits
-from ragserve.server.http.errors import HttpError
-from ragserve.server.http.keys import caller_of
+from ragserve.server.http.errors import HttpError, as_http_error
+from ragserve.server.http.keys import CALLER
 from ragserve.units import format_size
 
 Body = TypeVar("Body", bound=BaseModel)
+Events = AsyncGenerator[tuple[str, Any]]
+"""Each has a name and its data."""
 
 _WIDEST_CHAR_BYTES = 4
 _VALUE_BYTES = 96
@@ -45,9 +47,9 @@ async def read_chunks(request: web.Request, limit_bytes: int) -> AsyncIterator[b
         raise HttpError(400, "the body's HTTP framing is broken; send it again") from None
 
 
-async def read_json(request: web.Request, model: type[Body]) -> Body:
-    """The body as `model`. A field that is null counts as not given."""
-    raw, declared_bytes, hold = bytearray(), request.content_length or 0, caller_of(request).hold
+async def read_json(request: web.Request, model: type[Body], hold: Callable[[int], None]) -> Body:
+    """The body as `model`. A field that is null counts as not given. `hold` is told of bytes before they are used."""
+    raw, declared_bytes = bytearray(), request.content_length or 0
     hold(declared_bytes if declared_bytes <= limits.JSON_BYTES else 0)
     async for chunk in read_chunks(request, limits.JSON_BYTES):
         if not declared_bytes:
@@ -97,6 +99,46 @@ def sse(value: object, event: str | None = None) -> str:
     """One server-sent event. JSON escapes every line break, so no text can end the event early."""
     name = f"event: {event}\n" if event else ""
     return f"{name}data: {_dumps(value)}\n\n"
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A response of server-sent events. `render` writes one from its data and name. A failure is named `error`."""
+
+    events: Events
+    render: Callable[[Any, str], str] = sse
+
+    async def send(self, request: web.Request, cover: Callable[[int], None]) -> web.StreamResponse:
+        """Headers wait for the first event, so that a refusal keeps its status."""
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "X-Accel-Buffering": "no"})
+
+        async def write(text: str) -> None:
+            async with dropping_stalled_reader(request):
+                await response.write(text.encode())
+
+        async def beat() -> None:
+            with suppress(ConnectionError):
+                while True:
+                    await asyncio.sleep(limits.HEARTBEAT_S)
+                    await write(": waiting\n\n")
+
+        async with aclosing(self.events):
+            name, data = await anext(self.events)
+            first = self.render(data, name)
+            cover(2 * len(first))  # An answer's first event has its sources, and its last repeats them.
+            await response.prepare(request)
+            beating = asyncio.create_task(beat())
+            try:
+                await write(first)
+                async for name, data in self.events:
+                    await write(self.render(data, name))
+            except ConnectionError:
+                raise
+            except Exception as error:
+                await write(self.render(as_http_error(error, request[CALLER]).body, "error"))
+            finally:
+                beating.cancel()
+        return response
 
 
 @asynccontextmanager

@@ -26,7 +26,7 @@ _LISTED = [
         input_schema={key: value for key, value in takes.model_json_schema().items() if key != "description"},
         annotations=_READ_ONLY,
     )
-    for name, (takes, _) in TOOLS.items()
+    for name, takes in TOOLS.items()
 ]
 
 

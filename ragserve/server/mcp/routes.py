@@ -2,92 +2,70 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+import sys
+from collections.abc import Mapping
+from contextlib import closing
 from functools import partial
 from importlib import import_module
 from typing import Any, Literal
 
 from aiohttp import web
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from ragserve.config import suggestion
 from ragserve.errors import BusyError, UsageError
 from ragserve.pipeline import RagPipeline
-from ragserve.records import EVERYTHING
-from ragserve.server.answers import Answers
-from ragserve.server.http.errors import as_http_error
 from ragserve.server.http.key_file import read_keys
-from ragserve.server.http.keys import Caller, Places, caller_of
-from ragserve.server.http.limits import LEAST_LEASE_BYTES
-from ragserve.server.http.wire import read_json
-from ragserve.server.mcp.tools import Tools
-from ragserve.server.metrics import Metrics
-from ragserve.server.question_log import QuestionLog
+from ragserve.server.http.keys import OWNER, Places
+from ragserve.server.mcp.tools import call_tool
+from ragserve.server.service import Service
 from ragserve.units import MIB
 
+_PROTOCOL = "ragserve.server.mcp.protocol"
 _SDK_BYTES = 40 * MIB
 _ROOM_TRIES, _ROOM_WAIT_S = 20, 0.25
 
 
-class RpcMessage(BaseModel):
+class RpcMessage(BaseModel, extra="allow"):
     """A JSON-RPC message of the Model Context Protocol, which its SDK checks."""
-
-    model_config = ConfigDict(extra="allow")
 
     jsonrpc: Literal["2.0"]
     id: Any = Field(None, examples=[1])
     method: Any = Field(None, examples=["tools/list"])
 
 
-class McpRoutes:
-    def __init__(self, pipeline: RagPipeline, answers: Answers, log: QuestionLog) -> None:
-        self._pipeline, self._tools = pipeline, partial(Tools, pipeline, answers, log)
-        self._has_sdk = False
-
-    async def mcp(self, request: web.Request) -> web.Response:
-        """The Model Context Protocol, as streamable HTTP without sessions."""
-        body = json.dumps((await read_json(request, RpcMessage)).model_dump(exclude_unset=True)).encode()
-        if not self._has_sdk:
-            await self._import_sdk()
-        from ragserve.server.mcp.protocol import respond
-
-        return await respond(partial(_call, self._tools, caller_of(request)), request, body)
-
-    async def _import_sdk(self) -> None:
-        """Only a server that agents use pays for the SDK. Being refused its bytes has the guard make room for them."""
-        for _ in range(_ROOM_TRIES):
-            if (shortage := self._pipeline.memory.shortage(_SDK_BYTES)) is None:
-                await asyncio.to_thread(import_module, "ragserve.server.mcp.protocol")
-                self._has_sdk = True
-                return
-            await asyncio.sleep(_ROOM_WAIT_S)
-        raise BusyError(shortage)
+async def mcp(service: Service, request: web.Request, body: RpcMessage) -> object:
+    """The Model Context Protocol, as streamable HTTP without sessions."""
+    if _PROTOCOL not in sys.modules:
+        await _wait_for_room(service.pipeline)
+    protocol = await asyncio.to_thread(import_module, _PROTOCOL)
+    message = json.dumps(body.model_dump(exclude_unset=True)).encode()
+    return await protocol.respond(partial(call_tool, service), request, message)
 
 
-async def _call(tools: Callable[[Caller], Tools], caller: Caller, name: str, arguments: Mapping[str, Any]) -> str:
-    try:
-        return await tools(caller).call(name, arguments)
-    except Exception as error:
-        raise as_http_error(error, caller) from error
+async def _wait_for_room(pipeline: RagPipeline) -> None:
+    """Only a server that agents use pays for the SDK. Being refused its bytes has the guard make room for them."""
+    for _ in range(_ROOM_TRIES):
+        if (shortage := pipeline.memory.shortage(_SDK_BYTES)) is None:
+            return
+        await asyncio.sleep(_ROOM_WAIT_S)
+    raise BusyError(shortage)
 
 
 def serve_stdio(pipeline: RagPipeline, key_name: str | None) -> None:
     """Serves the folders of the key with this name, or else everything, until standard input closes."""
     from ragserve.server.mcp import protocol
 
-    settings = pipeline.settings
     pipeline.count()  # A missing index is reported at the start, and not by every tool.
-    places = Places(pipeline.documents() if key_name else (), settings)
-    keys = {key.name: key for key in read_keys(settings)}
+    keys = {key.name: key for key in read_keys(pipeline.settings)}
     if key_name is not None and key_name not in keys:
         raise UsageError(f"no key is named {key_name!r}{suggestion(key_name, keys)}; give the --config that lists it")
-    caller = Caller(None, EVERYTHING, False, None) if key_name is None else places.caller(keys[key_name])
-    log = QuestionLog(settings.question_log)
-    answers = Answers(pipeline, Metrics(pipeline.status, lambda: 0), log)
+    caller = OWNER if key_name is None else Places(pipeline.documents(), pipeline.settings).caller(keys[key_name])
+    shared = Service.open(pipeline)
 
     async def call(name: str, arguments: Mapping[str, Any]) -> str:
-        with pipeline.memory.take("requests", LEAST_LEASE_BYTES) as lease:
-            return await Tools(pipeline, answers, log, replace(caller, lease=lease)).call(name, arguments)
+        with shared.leased(caller) as service:
+            return await call_tool(service, name, arguments)
 
-    asyncio.run(protocol.serve_stdio(call))
+    with closing(shared.log):
+        asyncio.run(protocol.serve_stdio(call))

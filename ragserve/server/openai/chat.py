@@ -4,80 +4,78 @@ import re
 import time
 import uuid
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from aiohttp import web
 
 from ragserve.records import Answer
-from ragserve.server.answers import Answers, Asking, Event, Reasoning
 from ragserve.server.http.errors import HttpError
-from ragserve.server.http.keys import caller_of
-from ragserve.server.http.wire import json_response, read_json, sse
-from ragserve.server.openai.chat_schema import (
-    SOURCES_MODEL,
-    ChatCompletion,
-    ChatRequest,
-    ChatUsage,
-    Choice,
-    ModelCard,
-    ModelList,
-)
-from ragserve.server.openai.chat_sources import Links, ending_of, without_ending
+from ragserve.server.http.wire import Stream, sse
+from ragserve.server.openai.chat_schema import SOURCES_MODEL, ChatCompletion, ChatRequest, ChatUsage, Choice
+from ragserve.server.openai.chat_sources import ending_of, link_to, without_ending
 from ragserve.server.openai.responses import ResponseRequest, ResponseWriter
+from ragserve.server.service import Service, whole
 
 RAG_MODEL = "ragserve"
+_STARTED = int(time.time())
 
 # Open WebUI asks the chat's own model for a title, tags and follow-ups, and to answer from files attached there.
 _FRONT_ENDS_TASK = re.compile(r"### Task:.*<(?:chat_history|context)>", re.DOTALL)
 
 
-class ChatRoutes:
-    def __init__(self, answers: Answers, generator_name: Callable[[], str], links: Links) -> None:
-        self._answers, self._links = answers, links
-        self._generator_name = generator_name  # A remote generator's is known only once it has been asked.
-        self._created = int(time.time())
+@dataclass(frozen=True)
+class ModelCard:
+    id: str
+    created: int
+    owned_by: str = "ragserve"
+    object: Literal["model"] = "model"
 
-    async def models(self, request: web.Request) -> web.Response:
-        """`ragserve` retrieves, `ragserve-sources` also lists the sources as text, and the third is plain chat."""
-        return json_response(ModelList(tuple(self._cards().values())))
 
-    async def model(self, request: web.Request) -> web.Response:
-        """One of the listed models."""
-        return json_response(self._card(request.match_info["name"]))
+@dataclass(frozen=True)
+class ModelList:
+    data: tuple[ModelCard, ...]
+    object: Literal["list"] = "list"
 
-    async def complete(self, request: web.Request) -> web.StreamResponse:
-        """Answer a conversation's last message, as OpenAI's chat completions do."""
-        return await self._answer(request, await read_json(request, ChatRequest), ChatWriter)
 
-    async def respond(self, request: web.Request) -> web.StreamResponse:
-        """The same in the form of OpenAI's Responses. Nothing is stored."""
-        return await self._answer(request, await read_json(request, ResponseRequest), ResponseWriter)
+async def models(service: Service) -> ModelList:
+    """`ragserve` retrieves, `ragserve-sources` also lists the sources as text, and the third is plain chat."""
+    names = dict.fromkeys([RAG_MODEL, service.pipeline.status().model, SOURCES_MODEL])
+    return ModelList(tuple(ModelCard(name, _STARTED) for name in names))
 
-    async def _answer(
-        self, request: web.Request, body: ChatRequest, form: "type[ChatWriter | ResponseWriter]"
-    ) -> web.StreamResponse:
-        model, schema = self._card(body.model).id, body.reply_schema()
-        *history, last = body.turns()
-        # A front end parses the reply to a task of its own, so nothing is added to that.
-        is_for_reading = model in (RAG_MODEL, SOURCES_MODEL) and not _FRONT_ENDS_TASK.match(last.content)
-        history = [without_ending(turn) for turn in history] if is_for_reading else history
-        link = self._links.for_request(request) if model == SOURCES_MODEL else None
-        writer = form(body, partial(ending_of, link=link) if is_for_reading and schema is None else lambda answer: "")
-        retrieve = (is_for_reading or model == RAG_MODEL) and body.messages[-1].role == "user"
-        question = Asking(caller_of(request), last.content, history, body.overrides(), retrieve, schema)
-        if body.stream:
-            return await self._answers.stream(request, question, writer.render)
-        return json_response(writer.whole(await self._answers.whole(question)))
 
-    def _cards(self) -> dict[str, ModelCard]:
-        return {name: ModelCard(name, self._created) for name in (RAG_MODEL, self._generator_name(), SOURCES_MODEL)}
+async def model(service: Service, name: str) -> ModelCard:
+    """One of the listed models."""
+    if name not in (cards := {card.id: card for card in (await models(service)).data}):
+        message = f"there is no model {name!r} here; use {' or '.join(cards)}"
+        raise HttpError(404, message, param="model", code="model_not_found")
+    return cards[name]
 
-    def _card(self, name: str) -> ModelCard:
-        if name not in (cards := self._cards()):
-            message = f"there is no model {name!r} here; use {' or '.join(cards)}"
-            raise HttpError(404, message, param="model", code="model_not_found")
-        return cards[name]
+
+async def complete(service: Service, request: web.Request, body: ChatRequest) -> object:
+    """Answer a conversation's last message, as OpenAI's chat completions do."""
+    return await _reply(service, request, body, ChatWriter)
+
+
+async def respond(service: Service, request: web.Request, body: ResponseRequest) -> object:
+    """The same in the form of OpenAI's Responses. Nothing is stored."""
+    return await _reply(service, request, body, ResponseWriter)
+
+
+async def _reply(
+    service: Service, request: web.Request, body: ChatRequest, form: "type[ChatWriter | ResponseWriter]"
+) -> object:
+    name, schema = (await model(service, body.model)).id, body.reply_schema()
+    *history, last = body.turns()
+    # A front end parses the reply to a task of its own, so nothing is added to that.
+    is_for_reading = name in (RAG_MODEL, SOURCES_MODEL) and not _FRONT_ENDS_TASK.match(last.content)
+    history = [without_ending(turn) for turn in history] if is_for_reading else history
+    link = partial(link_to, request=request, settings=service.pipeline.settings) if name == SOURCES_MODEL else None
+    writer = form(body, partial(ending_of, link=link) if is_for_reading and schema is None else lambda answer: "")
+    retrieve = (is_for_reading or name == RAG_MODEL) and body.messages[-1].role == "user"
+    events = service.answer(last.content, body.overrides(), history=history, retrieve=retrieve, schema=schema)
+    return Stream(events, writer.render) if body.stream else writer.whole(await whole(events))
 
 
 class ChatWriter:
@@ -108,27 +106,26 @@ class ChatWriter:
             warnings=answer.warnings + self._body.warnings(),
         )
 
-    def render(self, event: Event) -> str:
+    def render(self, data: Any, event: str) -> str:
         """The role with the sources, the text, whatever else the whole answer has, the finish reason and the usage."""
         match event:
-            case str():
-                return "" if self._body.functions_to_call() else self._delta({"content": event})
-            case Reasoning():
-                return self._delta({"reasoning_content": event.text})
-            case Answer():
-                [choice] = (whole := self.whole(event)).choices
+            case "sources":
+                return self._delta({"role": "assistant", "content": ""}, sources=data)
+            case "reasoning":
+                return self._delta({"reasoning_content": data})
+            case "text":
+                return "" if self._body.functions_to_call() else self._delta({"content": data})
+            case "answer":
+                [choice] = (completion := self.whole(data)).choices
                 calls = [call | {"index": 0} for call in choice.message.get("tool_calls", ())]
-                rest = {"content": self._ending(event), "refusal": event.refusal, "tool_calls": calls}
+                rest = {"content": self._ending(data), "refusal": data.refusal, "tool_calls": calls}
                 chunks = [self._delta({name: value}) for name, value in rest.items() if value]
-                chunks.append(self._delta({}, choice.finish_reason, warnings=whole.warnings))
-                chunks += (
-                    [self._chunk(choices=[], usage=whole.usage)] if self._body.stream_options.include_usage else []
-                )
+                chunks.append(self._delta({}, choice.finish_reason, warnings=completion.warnings))
+                if self._body.stream_options.include_usage:
+                    chunks.append(self._chunk(choices=[], usage=completion.usage))
                 return "".join(chunks) + "data: [DONE]\n\n"
-            case HttpError():
-                return sse(event.body)
             case _:
-                return self._delta({"role": "assistant", "content": ""}, sources=event)
+                return sse(data)
 
     def _delta(self, delta: dict[str, Any], finish_reason: str | None = None, **extra: object) -> str:
         choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish_reason}

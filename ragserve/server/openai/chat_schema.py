@@ -291,17 +291,3 @@ class ChatCompletion:
     sources: tuple[Source, ...]
     warnings: tuple[str, ...]
     object: Literal["chat.completion"] = "chat.completion"
-
-
-@dataclass(frozen=True)
-class ModelCard:
-    id: str
-    created: int
-    owned_by: str = "ragserve"
-    object: Literal["model"] = "model"
-
-
-@dataclass(frozen=True)
-class ModelList:
-    data: tuple[ModelCard, ...]
-    object: Literal["list"] = "list"

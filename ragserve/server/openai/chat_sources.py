@@ -16,22 +16,14 @@ _MARKUP = re.compile(r"[\\`*<>&~$|]|(?<![^\W_])_|_(?![^\W_])")
 _BRACKETS = {ord("["): "&#91;", ord("]"): "&#93;"}  # Front ends take a backslash and a bracket for mathematics.
 
 
-class Links:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-
-    def for_request(self, request: web.Request) -> Callable[[Source], str]:
-        """A browser sends no key with a link, so where one is needed the link leads to the page, which asks for it."""
-        scheme = "https" if request.headers.get("X-Forwarded-Proto") == "https" else request.scheme
-        base = (self._settings.public_url or f"{scheme}://{quote(request.host, safe=':[]')}").rstrip("/")
-
-        def link(source: Source) -> str:
-            document = quote(source.document, safe="")
-            if self._settings.needs_key:
-                return f"{base}/#document={document}{f'&page={source.page}' if source.page else ''}"
-            return f"{base}/documents/{document}{f'#page={source.page}' if source.page else ''}"
-
-        return link
+def link_to(source: Source, request: web.Request, settings: Settings) -> str:
+    """A browser sends no key with a link, so where one is needed the link leads to the page, which asks for it."""
+    scheme = "https" if request.headers.get("X-Forwarded-Proto") == "https" else request.scheme
+    base = (settings.public_url or f"{scheme}://{quote(request.host, safe=':[]')}").rstrip("/")
+    document = quote(source.document, safe="")
+    if settings.needs_key:
+        return f"{base}/#document={document}{f'&page={source.page}' if source.page else ''}"
+    return f"{base}/documents/{document}{f'#page={source.page}' if source.page else ''}"
 
 
 def ending_of(answer: Answer, link: Callable[[Source], str] | None) -> str:

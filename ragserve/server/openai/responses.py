@@ -10,9 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, Field
 
 from ragserve.records import Answer, Message, Source
-from ragserve.server.answers import Event, Reasoning
 from ragserve.server.http import limits
-from ragserve.server.http.errors import HttpError
 from ragserve.server.http.wire import sse
 from ragserve.server.openai.chat_schema import ChatMessage, ChatRequest, Format, only
 from ragserve.server.routes.query import Text
@@ -113,11 +111,8 @@ class ResponseWriter:
         self._sent: dict[str, str] = {}  # The text of each kind of output that has begun.
 
     def whole(self, answer: Answer) -> Response:
-        is_cut, read, written = (
-            answer.finish_reason == "length",
-            answer.usage.prompt_tokens,
-            answer.usage.completion_tokens,
-        )
+        is_cut = answer.finish_reason == "length"
+        read, written = answer.usage.prompt_tokens, answer.usage.completion_tokens
         usage: Json = {"input_tokens": read, "output_tokens": written, "total_tokens": read + written}
         usage |= _UNCOUNTED
         return replace(
@@ -130,23 +125,23 @@ class ResponseWriter:
             warnings=answer.warnings + self._body.warnings(),
         )
 
-    def render(self, event: Event) -> str:
+    def render(self, data: Any, event: str) -> str:
         match event:
-            case str():
-                return "" if self._body.functions_to_call() else self._delta("output_text", event)
-            case Reasoning():
-                return self._delta("reasoning_text", event.text)
-            case Answer():
-                texts, response = self._texts(event), self.whole(event)
-                rest = [self._delta(kind, text[len(self._sent.get(kind, "")) :], event) for kind, text in texts.items()]
-                rest += [self._done(kind, event) for kind in texts]
-                return "".join(rest) + self._event(response.status, response=response)
-            case HttpError():
-                failed = replace(self._response, status="failed", error={"code": "server_error", "message": str(event)})
-                return self._event("failed", response=failed)
-            case _:
-                self._response = replace(self._response, sources=event)
+            case "sources":
+                self._response = replace(self._response, sources=data)
                 return self._event("created", response=self._response)
+            case "reasoning":
+                return self._delta("reasoning_text", data)
+            case "text":
+                return "" if self._body.functions_to_call() else self._delta("output_text", data)
+            case "answer":
+                texts, response = self._texts(data), self.whole(data)
+                rest = [self._delta(kind, text[len(self._sent.get(kind, "")) :], data) for kind, text in texts.items()]
+                rest += [self._done(kind, data) for kind in texts]
+                return "".join(rest) + self._event(response.status, response=response)
+            case _:
+                error = {"code": "server_error", "message": data["error"]["message"]}
+                return self._event("failed", response=replace(self._response, status="failed", error=error))
 
     def _texts(self, answer: Answer) -> dict[str, str]:
         texts = {"reasoning_text": answer.reasoning} if answer.reasoning else {}

@@ -8,10 +8,9 @@ from urllib.parse import quote
 
 from aiohttp import web
 
-from ragserve.pipeline import RagPipeline
 from ragserve.server.http.errors import HttpError
-from ragserve.server.http.keys import caller_of
 from ragserve.server.http.wire import dropping_stalled_reader
+from ragserve.server.service import Service
 
 _CHUNK_BYTES = 64 * 1024
 _SHOWN = {
@@ -28,34 +27,29 @@ _SANDBOX = "sandbox; default-src 'none'; style-src 'unsafe-inline'; img-src data
 _FOR_PDF = "script-src 'none'; frame-ancestors 'none'"
 
 
-class OriginalRoutes:
-    def __init__(self, pipeline: RagPipeline) -> None:
-        self._pipeline = pipeline
-
-    async def original(self, request: web.Request) -> web.StreamResponse:
-        """The file of a document, by its id, an upload's name, its path or its source."""
-        name, scope = request.match_info["name"], caller_of(request).scope
-        caller_of(request).hold(3 * _CHUNK_BYTES)  # One being read, and two in the socket's buffer.
-        found = await asyncio.to_thread(self._pipeline.original, name, scope=scope)
-        if found is None:
-            raise HttpError(404, "there is no such document; GET /documents lists them", code="no_document")
-        file = await asyncio.to_thread(found.open)
-        if file is None:
-            raise HttpError(404, "this document's file has been moved or deleted since it was ingested", code="no_file")
-        with file:
-            left_bytes = os.fstat(file.fileno()).st_size
+async def original(service: Service, request: web.Request, name: str) -> web.StreamResponse:
+    """The file of a document, by its id, an upload's name, its path or its source."""
+    service.hold(3 * _CHUNK_BYTES)  # One being read, and two in the socket's buffer.
+    found = await asyncio.to_thread(service.pipeline.original, name, scope=service.caller.scope)
+    if found is None:
+        raise HttpError(404, "there is no such document; GET /documents lists them", code="no_document")
+    file = await asyncio.to_thread(found.open)
+    if file is None:
+        raise HttpError(404, "this document's file has been moved or deleted since it was ingested", code="no_file")
+    with file:
+        left_bytes = os.fstat(file.fileno()).st_size
+        chunk = await asyncio.to_thread(file.read, min(left_bytes, _CHUNK_BYTES))
+        response = web.StreamResponse(headers=_headers(PurePath(found.source), chunk))
+        response.content_length = left_bytes
+        await response.prepare(request)
+        while chunk and request.method != "HEAD":
+            async with dropping_stalled_reader(request):
+                await response.write(chunk)
+            left_bytes -= len(chunk)
             chunk = await asyncio.to_thread(file.read, min(left_bytes, _CHUNK_BYTES))
-            response = web.StreamResponse(headers=_headers(PurePath(found.source), chunk))
-            response.content_length = left_bytes
-            await response.prepare(request)
-            while chunk:
-                async with dropping_stalled_reader(request):
-                    await response.write(chunk)
-                left_bytes -= len(chunk)
-                chunk = await asyncio.to_thread(file.read, min(left_bytes, _CHUNK_BYTES))
-        if left_bytes:  # The file was cut short meanwhile, and only closing tells the client so.
-            response.force_close()
-        return response
+    if left_bytes:  # The file was cut short meanwhile, and only closing tells the client so.
+        response.force_close()
+    return response
 
 
 def _headers(path: PurePath, opening: bytes) -> dict[str, str]:

@@ -12,9 +12,8 @@ from pydantic import BaseModel
 
 from ragserve.server.http import limits
 from ragserve.server.http.errors import HttpError
-from ragserve.server.http.keys import caller_of
-from ragserve.server.http.wire import json_response, read_json
 from ragserve.server.routes.query import Text
+from ragserve.server.service import Service
 
 _FOLDER = files("ragserve.server") / "web"
 _TYPES = {"css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
@@ -48,19 +47,19 @@ async def send_file(request: web.Request) -> web.Response:
     return web.Response(body=body, content_type=content_type, charset="utf-8")
 
 
-async def session(request: web.Request) -> web.Response:
+async def session(service: Service, request: web.Request) -> dict[str, Any]:
     """The secret with which the browser locks this key's chats. Only a key in force gets it, and nothing stores it."""
-    name = caller_of(request).name
+    name = service.caller.name
     key = request.headers["Authorization"].partition(" ")[2].strip() if name else ""
-    return json_response({"name": name, "secret": await asyncio.to_thread(_secret_of, key)})
+    return {"name": name, "secret": await asyncio.to_thread(_secret_of, key)}
 
 
-async def markdown(request: web.Request) -> web.Response:
+async def markdown(service: Service, body: Markdown) -> list[Any]:
     """An answer's Markdown as a tree of strings and [tag, properties, *children]."""
-    text = (await read_json(request, Markdown)).text.replace("\r\n", "\n").replace("\r", "\n")
+    text = body.text.replace("\r\n", "\n").replace("\r", "\n")
     cells = text.count("\n") * max(line.count("|") for line in text.split("\n"))  # Short rows are filled up.
-    caller_of(request).hold(len(text) * _CHAR_BYTES + (cells + sum(map(text.count, "\n*_`~>-+#.)\\"))) * _SIGN_BYTES)
-    return json_response(await asyncio.to_thread(_tree, text))
+    service.hold(len(text) * _CHAR_BYTES + (cells + sum(map(text.count, "\n*_`~>-+#.)\\"))) * _SIGN_BYTES)
+    return await asyncio.to_thread(_tree, text)
 
 
 async def add_protective_headers(request: web.Request, response: web.StreamResponse) -> None:

@@ -1,24 +1,19 @@
-"""POST /query and POST /search."""
+"""POST /query, /search and /feedback."""
 
 import asyncio
-from functools import partial
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field
 
 from ragserve.config import QuestionSettings
-from ragserve.pipeline import RagPipeline
 from ragserve.pipeline.lookups import Lookups
 from ragserve.pipeline.request import is_heavy
 from ragserve.records import Answer, Message, SearchMode
-from ragserve.server.answers import Answers, Asking, Event, Reasoning
 from ragserve.server.http import limits
-from ragserve.server.http.errors import HttpError
-from ragserve.server.http.keys import caller_of
-from ragserve.server.http.wire import json_response, read_json, sse
-
-WARNING_HEADER, NO_MATCH = "Ragserve-Warning", "No document matches where"
+from ragserve.server.http.wire import Stream, json_response, sse
+from ragserve.server.service import PASSAGE_BYTES, Service, whole
 
 Text = Annotated[str, Field(max_length=limits.MESSAGE_CHARS)]
 
@@ -60,47 +55,55 @@ class SearchRequest(QuestionRequest):
     sentences: bool = Field(False, description="Set each source's `kept` to its sentences that match best")
 
 
-class QueryRoutes:
-    def __init__(self, pipeline: RagPipeline, answers: Answers) -> None:
-        self._pipeline, self._answers = pipeline, answers
+class Feedback(QuestionRequest):
+    """The question as it was asked, and what came of it."""
 
-    async def query(self, request: web.Request) -> web.StreamResponse:
-        """Answer a question from the documents."""
-        body = await read_json(request, QueryRequest)
-        question = Asking(caller_of(request), body.question, body.messages(), body.overrides(), schema=body.json_schema)
-        if body.stream:
-            return await self._answers.stream(request, question, _render)
-        return json_response(await self._answers.whole(question))
-
-    async def search(self, request: web.Request) -> web.Response:
-        """Find the passages for a question, without generating."""
-        body = await read_json(request, SearchRequest)
-        question = Asking(caller_of(request), body.question, body.messages(), body.overrides())
-        sources = await self._answers.search(question, body.mode)
-        if body.sentences:
-            mark = partial(Lookups.with_matches, question=body.question, sources=sources, mode=body.mode)
-            heavy = is_heavy(len(body.question), len(sources))
-            sources = await self._pipeline.lookups.in_turn(question.caller.scope, mark, is_heavy=heavy)
-        response = json_response(sources)
-        where = self._pipeline.settings.where if body.where is None else body.where
-        if (
-            where
-            and not sources
-            and not await asyncio.to_thread(self._pipeline.count, where, scope=question.caller.scope)
-        ):
-            response.headers[WARNING_HEADER] = NO_MATCH
-        return response
+    rating: Literal["up", "down"]
+    answer: Text
+    facts: list[Text] = Field([], description="The words of the sources that the answer rests on")
+    id: str | None = Field(None, max_length=100, description="For `eval`, a rating replaces an earlier one with its id")
 
 
-def _render(event: Event) -> str:
-    match event:
-        case str():
-            return sse({"text": event}, "text")
-        case Reasoning():
-            return sse(event, "reasoning")
-        case Answer():
-            return sse(event, "answer")
-        case HttpError():
-            return sse(event.body, "error")
-        case _:
-            return sse(event, "sources")
+@dataclass(frozen=True)
+class Receipt:
+    logged: bool
+
+
+async def query(service: Service, body: QueryRequest) -> Answer | Stream:
+    """Answer a question from the documents."""
+    events = service.answer(body.question, body.overrides(), history=body.messages(), schema=body.json_schema)
+    return Stream(events, _render) if body.stream else await whole(events)
+
+
+def _render(data: object, name: str) -> str:
+    return sse({"text": data} if name in ("reasoning", "text") else data, name)
+
+
+async def search(service: Service, body: SearchRequest) -> web.Response:
+    """Find the passages for a question, without generating."""
+    pipeline, caller = service.pipeline, service.caller
+    settings = pipeline.settings.for_question(body.overrides())
+    service.hold(settings.top_k * PASSAGE_BYTES)
+    options = {"mode": body.mode, "history": body.messages(), "scope": caller.scope, **body.overrides()}
+    sources = await asyncio.wrap_future(pipeline.submit_search(body.question, **options))
+    service.log.note(caller.name, body.question, "searched", sources)
+    if body.sentences:
+        heavy = is_heavy(len(body.question), len(sources))
+        sources = await service.look_up(Lookups.with_matches, body.question, sources, body.mode, is_heavy=heavy)
+    response = json_response(caller.shown(sources))
+    where = settings.where
+    if where and not sources and not await asyncio.to_thread(pipeline.count, where, scope=caller.scope):
+        response.headers["Ragserve-Warning"] = "No document matches where"
+    return response
+
+
+async def feedback(service: Service, body: Feedback) -> Receipt:
+    """Write a person's rating of an answer to the log of questions, if there is one."""
+    line = body.model_dump(include={"question", "history", "where", "rating", "id"}, exclude_defaults=True)
+    line |= {"outcome": "rated", "reply": body.answer}
+    if body.rating == "up":  # `eval` takes these two for what is right.
+        line |= {"answers": [body.answer], "facts": body.facts}
+    if body.where and service.caller.scope.hidden:  # `eval` sees whole paths, and this key's are their ends.
+        globs = [body.where] if isinstance(body.where, str) else body.where
+        line["where"] = [each.lstrip("/") or "*" for each in globs]
+    return Receipt(await asyncio.wrap_future(service.log.add(service.caller.name, line)))

@@ -1,5 +1,6 @@
-import asyncio
 import json
+from contextlib import closing
+from itertools import product
 
 import pytest
 
@@ -7,6 +8,8 @@ from ragserve import RagPipeline, Scope, UsageError
 from ragserve.cli.arguments import parse
 from ragserve.config import Settings
 from ragserve.server.question_log import QuestionLog
+from ragserve.threads import LoopThread
+from tests.generation.remote.test_generator import Peer
 from tests.server.modelless import modelless, write_files
 
 FILES = {"hr/pay.txt": "The salary is 50.", "legal/hr/case.txt": "The salary case.", "sales/a.txt": "The price is 9."}
@@ -97,6 +100,20 @@ def test_a_key_is_told_no_path_of_the_servers_own(index, drive, tmp_path):
         broken = replies()
     assert all("tell whoever runs it" in reply.text for reply in broken)
     assert not any(tmp_path.name in reply.text for reply in sound + broken)
+
+
+def test_a_key_is_told_neither_the_address_nor_the_words_of_a_remote_generator_that_refuses(index, drive, caplog):
+    with closing(LoopThread("peer")) as loop:
+        loop.run((peer := Peer()).start())
+        settings = {"keys": [key("hr", "hr"), key("all", "*")], "generator_url": f"{peer.url}/v1", "model": "served"}
+        with modelless(index, drive, **settings) as client:
+            peer.refusal = (400, '{"error": "/srv/models/a has no such role"}')
+            for name, stream in product(("hr", "all"), (False, True)):
+                told = client.post("/query", {"question": "The salary?", "stream": stream}, bearer(name)).text
+                assert "invalid_request_error" in told
+                assert (peer.url in told) == ("/srv/models" in told) == (name == "all")
+        loop.run(peer.runner.cleanup())
+    assert "no such role" in caplog.text
 
 
 def test_a_key_cannot_guess_at_the_folders_above_those_that_it_is_shown(index, drive):
@@ -212,7 +229,7 @@ def test_a_full_disk_tears_no_line_of_the_log_and_a_line_that_a_kill_tore_spoils
 
     def note(question):
         (log := QuestionLog(path)).note("hr", question, "answered")
-        asyncio.run(log.close(None))
+        log.close()
 
     note("first")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -70,3 +70,18 @@ def test_chats_are_stored_in_chacha20_and_those_once_stored_in_the_clear_join_th
     clear = Cipher(algorithms.ChaCha20(secret, bytes(4) + item[:12]), None).decryptor().update(item[12:])
     assert json.loads(clear)["turns"][0]["text"] == turn["text"]
     assert client.get("/web/session").status == 401
+
+
+def test_the_cipher_gives_rfc_8439s_block_and_each_write_has_a_new_nonce(page, fake):
+    page.goto(f"{fake.url}/health")
+    write = """async (nonce) => {
+        const { store, unlock } = await import("./web/vault.js");
+        unlock([...Array(64).keys()]);
+        if (nonce) crypto.getRandomValues = () => Uint8Array.from(nonce);
+        store("item", "a".repeat(200));
+        return Object.values(localStorage)[0];
+    }"""
+    assert len({page.evaluate(write)[:12] for _ in range(3)}) == 3
+    item = page.evaluate(write, list(bytes.fromhex("000000090000004a00000000"))).encode("latin-1")
+    block = bytes(byte ^ ord("a") for byte in item[12 + 64 : 12 + 128])  # Section 2.3.2 has the counter at 1.
+    assert (block[:16].hex(), block[-8:].hex()) == ("10f1e7e4d13b5915500fdd1fa32071c4", "cbd083e8a2503c4e")

@@ -37,6 +37,12 @@ def test_a_file_opens_by_each_name_that_the_server_gives_it(client):
     assert get(client, "b.csv").headers.get_content_disposition() == "attachment"
 
 
+def test_head_gives_the_length_and_no_body(client):
+    with client.raw(b"HEAD /documents/drive/a.md HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n") as reply:
+        headers, _, body = reply.makefile("rb").read().partition(b"\r\n\r\n")
+    assert (b"Content-Length: 2" in headers, body) == (True, b"")
+
+
 def test_no_file_opens_that_is_not_a_document(client, drive):
     (drive / "later.txt").write_text("SECRET")
     names = [".env", "c.bin", "later.txt", "hr", "hr/../.env", "../index.sqlite", "index.sqlite", "\0", "*"]

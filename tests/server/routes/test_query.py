@@ -2,7 +2,7 @@ import pytest
 
 from harness.client import events_in, finish, until
 from ragserve.records import Message
-from ragserve.server import answers
+from ragserve.server.http import limits
 
 
 def test_a_question_gets_an_answer_with_its_sources(fake):
@@ -75,7 +75,7 @@ def test_a_client_that_leaves_cancels_its_own_work_only(fake, stream):
 
 
 def test_a_quiet_stream_sends_heartbeats(fake, monkeypatch):
-    monkeypatch.setattr(answers, "HEARTBEAT_S", 0.01)
+    monkeypatch.setattr(limits, "HEARTBEAT_S", 0.01)
     fake.parrot.speaking.clear()
     response = fake.send("POST", "/query", {"question": "a b", "stream": True}).getresponse()
     assert any(line.startswith(b":") for line in response)

@@ -1,4 +1,4 @@
-"""POST /v1/embeddings: OpenAI's protocol over the index's own embedder."""
+"""The helper models as a service: OpenAI's embeddings, and the reranking that Cohere, Jina and llama.cpp share."""
 
 import json
 from base64 import b64encode
@@ -7,18 +7,16 @@ from functools import partial
 from typing import Annotated, Any, Literal
 
 from aiohttp import web
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, Field
 
 from ragserve.index.database import Vectors
-from ragserve.pipeline import RagPipeline
 from ragserve.pipeline.lookups import Lookups
 from ragserve.pipeline.request import is_heavy
-from ragserve.records import EVERYTHING
 from ragserve.server.http import limits
 from ragserve.server.http.errors import HttpError
-from ragserve.server.http.keys import caller_of
-from ragserve.server.http.wire import read_json
 from ragserve.server.openai.chat import RAG_MODEL
+from ragserve.server.routes.query import Text
+from ragserve.server.service import Service
 
 _TEXTS_AT_ONCE = 32
 _MOST_TEXTS = 2048
@@ -34,9 +32,7 @@ def _as_texts(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-class EmbeddingRequest(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class EmbeddingRequest(BaseModel, extra="forbid"):
     input: Annotated[list[Input], BeforeValidator(_as_texts, json_schema_input_type=Input | list[Input])] = Field(
         min_length=1, max_length=_MOST_TEXTS, examples=["How long is parental leave?"]
     )
@@ -71,34 +67,60 @@ class EmbeddingList:
     object: Literal["list"] = "list"
 
 
-class EmbeddingRoutes:
-    def __init__(self, pipeline: RagPipeline) -> None:
-        self._pipeline = pipeline
+class RerankText(BaseModel):
+    text: Text
 
-    async def embed(self, request: web.Request) -> web.Response:
-        """Unit vectors from the embedder that the index uses."""
-        body = await read_json(request, EmbeddingRequest)
-        pieces, tokens, cut = list[bytes](), 0, 0
-        for start in range(0, len(body.input), _TEXTS_AT_ONCE):
-            texts = body.input[start : start + _TEXTS_AT_ONCE]
-            embed = partial(Lookups.embed, texts=texts, as_queries=body.input_type == "query")
-            done = await self._pipeline.lookups.in_turn(EVERYTHING, embed, is_heavy=is_heavy(sum(map(len, texts))))
-            _check(body, done.model, len(done.vectors[0]))
-            new = [_encoded(index, vector, body.encoding_format) for index, vector in enumerate(done.vectors, start)]
-            caller_of(request).hold(_COPIES * sum(map(len, new)))
-            pieces += new
-            tokens += sum(min(count, done.max_tokens) for count in done.tokens)
-            cut += sum(count > done.max_tokens for count in done.tokens)
-        warnings = [f"{cut} of the texts went on past the {done.max_tokens} tokens that the embedder reads"] * bool(cut)
-        head = {
-            "object": "list",
-            "model": done.model,
-            "usage": vars(EmbeddingUsage(tokens, tokens)),
-            "warnings": warnings,
-        }
-        pieces[0] = json.dumps(head).removesuffix("}").encode() + b', "data": [' + pieces[0]
-        pieces[-1] += b"]}"
-        return web.Response(body=b",".join(pieces), content_type="application/json")
+
+class RerankRequest(BaseModel, extra="forbid"):
+    query: Text = Field(min_length=1, examples=["How long is parental leave?"])
+    documents: list[Text | RerankText] = Field(max_length=limits.RERANKED_TEXTS, examples=[["It lasts 16 weeks."]])
+    top_n: int | None = Field(None, ge=1)
+    return_documents: bool = False
+    model: Any = Field(None, description="Any name: there is one scorer, and the reply names it")
+    max_tokens_per_doc: Any = Field(None, description="Not used: the scorer reads 384 tokens of each pair")
+
+
+@dataclass(frozen=True)
+class Relevance:
+    index: int
+    relevance_score: float
+    document: dict[str, str] | None
+
+
+@dataclass(frozen=True)
+class Reranking:
+    model: str
+    results: list[Relevance]
+
+
+async def rerank(service: Service, body: RerankRequest) -> Reranking:
+    """Order texts by how well they answer a query, the best first, with scores from 0 to 1."""
+    texts = [each if isinstance(each, str) else each.text for each in body.documents]
+    heavy = is_heavy(len(body.query), len(texts))
+    model, scores = await service.look_up(Lookups.relevance, body.query, texts, is_heavy=heavy)
+    best = sorted(range(len(texts)), key=lambda index: -scores[index])[: body.top_n]
+    results = [Relevance(at, scores[at], {"text": texts[at]} if body.return_documents else None) for at in best]
+    return Reranking(model, results)
+
+
+async def embed(service: Service, body: EmbeddingRequest) -> web.Response:
+    """Unit vectors from the embedder that the index uses."""
+    embedding = partial(Lookups.embed, as_queries=body.input_type == "query")
+    pieces, tokens, cut = list[bytes](), 0, 0
+    for start in range(0, len(body.input), _TEXTS_AT_ONCE):
+        texts = body.input[start : start + _TEXTS_AT_ONCE]
+        done = await service.look_up(embedding, texts, is_heavy=is_heavy(sum(map(len, texts))))
+        _check(body, done.model, len(done.vectors[0]))
+        new = [_encoded(index, vector, body.encoding_format) for index, vector in enumerate(done.vectors, start)]
+        service.hold(_COPIES * sum(map(len, new)))
+        pieces += new
+        tokens += sum(min(count, done.max_tokens) for count in done.tokens)
+        cut += sum(count > done.max_tokens for count in done.tokens)
+    warnings = [f"{cut} of the texts went on past the {done.max_tokens} tokens that the embedder reads"] * bool(cut)
+    head = {"object": "list", "model": done.model, "usage": vars(EmbeddingUsage(tokens, tokens)), "warnings": warnings}
+    pieces[0] = json.dumps(head).removesuffix("}").encode() + b', "data": [' + pieces[0]
+    pieces[-1] += b"]}"
+    return web.Response(body=b",".join(pieces), content_type="application/json")
 
 
 def _check(body: EmbeddingRequest, name: str, dimensions: int) -> None:
