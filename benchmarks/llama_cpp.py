@@ -17,7 +17,7 @@ from ragserve.pipeline.prompt import INSTRUCTIONS
 from ragserve.records import Answer, Message, Sampling, Timings, Usage, no_progress
 from ragserve.threads import relay
 
-SLOTS, SLOT_TOKENS, THREADS = 8, 1280, psutil.cpu_count(logical=False)
+SLOTS, THREADS = 8, psutil.cpu_count(logical=False)
 
 
 def gguf(tree: Path, model: str, form: str) -> Path:
@@ -38,16 +38,16 @@ def gguf(tree: Path, model: str, form: str) -> Path:
 
 
 @contextmanager
-def llama_server(tree: Path, model: str, form: str) -> Iterator[tuple[Child, Generator]]:
+def llama_server(tree: Path, model: str, form: str, slot_tokens: int = 1280) -> Iterator[tuple[Child, Generator]]:
     """A server with continuous batching, and a client of it."""
     port, log = free_port(), tree.parent / "llama-server.log"
-    options = ["-np", SLOTS, "-c", SLOTS * SLOT_TOKENS, "-t", THREADS, "--port", port]
+    options = ["-np", SLOTS, "-c", SLOTS * slot_tokens, "-t", THREADS, "--port", port]
     command = [tree / "build/bin/llama-server", "-m", gguf(tree, model, form), *map(str, options)]
     with log.open("wb") as output, subprocess.Popen(command, stdout=output, stderr=output) as process:
         try:
             child = Child(process, port, log)
             child.wait_until_healthy()
-            with closing(RemoteGenerator.connect(f"{child.url}/v1", None, model, SLOT_TOKENS)) as generator:
+            with closing(RemoteGenerator.connect(f"{child.url}/v1", None, model, slot_tokens)) as generator:
                 yield child, generator
         finally:
             process.kill()

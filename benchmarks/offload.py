@@ -1,13 +1,11 @@
 """The peer that a transformers user would reach for: accelerate's offload."""
 
-import resource
-import tempfile
 import time
 from typing import Any
 
 import torch
 from accelerate import dispatch_model, infer_auto_device_map
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM
 
 
 def random_offloaded_model(values: dict[str, Any], max_memory: dict[int | str, int]) -> Any:
@@ -39,32 +37,3 @@ def answer_steps_s(model: Any, device: torch.device, prompt_tokens: int) -> tupl
 
     prompts = [step(torch.randint(1000, (1, prompt_tokens))) for _ in range(2)]
     return min(seconds for seconds, _ in prompts), min(step(torch.tensor([[100]]), **cache)[0] for _, cache in prompts)
-
-
-def answer_in_one_batch(
-    name: str, dtype: str, prompts: list[list[dict[str, str]]], max_tokens: int, weights_memory: str
-) -> dict[str, Any]:
-    """Serial RAG's generation step, in this process. Each answer counts as done when its own last token is."""
-    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
-    inputs = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, padding=True, return_tensors="pt")
-    with tempfile.TemporaryDirectory() as folder:
-        model = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, device_map="auto", max_memory={"cpu": weights_memory}, offload_folder=folder
-        )
-        model.generate(**tokenizer(["Hello"], return_tensors="pt"), max_new_tokens=1)
-        started, steps_s = time.perf_counter(), []
-
-        def clock(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            steps_s.append(time.perf_counter() - started)
-            return scores
-
-        output = model.generate(**inputs, max_new_tokens=max_tokens, do_sample=False, logits_processor=[clock])
-    answers, end = output[:, inputs["input_ids"].shape[1] :].tolist(), tokenizer.eos_token_id
-    lengths = [answer.index(end) + 1 if end in answer else len(answer) for answer in answers]
-    return {
-        "texts": tokenizer.batch_decode(answers, skip_special_tokens=True),
-        "lengths": lengths,
-        "steps_s": steps_s,
-        "padded_tokens": inputs["input_ids"].numel(),
-        "peak_rss_bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
-    }

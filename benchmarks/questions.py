@@ -1,6 +1,6 @@
 """What the default context holds and costs, when it warns, and when nothing is found. No generator is run.
 
-    python -m benchmarks questions DATA --indexes FOLDER [--only PART ...] [--embedder NAME] [--scorer NAME] [--tuning]
+    python -m benchmarks questions DATA --indexes FOLDER [--only PART ...] [--embedder NAME] [--scorer NAME] [--keep 1]
 
 Each part reports on questions that were not used for tuning. Other models need a folder of indexes of their own.
 """
@@ -68,11 +68,12 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--embedder")
     parser.add_argument("--scorer")
+    parser.add_argument("--keep", type=float, help="1 gives five whole passages, as the races' peer gets")
     parser.add_argument("--tuning", action="store_true", help="ask the questions that are for tuning, and save nothing")
     arguments = parser.parse_args()
-    models = {name: getattr(arguments, name) for name in ("embedder", "scorer") if getattr(arguments, name)}
+    settings = {name: value for name in ("embedder", "scorer", "keep") if (value := getattr(arguments, name))}
     data, reported = arguments.data, not arguments.tuning
-    open_set = partial(opened, data=data, indexes=arguments.indexes, model=TOKENIZER, **models)
+    open_set = partial(opened, data=data, indexes=arguments.indexes, model=TOKENIZER, **settings)
 
     def refused(documents: str, other: str) -> list[int]:
         questions = asked(other, data, reported)[-UNRELATED_QUESTIONS:]
@@ -113,7 +114,8 @@ def main() -> None:
     for part in arguments.only:
         result = measure(part)
         if reported:
-            save_results("questions", load_results("questions") | {", ".join([part, *models.values()]): result})
+            label = ", ".join([part, *(f"keep={v:g}" if name == "keep" else v for name, v in settings.items())])
+            save_results("questions", load_results("questions") | {label: result})
         print(part, json.dumps(result), flush=True)
 
 

@@ -16,7 +16,7 @@ from ragserve.threads import relay
 
 @contextmanager
 def taking_turns(rag: RagPipeline, batch: int | None) -> Iterator[None]:
-    """Inside, `rag.submit` works in batches of at most so many."""
+    """Inside, `rag.submit` works in batches of at most so many. Background work still yields to questions."""
     generator, submit = local_generator(rag), rag.submit
     generate = generator.submit
     arrived: SimpleQueue[tuple[Future, str, dict[str, Any]] | None] = SimpleQueue()
@@ -27,6 +27,8 @@ def taking_turns(rag: RagPipeline, batch: int | None) -> Iterator[None]:
         return future
 
     def hold(*prompt: Any) -> Future:
+        if prompt[1].is_background:
+            return generate(*prompt)
         held.append((future := Future(), prompt))
         return future
 

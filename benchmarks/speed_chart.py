@@ -1,30 +1,35 @@
-"""Draws the README's chart from the speed benchmark's rows."""
+"""Draws the README's chart from the speed benchmark's rounds."""
 
 from pathlib import Path
-from statistics import median
+from statistics import fmean
 from typing import Any
 
 from ragserve.units import GIB
 
-BARS = {"llama.cpp": "llama.cpp", "engine": "ragserve, the same prompts", "system": "ragserve, with compression"}
-PANELS = {"Mean time to an answer": "mean_s", "Time to the last answer": "slowest_s"}
+BARS = {"llama.cpp": "llama.cpp", "engine": "ragserve, the same prompts", "system": "ragserve, its own context"}
 _WIDTH, _LEFT, _LONGEST_BAR, _LINE = 780, 210, 430, 26
 
+Rounds = list[dict[str, Any]]
 
-def draw(rounds: list[dict[str, Any]], path: Path) -> None:
-    def typical(name: str, key: str) -> float:
-        return median(one[name][key] for one in rounds)
 
-    longest_s = max(typical(name, "slowest_s") for name in BARS)
-    shapes = ['<text x="12" y="24">Eight questions at once. SmolLM2-1.7B-Instruct in Q4_K_M on two CPU cores.</text>']
-    y = 34
-    for title, key in PANELS.items():
+def draw(races: dict[str, Rounds], path: Path) -> None:
+    def mean(rounds: Rounds, name: str, key: str) -> float:
+        return fmean(one[name][key] for one in rounds)
+
+    outside = {name: rounds for name, rounds in races.items() if name != "nq-open"}
+    panels = {"Questions about one fact": races.get("nq-open", [])}
+    panels[", ".join(outside).capitalize()] = [one for rounds in outside.values() for one in rounds]
+    panels = {title: rounds for title, rounds in panels.items() if rounds}
+    longest_s = max(mean(rounds, name, "mean_s") for rounds in panels.values() for name in BARS)
+    heading = "Mean time to an answer, with eight questions at once. SmolLM2-1.7B-Instruct in Q4_K_M on two CPU cores."
+    shapes, y = [f'<text x="12" y="24">{heading}</text>'], 34
+    for title, rounds in panels.items():
         y += _LINE + 8
         shapes.append(f'<text x="12" y="{y - 6}" font-weight="bold">{title}</text>')
         for name, caption in BARS.items():
-            colour = "#2563eb" if "ragserve" in caption else "#9ca3af"
-            length = round(_LONGEST_BAR * typical(name, key) / longest_s)
-            label = f"{typical(name, key):.0f} s, in {typical(name, 'peak_rss_bytes') / GIB:.1f} GiB"
+            colour, seconds = "#2563eb" if "ragserve" in caption else "#9ca3af", mean(rounds, name, "mean_s")
+            length = round(_LONGEST_BAR * seconds / longest_s)
+            label = f"{seconds:.0f} s, in {mean(rounds, name, 'peak_rss_bytes') / GIB:.1f} GiB"
             shapes += [
                 f'<text x="{_LEFT - 8}" y="{y + 16}" text-anchor="end">{caption}</text>',
                 f'<rect x="{_LEFT}" y="{y + 2}" width="{length}" height="20" fill="{colour}"/>',
