@@ -37,6 +37,9 @@ class Judged:
     sentence: Sentence
     worth: float
 
+    def is_kept_in(self, sources: Sequence[Source]) -> bool:
+        return any(start <= self.sentence.span[0] < end for start, end in sources[self.rank].kept)
+
 
 class Compressor:
     """Any thread may call it. `count_tokens` counts in the generator's tokens."""

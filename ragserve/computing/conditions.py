@@ -8,7 +8,7 @@ from difflib import SequenceMatcher
 
 from ragserve.computing.rows import Column, Rows
 from ragserve.computing.values import MONTHS, UNKNOWN, Notation, in_digits
-from ragserve.index.words import FUNCTION_WORDS, content_stems, fold, stem, stems, words
+from ragserve.index.words import FUNCTION_WORDS, NEGATION, content_stems, fold, stem, stems, words
 
 _MOST_MENTIONS, _MOST_WORDS, _FEW_VALUES, _MOST_SPELLINGS = 6, 80, 6, 50
 _OF_NUMBERS = {"is": "=", "is over": ">", "is under": "<", "is at least": ">=", "is at most": "<=", "is not": "!="}
@@ -24,9 +24,8 @@ _BOUNDS = {  # Left to itself, a small model reads "longer than 2" as "is 2" whe
     "is before": "before",
 }
 # A small model would otherwise often take the opposite of what was asked.
-NEGATION = re.compile(
-    r"(?i)n['’]t\b|\b(?:not?|non|never|except|excluding|other than|besides|apart|without|outside|"
-    r"nicht|kein\w*|ohne|außer|pas|sauf|sans|sin|excepto)\b|[不没非除]"
+EXCLUSION = re.compile(
+    rf"(?i){NEGATION}|\b(?:non|except|excluding|other than|besides|apart|outside|außer|sauf|sin|excepto)\b|[不没非除]"
 )
 # To pass over these would answer another question, and the form has no place for them.
 _UNUSABLE = re.compile(
@@ -83,7 +82,7 @@ def mentions(question: str, rows: Rows, label: str, earlier: str = "") -> list[M
         if is_flag and column not in used and content_stems(column.name) & content_stems(question):
             options = [_is(column, [cell]) for cell in cells]
             found.append(Mention(column.name, [*options, *map(_opposite, options)], False))
-    if not NEGATION.search(question):
+    if not EXCLUSION.search(question):
         found = [
             replace(m, conditions=[c for c in m.conditions if c.relation not in ("is not", "lacks")]) for m in found
         ]
@@ -224,7 +223,7 @@ def _of_numbers(question: str, rows: Rows, everywhere: frozenset[str]) -> Iterat
         said = [
             name for name, lead in _BOUNDS.items() if re.search(rf"(?i)\b(?:{lead}) $", found.string[: found.start()])
         ]
-        options = [each for each in options if each.relation in said and not NEGATION.search(question)] or options
+        options = [each for each in options if each.relation in said and not EXCLUSION.search(question)] or options
         matters = not is_idle and not stems(text) <= everywhere
         if options or matters:
             yield Mention(text, options, matters)

@@ -66,9 +66,9 @@ class Context:
     `is_whole` says that they are a whole list or text. They are those of the question `turns_back` before this message,
     which asks to rework the answer to it.
 
-    The evidence may be a `table`, given by one of its passages and the positions of all, or lie in a set among so many
-    documents as `may_be_a_set` says. Then what is `asked`, after the `earlier` questions,
-    may be answered by a result that is `computed`.
+    The evidence may be a `table`, given by one of its passages and the positions of all. Or it may lie in a set among
+    `may_be_a_set` documents, as when a word of the question `names_several`. Then what is `asked`, after the `earlier`
+    questions, may be answered by a result that is `computed`. That outdates the `gaps`: warnings of what sources lack.
     """
 
     explanation: Explanation
@@ -77,12 +77,14 @@ class Context:
     reply: str | None = None
     retrieved_tokens: int = 0
     absent: tuple[str, ...] = ()
+    gaps: tuple[str, ...] = ()
     is_whole: bool = False
     turns_back: int = 0
     asked: str = ""
     earlier: str = ""
     table: tuple[Source, range] | None = None
     may_be_a_set: int = 0
+    names_several: bool = False
     computed: str = ""
     is_name: Callable[[str], bool] = field(default=lambda word: False, compare=False)
     search_s: float = field(default=0.0, compare=False)
@@ -113,6 +115,7 @@ class ContextBuilder:
 
         is_foreign = view.is_foreign(request.question)
         question, respelt = (request.question, {}) if is_foreign else view.respelt(request.question)
+        warnings = [f'"{typed}" is not in the documents, and was read as "{read}"' for typed, read in respelt.items()]
         subject = subject_of(view, question, settings.where)
         query = Query(question, where=settings.where, documents=tuple(entry.document for entry in place.files))
         found = find(view, query, subject, request.history, settings.top_k if request.is_fixed else _CANDIDATES)
@@ -128,20 +131,18 @@ class ContextBuilder:
 
         is_open = not (request.is_fixed or place.files or place.pages or place.wants_summary or subject.is_stated)
         carried = earlier if earlier and alone.relevance < _ALONE else None
+        names_several = is_open and _names_several(view, question, settings.where)
+        is_of_several = names_several or bool(settings.where)
+        set_size = _set_size(view, question, settings.where, subject, ranked, is_of_several) if is_open else 0
         lead = Context(
-            Explanation("fact"),
-            asked=asked,
-            earlier=earlier,
-            may_be_a_set=_set_size(view, question, settings.where, subject, ranked) if is_open else 0,
+            Explanation("fact"), asked=asked, earlier=earlier, may_be_a_set=set_size, names_several=names_several
         )
         into = Selection(self._compressor, request.room_tokens)
         if request.is_fixed or not reading.read_place(view, place, ranked, settings.where, bool(earlier), into):
             # Across languages even the answer is less near, so there the bar stays low.
             bar = _UNRELATED_AMONG_FEW + _RISE_PER_TENFOLD * math.log10(max(view.passages / 100, 1)) * ranked.is_scored
             if evidence < min(bar, _UNRELATED_AMONG_MANY) and not (place.pinned or earlier or subject.is_stated):
-                return (
-                    replace(lead, reply=NOTHING_FOUND) if _names_several(view, question, settings.where) else _nothing()
-                )
+                return replace(lead, reply=NOTHING_FOUND) if names_several else _nothing()
             self._choose(view, request, asked, ranked, into)
             if request.is_fixed and (place.pages or place.wants_summary):
                 into.warnings.append("The model saw only a search's best passages; leave top_k and keep unset for more")
@@ -152,7 +153,7 @@ class ContextBuilder:
                 and into.kind != "aggregate"
                 and (alone if is_new_subject else ranked).relevance < _WEAK
             ):
-                into.warnings.append("The evidence is weak, so the documents may not hold the answer")
+                warnings.append("The evidence is weak, so the documents may not hold the answer")
         if not (sources := into.in_reading_order()):
             return _nothing(*into.warnings)
 
@@ -164,8 +165,7 @@ class ContextBuilder:
             for name in absent
             if not ((name.islower() and is_plain) or (name.isupper() and name.isalpha() and is_named))
         ]
-        warnings = [f'"{typed}" is not in the documents, and was read as "{read}"' for typed, read in respelt.items()]
-        warnings += [*into.warnings, *(f"No passage that the model saw mentions {name}" for name in absent)]
+        gaps = (*into.warnings, *(f"No passage that the model saw mentions {name}" for name in absent))
         where = place.shown(subject.documents if subject.is_stated else ())
         reasons = tuple(into.reasons[key_of(source)] for source in sources)
         explanation = Explanation(into.kind, carried, where, found.searches, reasons)
@@ -183,7 +183,8 @@ class ContextBuilder:
             lead,
             explanation=explanation,
             sources=sources,
-            warnings=tuple(warnings),
+            warnings=(*warnings, *gaps),
+            gaps=gaps,
             retrieved_tokens=tokens,
             absent=tuple(absent),
             is_whole=into.kind in ("list", "summary"),
@@ -242,7 +243,9 @@ def passages_in(
     return list(into.kept.values())
 
 
-def _set_size(view: IndexView, question: str, where: Where, subject: Subject, ranked: Ranked) -> int:
+def _set_size(
+    view: IndexView, question: str, where: Where, subject: Subject, ranked: Ranked, is_of_several: bool
+) -> int:
     """How many documents there are, if several share the evidence, or if the question or `where` names several."""
     shares = defaultdict[str, float](float)
     for source in ranked.passages:
@@ -253,7 +256,7 @@ def _set_size(view: IndexView, question: str, where: Where, subject: Subject, ra
     named = (view.about(word, where, openings=False) for word in words(question) if stem(word) in subject.names)
     is_about_one = share > _OWN_SHARE and any([best] == [entry.document for entry in own] for own in named)
     is_spread = share < _SPREAD_SHARE and len(shares) >= _SEVERAL
-    return count if is_spread or (not is_about_one and (where or _names_several(view, question, where))) else 0
+    return count if is_spread or (is_of_several and not is_about_one) else 0
 
 
 def _names_several(view: IndexView, question: str, where: Where) -> bool:

@@ -22,6 +22,7 @@ FUNCTION_WORDS = frozenset(
 )
 ONLY_ENGLISH = frozenset(word for word in FUNCTION_WORDS if word.startswith(("th", "wh"))) | {"how", "does", "and"}
 """Function words that other languages do not have by chance, as German has "was"."""
+NEGATION = r"\b(?:not?|never|cannot|neither|nor|without|nicht|kein\w*|nie|ohne|pas|jamais|sans|nunca)\b|n['’]t\b"
 
 # Marks that people leave out when they type: accents, and the vowel points of Hebrew and Arabic. Those of Indic
 # scripts, Thai and kana are part of the spelling.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ragserve.compression.compressor import standalone
 from ragserve.compression.sentences import split_sentences
 from ragserve.documents.extents import LIST_ITEM
-from ragserve.index.words import Stems, content_stems, names, stems, words
+from ragserve.index.words import NEGATION, Stems, content_stems, names, stems, words
 from ragserve.pipeline.prompt import MARKER, excerpts_of
 from ragserve.records import Citation, Source
 
@@ -15,9 +15,7 @@ _SUPPORTED = 0.6  # The share of a sentence's content words that its sources mus
 _NEARLY = 0.7
 _CLAUSE_END = re.compile(r"[,;:]\s|[，；]|\s(?:and|but|while|whereas)\s")
 _NUMBER = re.compile(r"\d+(?:[.,:]\d+)*")
-_NEGATION = re.compile(
-    r"(?i)(?:\b(?:not|no|never|cannot|neither|nor|without|nicht|kein\w*|nie|pas|jamais|nunca)\b|n['’]t\b)(?=((?:\s+\w+){0,3}))"
-)
+_NEGATION = re.compile(rf"(?i)(?:{NEGATION})(?=((?:\s+\w+){{0,3}}))")
 
 
 @dataclass(frozen=True)

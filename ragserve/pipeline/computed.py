@@ -7,7 +7,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 
 from ragserve.compression import with_kept
-from ragserve.computing.conditions import NEGATION, mentions
+from ragserve.computing.conditions import EXCLUSION, mentions
 from ragserve.computing.export import shown
 from ragserve.computing.fields import Field
 from ragserve.computing.forms import Form, known
@@ -62,15 +62,14 @@ class Computation:
     async def _run(self) -> Context:
         context, table = self.context, self.context.table
         is_in_a_sheet = table is not None and _SHEET.search(table[0].name)  # Then the set is its rows.
-        may_be_a_set = context.may_be_a_set and not is_in_a_sheet
-        if may_be_a_set and (about := await self.steps.fill(lambda _: set_form(self.question))):
-            if answered := await self._across(about):
+        if (count := context.may_be_a_set) and not is_in_a_sheet:
+            about = await self.steps.fill(lambda _: set_form(self.question))
+            if about and (answered := await self._across(about)):
                 return answered
             seen = len({source.document for source in context.sources})
-            context = _warned(
-                context,
-                f"Only {seen} of {context.may_be_a_set:,} documents were read; to ask each one, use ragserve extract",
-            )
+            if seen < count and (about or (context.names_several and seen > 1)):  # The model may overlook a set.
+                cure = "to ask each one, use ragserve extract"
+                context = _warned(context, f"Only {seen} of {count:,} documents were read; {cure}")
         if table is None or (context.explanation.kind == "fact" and not finds_in(self.question)):
             return context
         return await replace(self, context=context)._on_table(*table)
@@ -98,9 +97,7 @@ class Computation:
             if not (query and result) or (query.make == LOOK_UP and result.count > 1 and finds_in(self.question)):
                 return _warned(context, _NOT_COMPUTED)
             sources = rows.sources(result.ids, like)
-            # What was said of the rows that fit the window no longer holds.
-            outdated = (like.name, *(f"mentions {name}" for name in context.absent))
-            warnings = tuple(each for each in context.warnings if not any(map(each.__contains__, outdated)))
+            warnings = tuple(each for each in context.warnings if each not in context.gaps)
             header = like.text.partition("\n")[0]
             alike = {s.name for s in context.sources if s.document != like.document and s.text.startswith(header)}
             warnings += tuple(f"{name} has the same columns, and was not included" for name in sorted(alike))
@@ -158,7 +155,7 @@ class Computation:
             return _counted(ids, stated, f"{field.name} is yes", is_of_all=about.field is not None)
         rows, question = Rows(), self.context.asked.replace(about.kind, "")
         lines = [Line({_DOCUMENT: row.name, field.name: _with_currency(row, field)}, 0) for row in stated]
-        if field.type == "text" and (wanted := names(question)) and not NEGATION.search(question):
+        if field.type == "text" and (wanted := names(question)) and not EXCLUSION.search(question):
             # Each document words its value in its own way, so the name is looked for in the sentence that states it.
             quotes = enumerate(((row.name, row.quotes[field.name] or "") for row in stated), 1)
             ids = [number for number, quote in quotes if len(absent_names(wanted, [quote])) < len(wanted)]

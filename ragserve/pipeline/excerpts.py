@@ -50,8 +50,7 @@ def context_within(question: str, context: Context, compressor: Compressor, max_
     if not sources:
         return replace(context, reply=_cut(text, count, max_tokens))
     is_in_order = context.explanation.kind in _IN_READING_ORDER
-    order = compressor.judge(question, sources, score=not is_in_order)
-    order = [each for each in order if any(a <= each.sentence.span[0] < b for a, b in sources[each.rank].kept)]
+    order = [each for each in compressor.judge(question, sources, score=not is_in_order) if each.is_kept_in(sources)]
     if is_in_order:
         order.sort(key=lambda each: (each.rank, each.sentence.span))
     for notes in ((*context.warnings, _MORE), (_MORE,), ()):

@@ -10,7 +10,8 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ragserve.compression import with_kept
+from ragserve.compression import Compressor, with_kept
+from ragserve.compression.compressor import holding
 from ragserve.computing.fields import Field, Quote, value_form
 from ragserve.computing.forms import Form, Json, known
 from ragserve.context.builder import passages_in
@@ -25,7 +26,8 @@ from ragserve.threads import Check
 
 MOST_DOCUMENTS = 20_000
 _RIVAL_SHARE = 0.5  # Of the best passage's chance.
-_PROMPTS_VERSION = 1  # Raise it when a change to the passages or the form should outdate the kept values.
+_LIKELY, _BEST_SENTENCES = 0.5, 2  # If a sentence is this relevant, only so many are read.
+_PROMPTS_VERSION = 2  # Raise it when a change to the passages or the form should outdate the kept values.
 
 
 @dataclass(frozen=True)
@@ -132,18 +134,7 @@ class Extraction:
             fixed_tokens = sum(compressor.count_tokens([field.question, *field.choices]))
             room_tokens = room_for_passages(steps.stage.generator.max_context, 256, fixed_tokens, 0)
             sources = passages_in(view, compressor, entry.document, field.question, room_tokens)
-        if not field.is_judged:  # The value stands in one sentence, and a small model loses it among others.
-            sources = [
-                source for source in sources if source.score >= _RIVAL_SHARE * sources[0].score or not source.score
-            ]
-        judged = [(sources[each.rank], *each.sentence.span) for each in compressor.judge(field.question, sources)]
-        quotes = [
-            Quote(source.position, source.text[start:end])
-            for source, start, end in judged
-            if any(first <= start < last for first, last in source.kept)
-        ]
-        excerpts = excerpts_of(sorted(sources, key=lambda source: source.position))
-        form = value_form(field, "\n\n".join(f"{each.label}\n{each.text}" for each in excerpts), quotes)
+        form = value_form(field, *_to_read(field, sources, compressor))
 
         def cell(reply: Json | None) -> _Cell:
             """Without a whole reply nothing is kept, so that a later run tries again."""
@@ -156,3 +147,20 @@ class Extraction:
     def _prune(self) -> None:
         with self._steps.stage.knowledge.index.readers.snapshot() as db:
             cells.prune(self._steps.folder, db)
+
+
+def _to_read(field: Field, sources: Sequence[Source], compressor: Compressor) -> tuple[str, list[Quote]]:
+    """The text for the model, and its sentences with the most relevant first.
+
+    A stated value stands in one sentence. A small model loses it among others, or takes a part of the file's name.
+    """
+    if not field.is_judged:
+        sources = [source for source in sources if source.score >= _RIVAL_SHARE * sources[0].score or not source.score]
+    judged = [each for each in compressor.judge(field.question, sources) if each.is_kept_in(sources)]
+    shown = sources
+    if not field.is_judged and judged and judged[0].worth >= _LIKELY:
+        shown = holding(sources, judged := judged[:_BEST_SENTENCES])
+    excerpts = excerpts_of([replace(source, label="") for source in sorted(shown, key=lambda source: source.position)])
+    stating = ((sources[each.rank], each.sentence.span) for each in judged)
+    quotes = [Quote(source.position, source.text[start:end]) for source, (start, end) in stating]
+    return "\n\n".join(f"{each.label}\n{each.text}".strip() for each in excerpts), quotes

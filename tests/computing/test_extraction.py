@@ -215,6 +215,12 @@ def test_a_set_that_nothing_names_is_answered_from_passages_with_a_warning(firm)
     assert firm.parrot.calls and any("of 4 documents were read" in warning for warning in answer.warnings)
 
 
+def test_a_set_that_the_model_overlooks_is_still_said_to_be_read_in_part(serve):
+    client = serve({f"NDAs/firm{n}.md": nda(f"Firm{n}", "Ohio", n + 1) for n in range(30)})
+    answer = across(client, "How many years do the NDAs last?", {"read": "one passage"})
+    assert any("of 30 documents were read" in warning for warning in answer.warnings)
+
+
 def test_an_ordinary_question_fills_in_no_form(firm):
     firm.pipeline.ask("How long does parental leave last?")
     assert not firm.parrot.forms
