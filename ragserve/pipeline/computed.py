@@ -67,7 +67,7 @@ class Computation:
             if about and (answered := await self._across(about)):
                 return answered
             seen = len({source.document for source in context.sources})
-            if seen < count and (about or (context.names_several and seen > 1)):  # The model may overlook a set.
+            if seen < count and (about or (context.names_several and seen != 1)):  # The model may overlook a set.
                 cure = "to ask each one, use ragserve extract"
                 context = _warned(context, f"Only {seen} of {count:,} documents were read; {cure}")
         if table is None or (context.explanation.kind == "fact" and not finds_in(self.question)):

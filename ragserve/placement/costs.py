@@ -12,6 +12,7 @@ from ragserve.records import IndexShape
 _NUDGE = 1.05
 _TRIPS_A_LAYER = 4
 _LOCALITY = 2.0
+_CPU_OVERLAP, _GPU_OVERLAP = 1.2, 2.0  # The first is fitted to passes of 1 to 300 tokens, and the second assumed.
 _LARGEST_SURPRISE = 3.0  # One pass that met a busy machine must not teach too much.
 
 
@@ -117,7 +118,7 @@ class PassCosts:
         )
         if not (size_bytes and memory_bytes_per_s and flops and rate):
             return 0.0
-        return math.hypot(size_bytes / memory_bytes_per_s, 2 * operations / flops) + trips / rate
+        return _overlapped(size_bytes / memory_bytes_per_s, 2 * operations / flops, _CPU_OVERLAP) + trips / rate
 
     def _pass_s(self, work: Work, split: Split) -> float:
         """Uploads hide behind compute, and disk reads behind both, as far as the slots let them run ahead."""
@@ -147,8 +148,8 @@ class PassCosts:
         model, machine = self.model, self.machine
 
         def products_s(size_bytes: float, operations: float) -> float:
-            # A product overlaps its loads with its arithmetic, and least well where the two are equal.
-            return math.hypot(size_bytes / machine.memory_bytes_per_s, 2 * operations / machine.flops)
+            order = _GPU_OVERLAP if self._on_gpu else _CPU_OVERLAP
+            return _overlapped(size_bytes / machine.memory_bytes_per_s, 2 * operations / machine.flops, order)
 
         home = Tier.GPU if self._on_gpu else Tier.RAM
         replays = model.graph_bytes and work.tokens <= MOST_GRAPH_TOKENS
@@ -262,3 +263,8 @@ def _transfers(model: ModelShape, placement: Placement, hosted: tuple[int, ...] 
     return transfer([block for block in uploaded if block not in hosted], placement.gpu_slots), transfer(
         read, placement.host_slots
     )
+
+
+def _overlapped(load_s: float, arithmetic_s: float, order: float) -> float:
+    """A product hides some of its loads behind its arithmetic: none at order 1, and all as the order grows."""
+    return float((load_s**order + arithmetic_s**order) ** (1 / order))

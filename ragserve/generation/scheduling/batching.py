@@ -29,8 +29,9 @@ def due_at(arrived_at: float, tokens: float, costs: PassCosts) -> float:
 def prefill_budget(jobs: Sequence[Remaining], upstream: int, room: int, costs: PassCosts) -> int:
     """How many prompt tokens the next pass should carry beside the jobs that are decoding.
 
-    A pass's weights take as long to arrive as some tokens take to compute, and so many are free. Any more delay each
-    job that is decoding and speed each that waits, of which `upstream` more will follow. So their ratio decides.
+    A pass's weights take as long to arrive as some tokens take to compute. Any more delay each job that is decoding
+    and speed each that waits, of which `upstream` more will follow. So their ratio decides. Where even those tokens
+    are not free, as on a CPU, every pass's weights are time lost, and larger slices make for fewer passes.
     """
     waiting = [job for job in jobs if job.prefill_tokens]
     decoding = [job for job in jobs if not job.prefill_tokens]
@@ -39,8 +40,10 @@ def prefill_budget(jobs: Sequence[Remaining], upstream: int, room: int, costs: P
     def pass_s(tokens: int) -> float:
         return costs.pass_s(Work(tokens))
 
-    free_tokens = max(pass_s(1), pass_s(room) - room * costs.token_s) / costs.token_s
-    tokens = max(1, int(free_tokens * math.sqrt((len(waiting) + upstream) / max(len(decoding), 1))))
+    weights_s = max(pass_s(1), pass_s(room) - room * costs.token_s)
+    even_tokens = weights_s / costs.token_s
+    stretch = (pass_s(math.ceil(even_tokens)) / weights_s) ** 2
+    tokens = max(1, int(even_tokens * stretch * math.sqrt((len(waiting) + upstream) / max(len(decoding), 1))))
     if tokens >= room or not decoding:
         return min(room, max(tokens, waiting[0].prefill_tokens))
     decode_s = pass_s(len(decoding))

@@ -52,7 +52,7 @@ def test_with_experts_a_prompt_goes_whole_and_waits_only_for_answers_that_end_so
 
 def test_guesses_are_long_when_the_pass_waits_on_weights_and_none_when_compute_is_the_limit():
     assert guess_gain_s(0.03, Work(100, 100), 16, False, TRANSFER_BOUND) > 0
-    assert guess_gain_s(0.4, Work(16, 16), 16, False, COMPUTE_BOUND) < 0
+    assert guess_gain_s(0.3, Work(16, 16), 16, False, COMPUTE_BOUND) < 0
 
 
 def test_short_jobs_go_first():
