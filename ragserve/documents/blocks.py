@@ -111,7 +111,7 @@ class SourceFile:
 
     @property
     def stem(self) -> str:
-        return PurePath(self.name).stem if self.suffix[1:2].isalpha() else self.name  # 2504.15302 has no suffix.
+        return stem_of(PurePath(self.name))
 
     def size_bytes(self) -> int:
         size_bytes = self.file.seek(0, io.SEEK_END)
@@ -132,6 +132,10 @@ class SourceFile:
             return
         with tempfile.TemporaryDirectory(prefix="ragserve-") as folder:
             yield saved(self.file, Path(folder, "document"))
+
+
+def stem_of(path: PurePath) -> str:
+    return path.stem if path.suffix[1:2].isalpha() else path.name  # The end of 2504.15302 is no suffix.
 
 
 def saved(file: IO[bytes], path: Path) -> Path:

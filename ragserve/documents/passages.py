@@ -4,17 +4,17 @@ import re
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, groupby, zip_longest
+from itertools import chain, groupby, islice, zip_longest
 from pathlib import Path
 from typing import cast
 
-from ragserve.documents.blocks import Block, Heading, Kind, Paragraph, ReadOptions, Row, Warn
+from ragserve.documents.blocks import Block, Heading, Kind, Paragraph, ReadOptions, Row, Warn, stem_of
 from ragserve.documents.cleaning import clean_line, clean_text
 from ragserve.documents.extents import Passage, continues_list, guess_blocks
 from ragserve.documents.limits import UnreadableError
 from ragserve.documents.reading import Describe, read_blocks
 from ragserve.documents.splitter import Splitter
-from ragserve.documents.tables.model import UNITS, Cells, Table, find_table
+from ragserve.documents.tables.model import SAMPLE_ROWS, UNITS, Cells, Table, find_table
 from ragserve.records import TextBlock
 
 _MAX_MARGIN_LINES = 50
@@ -31,17 +31,8 @@ def read_passages(
 
     `describe` is told what the file says of itself, such as its `title`, or a message's `date`.
     """
-    name = path.stem if path.suffix[1:2].isalpha() else path.name  # The end of 2504.15302 is no suffix.
-
-    def blocks() -> Iterator[Block]:
-        for block in read_blocks(path, warn, options, describe):
-            is_title = isinstance(block, Heading) and block.level == 0 and block.page is None
-            if describe and is_title and (title := clean_line(cast(Heading, block).text)) not in ("", name):
-                describe({"title": title})
-            yield block
-
     passage = None
-    for passage in assemble(name, blocks(), splitter):
+    for passage in assemble(stem_of(path), read_blocks(path, warn, options, describe), splitter):
         yield passage
     if passage is None:
         raise UnreadableError("empty", "it holds no text")
@@ -50,10 +41,7 @@ def read_passages(
 def assemble(name: str, blocks: Iterable[Block], splitter: Splitter) -> Iterator[Passage]:
     """The passages of a document's blocks. `name` is its title until a block gives it another."""
     before, margins = None, list[str]()
-    for passage in _cut(name, blocks, splitter):
-        if isinstance(passage, str):
-            margins += [passage] * (passage not in margins and len(margins) < _MAX_MARGIN_LINES)
-            continue
+    for passage in _cut(name, blocks, splitter, margins):
         if before:
             is_in_list = passage.continues == ("section",) and continues_list(before, passage)
             passage = replace(passage, continues=("section", "list")) if is_in_list else passage
@@ -62,7 +50,7 @@ def assemble(name: str, blocks: Iterable[Block], splitter: Splitter) -> Iterator
     if before:
         yield _with_margins(before, margins, splitter)
     title = before.title if before else splitter.title([clean_line(name)])
-    for text in splitter.split(title, ["\n".join(margins)]):
+    for text in splitter.split(title, ["\n".join(margins)]) if margins else ():
         yield Passage(text, title, before.page if before else None)
 
 
@@ -74,8 +62,8 @@ def _with_margins(passage: Passage, margins: list[str], splitter: Splitter) -> P
     return replace(passage, text=text)
 
 
-def _cut(name: str, blocks: Iterable[Block], splitter: Splitter) -> Iterator[Passage | str]:
-    """Each passage, and the text of each paragraph in a margin."""
+def _cut(name: str, blocks: Iterable[Block], splitter: Splitter, margins: list[str]) -> Iterator[Passage]:
+    """Each passage. What stands in a margin is added to `margins`."""
     outline = _OpenHeadings(name, splitter)
     units: list[str] = []  # They hold for the tables that follow with nothing in between.
     for (kind, page), run in groupby(blocks, _run_of):
@@ -84,7 +72,8 @@ def _cut(name: str, blocks: Iterable[Block], splitter: Splitter) -> Iterator[Pas
             for heading in cast(Iterator[Heading], run):
                 yield from outline.enter(heading)
         elif kind is None:
-            yield from (clean_line(paragraph.text) for paragraph in cast(Iterator[Paragraph], run))
+            lines = (clean_line(paragraph.text) for paragraph in cast(Iterator[Paragraph], run))
+            margins += (line for line in lines if line not in margins and len(margins) < _MAX_MARGIN_LINES)
         elif kind is Paragraph:
             title = outline.title()
             kinds = _Kinds()
@@ -188,29 +177,37 @@ class _OpenHeadings:
 
 def split_table(title: str, table: Table, splitter: Splitter, page: int | None) -> Iterator[tuple[str, int | None]]:
     """Passages of whole rows, each under the header and the rows' sections, with their pages."""
-    first, header = next(table.rows, None), table.header
-    if first is None or max(map(len, header), default=0) > _MAX_NAME_CHARS:
+    first, header = list(islice(table.rows, SAMPLE_ROWS)), table.header
+    if not first or max(map(len, header), default=0) > _MAX_NAME_CHARS:
         # A lone row names no columns, and nor does the prose in a table that only lays out a page.
-        rows = chain([header], _lines(chain([first] if first else [], table.rows)))
+        rows = chain([header], _lines(chain(first, table.rows)))
         texts = splitter.split(title, (" | ".join(filter(None, cells)) + "\n" for cells in rows))
         yield from ((text, page) for text in texts)
         return
+    is_short = len(first) < SAMPLE_ROWS and first[0][0].page == first[-1][0].page
+    if is_short and splitter.count(text := _render([header, *_lines(first)])) + len(first) <= splitter.room(title):
+        yield text, first[0][0].page  # Most tables fit whole, and then no row need be counted.
+        return
+    for page, entries in groupby(chain(first, table.rows), lambda entry: entry[0].page):
+        for batch in _batches(title, header, entries, splitter):
+            yield from ((text, page) for text in _fit_rows(title, header, batch, splitter))
+
+
+def _batches(title: str, header: Cells, entries: Iterable[_Entry], splitter: Splitter) -> Iterator[list[_Entry]]:
+    """As many rows at a time as a passage is likely to hold."""
 
     def cost(row: Row) -> int:
         return splitter.count(_render([header, row.cells]).rpartition("\n")[2]) + 1
 
-    room = splitter.room(title) - splitter.count(_render([header]))
-    for page, entries in groupby(chain([first], table.rows), lambda entry: entry[0].page):
-        batch: list[_Entry] = []
-        used = 0
-        for row, sections in entries:
-            needed = cost(row) + sum(cost(section) for section in sections if not (batch and section in batch[-1][1]))
-            if batch and used + needed > room:
-                yield from ((text, page) for text in _fit_rows(title, header, batch, splitter))
-                batch, used, needed = [], 0, sum(map(cost, (*sections, row))) if sections else needed
-            batch.append((row, sections))
-            used += needed
-        yield from ((text, page) for text in _fit_rows(title, header, batch, splitter))
+    batch, used, room = list[_Entry](), 0, splitter.room(title) - splitter.count(_render([header]))
+    for row, sections in entries:
+        needed = cost(row) + sum(cost(section) for section in sections if not (batch and section in batch[-1][1]))
+        if batch and used + needed > room:
+            yield batch
+            batch, used, needed = [], 0, sum(map(cost, (*sections, row))) if sections else needed
+        batch.append((row, sections))
+        used += needed
+    yield batch
 
 
 def _lines(entries: Iterable[_Entry]) -> Iterator[Cells]:

@@ -13,7 +13,7 @@ from pathlib import Path, PurePath
 
 from ragserve.documents import limits, sandbox
 from ragserve.documents.blocks import Block, Heading, InnerFile, Metadata, Part, ReadOptions, Row, SourceFile, Warn
-from ragserve.documents.cleaning import without_encoded_data
+from ragserve.documents.cleaning import clean_line, without_encoded_data
 from ragserve.documents.headings import with_headings
 from ragserve.documents.limits import UnreadableError, blamed, check_depth, check_size, unknown_type
 from ragserve.documents.mail.mbox import is_mailbox
@@ -25,7 +25,7 @@ from ragserve.documents.tables.model import separate_tables
 Describe = Callable[[Mapping[str, str]], None]
 
 _MAX_WARNINGS = 20
-READER_VERSION = 4
+READER_VERSION = 5
 """Raise it whenever a reader comes to give other text for the same file."""
 
 _SUFFIXES = {
@@ -99,6 +99,9 @@ def _blocks(source: SourceFile, describe: Describe | None, depth: int) -> Iterat
                 yield part if readable == cells else replace(part, cells=readable)
             case _:
                 text = without_encoded_data(part.text)
+                is_title = isinstance(part, Heading) and part.level == 0 and part.page is None
+                if describe and is_title and (title := clean_line(text)) not in ("", source.stem):
+                    describe({"title": title})
                 yield part if len(text) == len(part.text) else replace(part, text=text)
 
 

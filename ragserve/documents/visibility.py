@@ -11,11 +11,16 @@ import webcolors
 from ragserve.documents.blocks import Warn
 
 Colour = tuple[int, int, int] | None
-"""Red, green and blue from 0 to 255. None is a picture, a pattern, or a colour that is not known."""
+"""Red, green and blue from 0 to 255. None is a pattern, or a colour that is not known."""
 Behind = tuple[Colour, ...]
 """All that may lie behind a text, such as the colours of a gradient. As a shape's fill, it is empty for none."""
 
 WHITE, BLACK = (255, 255, 255), (0, 0, 0)
+# These two stand in `Behind` as colours that no ink is near.
+PICTURE = (-255, -255, -255)
+"""Pictures are not decoded, so one may have any colour."""
+UNREAD = (-510, -510, -510)
+"""Something that may come between a text and its background, such as a floating shape."""
 _SAME = 18
 
 
@@ -23,13 +28,13 @@ def is_lost(ink: Colour, behind: Colour) -> bool:
     return ink is not None and behind is not None and math.dist(ink, behind) <= _SAME
 
 
-def is_seen(ink: Colour, behind: Behind, may_be_painted: bool, warn: Warn) -> bool:
+def is_seen(ink: Colour, behind: Behind, warn: Warn) -> bool:
     """Text that may or may not stand out is read and reported. What is not known may be as white as paper."""
-    if not any(is_lost(ink, colour or WHITE) for colour in behind):
-        return True
-    if is_in_doubt := may_be_painted or not all(is_lost(ink, colour) for colour in behind):
+    if behind and all(is_lost(ink, colour) for colour in behind):
+        return False
+    if PICTURE in behind or any(is_lost(ink, colour or WHITE) for colour in behind):
         warn("text that may have its background's colour was read all the same; delete it if it should be hidden")
-    return is_in_doubt
+    return True
 
 
 def report_covered(where: str, warn: Warn) -> None:

@@ -47,6 +47,6 @@ def refusal(read):
 
 
 @pytest.fixture
-def pdfs_in_this_process(monkeypatch):
-    """Starting a process takes far longer than laying out a page, and pdf/test_reader.py covers it."""
+def in_this_process(monkeypatch):
+    """Starting a process takes far longer than reading a small file, and other tests cover it."""
     monkeypatch.setattr("ragserve.documents.sandbox.run", lambda function, *given, options: function(*given))

@@ -4,7 +4,7 @@ import pytest
 
 from harness import samples
 
-pytestmark = pytest.mark.usefixtures("pdfs_in_this_process")
+pytestmark = pytest.mark.usefixtures("in_this_process")
 
 LINES = [("Terms", 22), ("Bronze plan", 16), ("Notice is 30 days.", 0), ("Gold plan", 16), ("Notice is 90 days.", 0)]
 LINES += [("Guests", 11), ("They pay at the desk.", 0), ("Never lend your card.", 11), ("It is yours alone.", 0)]

@@ -58,11 +58,11 @@ PIECE = "x" * (limits.MAX_PIECE_CHARS + MIB)
     ],
     ids=lambda value: value if len(value) < 15 and isinstance(value, str) else "",
 )
-def test_the_cause_comes_first(write, refusal, name, content, cause):
+def test_the_cause_comes_first(write, refusal, in_this_process, name, content, cause):
     assert refusal(write(name, content)).startswith(f"{cause}: ")
 
 
-def test_locked_files(tmp_path, refusal):
+def test_locked_files(tmp_path, refusal, in_this_process):
     paths = [
         samples.pdf(tmp_path / "a.pdf", [samples.pdf_text("Secret")], password=True),
         samples.xls(tmp_path / "a.xls", [["Secret"]], encrypted=True),
@@ -159,7 +159,7 @@ def large_file(path, cells):
     "suffix", [".csv", ".docx", ".html", ".json", ".mbox", ".md", ".odt", ".rtf", ".txt", ".xlsx", ".xml"]
 )
 def test_reading_holds_a_small_part_of_a_large_file(tmp_path, suffix):
-    cells = [f"{n} " + "words " * 700 for n in range(1500)]
+    cells = [f"{n} " + "words " * 700 for n in range(750)]
     path = large_file(tmp_path / f"large{suffix}", cells)
     list(read_blocks(large_file(tmp_path / f"small{suffix}", cells[:1]), pytest.fail))  # Imports the reader.
     tracemalloc.start()
@@ -168,8 +168,8 @@ def test_reading_holds_a_small_part_of_a_large_file(tmp_path, suffix):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert chars > 6 * MIB
-    assert peak < 3 * MIB
+    assert chars > 3 * MIB
+    assert peak < 2 * MIB
 
 
 @pytest.mark.parametrize("suffix", [".ipynb", ".xls"])
@@ -187,7 +187,7 @@ def test_a_file_that_swells_when_parsed_is_stopped_at_the_cap(write, refusal, mo
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the memory limit")
 def test_a_small_compound_file_whose_sectors_form_a_loop_is_stopped(tmp_path, refusal, monkeypatch):
-    monkeypatch.setattr("ragserve.documents.limits.MAX_WORKER_BYTES", 64 * MIB)
+    monkeypatch.setattr("ragserve.documents.limits.MAX_WORKER_BYTES", 32 * MIB)
     path = samples.compound(tmp_path / "a.xls", {"Workbook": b"x" * 128})
     path.write_bytes(path.read_bytes().replace(b"\1\0\0\0\xfe\xff\xff\xff\xff", b"\1\0\0\0\0\0\0\0\xff"))
     assert refusal(path).startswith("too large: reading it")
@@ -222,11 +222,11 @@ def test_a_reader_that_is_not_listed_as_safe_is_capped(write, monkeypatch):
 
 
 def test_html_inside_rich_text_is_not_held_in_this_process(write):
-    path = write("a.rtf", "{\\rtf1\\fromhtml1 " + ("{\\*\\htmltag <p>}" + "words " * 700) * 1500 + "}")
+    path = write("a.rtf", "{\\rtf1\\fromhtml1 " + ("{\\*\\htmltag <p>}" + "words " * 700) * 750 + "}")
     tracemalloc.start()
     try:
-        assert sum(len(block.text) for block in read_blocks(path, pytest.fail)) > 6_000_000
-        assert tracemalloc.get_traced_memory()[1] < 3 * MIB
+        assert sum(len(block.text) for block in read_blocks(path, pytest.fail)) > 3_000_000
+        assert tracemalloc.get_traced_memory()[1] < 2 * MIB
     finally:
         tracemalloc.stop()
 

@@ -7,7 +7,7 @@ import pytest
 from harness import samples
 from harness.samples import pdf, pdf_at, shape
 
-pytestmark = pytest.mark.usefixtures("pdfs_in_this_process")
+pytestmark = pytest.mark.usefixtures("in_this_process")
 
 RULES = (
     "The board makes the following rules for the inner basin, which apply to all craft from the first day of the "

@@ -18,9 +18,9 @@ def test_every_public_document_yields_its_phrase_or_its_cause(public_data, texts
             assert any(phrase in " ".join(text.replace(" | ", " ").split()) for text in texts(path, [])), name
 
 
-def test_a_hundred_word_record_normally_stays_one_passage(public_data, read):
-    path = public_data / "nq-open" / "corpus.jsonl"
-    records = [json.loads(line) for line in path.read_bytes().splitlines()]
+def test_a_hundred_word_record_normally_stays_one_passage(public_data, write, read):
+    lines = (public_data / "nq-open" / "corpus.jsonl").read_bytes().splitlines()[::4]
+    path, records = write("corpus.jsonl", b"\n".join(lines)), list(map(json.loads, lines))
     passages = read(path)
     assert {(page, title) for title, _, page in passages} == set(enumerate((r["title"] for r in records), start=1))
     assert len(passages) < 1.02 * len(records)

@@ -7,12 +7,14 @@ import pytest
 from harness import samples
 from harness.samples import pdf, pdf_at, shape
 
-pytestmark = pytest.mark.usefixtures("pdfs_in_this_process")
+pytestmark = pytest.mark.usefixtures("in_this_process")
 
 DOUBT, COVERED = "text that may have its background's colour", "a shape or picture may hide text"
 FEE = pdf_at(50, 700, "The fee is 480 pounds.")
 PATCH = b" 94.5 697 17.5 12 re f "
 WHITE_PICTURE = b" q 17.5 0 0 12 94.5 697 cm BI /W 1 /H 1 /BPC 8 /CS /G ID \xff EI Q "
+BLUE_PICTURE = b" q 300 0 0 30 40 590 cm BI /W 1 /H 1 /BPC 8 /CS /RGB ID \0\0\x66 EI Q "
+BLACK_PICTURE = BLUE_PICTURE.replace(b"\x66", b"\0")
 PAGES = {
     "white box": (FEE + b"1 g" + PATCH + b"0 g" + pdf_at(95, 700, "525"), "The fee is 525 pounds."),
     "black box": (FEE + b"0 g" + PATCH, "The fee is pounds."),
@@ -23,6 +25,9 @@ PAGES = {
     "clipped line": (b"q 40 690 300 30 re W n" + FEE + pdf_at(50, 600, "It was 9.") + b"Q", "The fee is 480 pounds."),
     "clipped end": (b"q 40 690 72.5 30 re W n" + FEE + b"Q", "The fee is 480"),
     "white on dark": (b"0 0 .4 rg 40 690 300 30 re f 1 g" + FEE + pdf_at(50, 600, "Or 9."), "The fee is 480 pounds."),
+    "blue on a blue picture": (FEE + BLUE_PICTURE + b"0 0 .4 rg" + pdf_at(50, 600, "Or 9."), "The fee is 480 pounds."),
+    "black on a black picture": (FEE + BLACK_PICTURE + pdf_at(50, 600, "Or 9."), "The fee is 480 pounds."),
+    "white on a black picture": (BLACK_PICTURE + b"1 g" + pdf_at(50, 600, "It is 9." * 5), "It is 9." * 5),
     "blue on blue": (FEE + b"0 0 .4 rg 40 590 300 30 re f" + pdf_at(50, 600, "Or 9."), "The fee is 480 pounds."),
 }
 
@@ -169,9 +174,11 @@ def test_a_layer_that_is_switched_off(tmp_path, texts):
         '<link rel="stylesheet" href="dark.css"><p style="color:#fff">A',
         '<p style="color:#fff; background: url(sea.png)">A',
         '<p style="color:#fff; background: linear-gradient(#000, #fff)">A',
+        '<p style="color:navy; background: url(sea.png)">A',
+        '<table background="night.png"><tr><td>A',
     ],
 )
-def test_white_words_on_an_unknown_background_are_read_and_reported(write, texts, markup):
+def test_words_on_an_unknown_background_are_read_and_reported(write, texts, markup):
     assert (texts(write("a.html", markup), warnings := []), causes(warnings)) == (["A"], [DOUBT])
 
 
@@ -235,8 +242,54 @@ def test_a_conditional_format_that_hides_cells_is_reported(tmp_path, texts):
     assert [warning.startswith("a conditional format may hide") for warning in warnings] == [True]
 
 
+@pytest.mark.parametrize(("x", "expected"), [(0, [DOUBT]), (30, [])], ids=["on it", "at its rim"])
+def test_coloured_words_on_a_slides_picture_are_reported(tmp_path, texts, x, expected):
+    picture = shape("", 0, 0).replace("p:sp>", "p:pic>")
+    path = samples.pptx(tmp_path / "a.pptx", picture + shape("A", x, 0, ink="002060"))
+    assert (texts(path, warnings := []), causes(warnings)) == (["A"], expected)
+
+
+def test_coloured_words_that_a_picture_may_lie_behind_are_reported(tmp_path, texts):
+    run = '<w:r><w:rPr><w:color w:val="002060"/></w:rPr><w:t>A</w:t></w:r>'
+    path = samples.docx(tmp_path / "a.docx", f'<w:p><w:anchor behindDoc="1"><a:pic/></w:anchor>{run}</w:p>')
+    assert (texts(path, warnings := []), causes(warnings)) == (["A"], [DOUBT])
+
+
+LINKED = (
+    '<link rel="stylesheet" href="../css/my%20site.css?v=2"/><p><i class="c">I</i>t is <b class="{}">12 </b>14.</p>'
+)
+SHEET = ".x {display: none} .c {float: left}"
+
+
+def test_a_style_sheet_in_the_same_file_hides_text(tmp_path, write, texts):
+    book = {
+        "META-INF/container.xml": '<rootfile full-path="a.opf"/>',
+        "a.opf": '<item id="a" href="text/a.html"/><item href="css/my%20site.css"/><itemref idref="a"/>',
+    }
+    book = {name: samples.xml("root", content) for name, content in book.items()}
+    book |= {"text/a.html": LINKED.format("x"), "css/my site.css": SHEET}
+    page = f"Content-Type: multipart/related; boundary=b\n\n--b\nContent-Type: text/html\n\n{LINKED.format('x')}\n--b\n"
+    page += f"Content-Type: text/css\nContent-Location: https://example.org/css/my%20site.css?v=2\n\n{SHEET}\n--b--\n"
+    assert texts(samples.archive(tmp_path / "a.epub", book)) == texts(write("a.mhtml", page)) == ["It is 14."]
+
+
+@pytest.mark.parametrize(("name", "count"), [("d-none", 1), ("price-old", 1), ("bold overflow-hidden", 0)])
+def test_a_style_sheet_in_another_file_is_never_opened_and_may_be_reported(write, texts, name, count):
+    write("site.css", "b {display: none}")
+    path = write("a.html", LINKED.format(name).replace("../css/my%20", ""))
+    assert texts(path, warnings := []) == ["It is 12 14."]
+    assert [warning.startswith("a style sheet in another file may hide") for warning in warnings] == [True] * count
+
+
+def test_rules_for_the_screen_apply_and_those_for_print_do_not(write, texts):
+    sheets = "<style media=print>i {display: none}</style><style>@media screen {b {display: none}}</style>"
+    assert texts(write("a.html", f"{sheets}<i>A</i><b>lost</b>")) == ["A"]
+
+
 @pytest.mark.parametrize(
-    "letters", [{"4": "9"}, {letter: chr(ord(letter) + 3) for letter in "Thefispound"}], ids=["a digit", "the letters"]
+    "letters",
+    [{"4": "9"}, {letter: chr(ord(letter) + 3) for letter in "Thefispound"}, {"T": "W"}, {"T": "о"}, {"o": "î"}],
+    ids=["a digit", "the letters", "one letter", "Cyrillic", "another code page"],
 )
 def test_a_font_that_names_other_letters_than_it_draws_is_reported(tmp_path, texts, without_ocr, letters):
     path = pdf(tmp_path / "a.pdf", [FEE, pdf_at(50, 700, "The fee is 480 pounds.", font="U")], letters=letters)

@@ -38,7 +38,7 @@ def read(source: SourceFile) -> Iterator[Part]:
     fields["Date"] = _date(fields["Date"])
     attachments: list[Message] = []
     yield from envelope(_header(message, "Subject", source), fields)
-    yield from _content(message, attachments, source, depth=0)
+    yield from _content(message, _sheets(message, source), attachments, source, depth=0)
     for part in attachments:
         with SpooledTemporaryFile(CHUNK) as file:
             for piece in _in_unicode(part, _payload(part, source)):
@@ -92,14 +92,16 @@ def _pieces(raw: bytes, source: SourceFile) -> Iterator[bytes]:
         yield from filter(None, [after])
 
 
-def _content(part: Message, attachments: list[Message], source: SourceFile, depth: int) -> Iterator[Part]:
+def _content(
+    part: Message, sheets: Mapping[str, webpage.Rules], attachments: list[Message], source: SourceFile, depth: int
+) -> Iterator[Part]:
     check_depth(depth, _MAX_PART_DEPTH)
     kind = part.get_content_type()
     if kind in _ENCRYPTED:
         raise locked()
     if part.get_content_maintype() == "multipart" and part.is_multipart():
         for inner in _shown_parts(part):
-            yield from _content(inner, attachments, source, depth + 1)
+            yield from _content(inner, sheets, attachments, source, depth + 1)
     elif kind in ("message/rfc822", "message/global") and part.is_multipart():
         attachments.append(part)
     elif part.is_multipart():  # A report of delivery, which is all headers.
@@ -110,8 +112,18 @@ def _content(part: Message, attachments: list[Message], source: SourceFile, dept
             attachments.append(part)
             return
         text = decode(b"".join(_payload(part, source)), part.get_content_charset(), source)
-        html = webpage.parse([text], source.warn, with_title=False)  # That would replace the subject.
+        html = webpage.parse([text], source.warn, is_own_file=False, sheets=sheets)
         yield from html if kind == "text/html" else [Paragraph(_plain_body(part, text))]
+
+
+def _sheets(message: Message, source: SourceFile) -> dict[str, webpage.Rules]:
+    """The style sheets of a saved page."""
+    sheets = {}
+    for part in _parts(message)[1:] if message.get_content_subtype() == "related" else ():
+        if part.get_content_type() == "text/css" and not _is_enclosure(part):
+            name = webpage.sheet_name(str(part["Content-Location"]))
+            sheets[name] = webpage.hiding_rules(b"".join(_payload(part, source)))
+    return sheets
 
 
 def _parts(part: Message) -> list[Message]:

@@ -132,7 +132,7 @@ def _fields(message: _Object) -> dict[str, str]:
 def _body(message: _Object, html: str) -> Iterator[Part]:
     """The richest form there is, since the plain one shows struck text like any other."""
     if html:
-        yield from webpage.parse([html], message.source.warn, with_title=False)
+        yield from webpage.parse([html], message.source.warn, is_own_file=False)
     elif packed := message.binary(_RTF):
         from compressed_rtf import decompress
 

@@ -13,6 +13,7 @@ from ragserve.documents.visibility import WHITE, Behind, Colour, is_seen
 
 _Typed = Callable[[str], str]
 _MAX_SCRIPT_CHARS = 200  # Anything longer is small print.
+_MAX_ROW_COPIES = 1000
 
 
 class Look(NamedTuple):
@@ -26,13 +27,14 @@ class Look(NamedTuple):
     """Or struck out."""
     ink: Colour = None
     behind: Behind = (WHITE,)
-    may_be_painted: bool = False
-    """Something that was not read, such as a floating shape, may come between it and that."""
 
     def shown(self, text: str, warn: Warn) -> str:
         """What a person sees of it."""
-        is_lost = self.ink and text.strip() and not is_seen(self.ink, self.behind, self.may_be_painted, warn)
+        is_lost = self.ink and text.strip() and not is_seen(self.ink, self.behind, warn)
         return "" if self.is_hidden or is_lost else marks.symbols(text, self.font)
+
+    def over(self, more: Behind) -> "Look":
+        return self._replace(behind=self.behind + more) if more else self
 
 
 PLAIN = Look()
@@ -212,7 +214,9 @@ class Flow:
             now.cells_above = cells
             texts = [cells.get(column, "") for column in range(max(cells, default=-1) + 1)]
             row = Row(texts, self.page, is_header or now.is_bold, frozenset(now.merged))
-            self._blocks += [row] * (copies if texts else min(copies, 2))
+            self._blocks += [row] * min(copies, _MAX_ROW_COPIES if texts else 2)
+            if texts and copies > _MAX_ROW_COPIES:
+                self.warn(f"only {_MAX_ROW_COPIES:,} of {copies:,} equal rows were read; save the sheet as CSV or XLSX")
             now.size, now.is_bold = 0, True
 
     def _end_script(self) -> None:

@@ -13,7 +13,7 @@ from ragserve.documents.markup.flow import Flow, Look
 from ragserve.documents.markup.marks import BULLET, ListCounter, ListLevel, equation, numeral
 from ragserve.documents.markup.tree import ABSENT, Node, is_on
 from ragserve.documents.office.drawing import Drawing, Theme, read_chart
-from ragserve.documents.visibility import WHITE, Behind, parse_colour, report_covered
+from ragserve.documents.visibility import PICTURE, UNREAD, WHITE, Behind, parse_colour, report_covered
 
 Properties = dict[str, str]
 """Those of a style, paragraph or run, by the name of their element."""
@@ -63,7 +63,8 @@ class _WordFile:
         self._flow, self._theme = Flow(body.warn), cache(lambda: Theme().under(body))
         self._styles = _read_styles(body.linked_xml("styles", _NOT_IN_FORCE))
         self._numbering = _Numbering(body.linked_xml("numbering", _NOT_IN_FORCE))
-        self._has_shapes = any(part.xml().all("anchor") for part in body.linked("header"))  # They lie behind the text.
+        # What may lie behind any text, as a header's shapes do.
+        self._floating = {UNREAD for part in body.linked("header") if part.xml().all("anchor")}
         self._notes: dict[str, dict[str, int]] = {"footnote": {}, "endnote": {}}
         self._fields: list[_WordField] = []
         self._charts: list[Member] = []
@@ -174,7 +175,8 @@ class _WordFile:
             fill = (parse_colour(shape.get("fillcolor", "white")),) * (shape.get("filled") not in ("f", "false"))
             is_behind = "z-index:-" in (style := shape.get("style"))
             is_over = "position:absolute" in style and shape.child("wrap").get("type", "none") == "none"
-        self._has_shapes |= is_behind
+        if is_behind:  # A header's picture is a letterhead or a watermark, and is made to be written on.
+            self._floating.add(PICTURE if PICTURE in fill and self._part is self._body else UNREAD)
         if is_over and fill and not is_behind and self._part is self._body:
             report_covered("that it floats over", self._flow.warn)
         return behind if shape.name == "anchor" else fill or (*behind, None)
@@ -218,8 +220,7 @@ class _WordFile:
             is_on(run.get("b")),
             is_replaced or any(is_on(run.get(name)) for name in ("strike", "dstrike", "vanish")),
             parse_colour(run["color"]) if "color" in run else None,
-            _behind(run, behind),
-            self._has_shapes,
+            (*_behind(run, behind), *self._floating),
         )
 
 

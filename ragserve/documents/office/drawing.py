@@ -16,7 +16,7 @@ from ragserve.documents.markup.tree import ABSENT, Node
 from ragserve.documents.office.shapes import Shape, behind, read_shapes
 from ragserve.documents.office.sheets import show_number
 from ragserve.documents.pdf.geometry import Box
-from ragserve.documents.visibility import WHITE, Behind, Colour, parse_colour, shaded
+from ragserve.documents.visibility import PICTURE, WHITE, Behind, Colour, parse_colour, shaded
 
 # A picture of an equation, for older programs; formats that no text has; outlines.
 NOT_SHOWN = {"Fallback", "lstStyle", "txStyles", "endParaRPr", "defRPr", "extLst", "custGeom"}
@@ -49,12 +49,12 @@ class Theme(dict[str, Colour]):
         """None if they say nothing of it."""
         if not (fill := properties.child("solidFill", "gradFill", "pattFill", "blipFill", "grpFill", "noFill")):
             return None
-        colours = () if fill.name == "blipFill" else tuple(map(self.colour, fill.all(*_COLOURS)))
+        colours = (PICTURE,) if fill.name == "blipFill" else tuple(map(self.colour, fill.all(*_COLOURS)))
         return colours or (None,) * (fill.name != "noFill")
 
     def shape_fill(self, shape: Node, inherited: Behind = ()) -> Behind:
         if shape.name in ("pic", "graphicFrame"):
-            return (None,)
+            return (PICTURE if shape.name == "pic" else None,)
         if (own := self.fill(shape.child("spPr"))) is not None:
             return own
         style = shape.child("style").child("fillRef")  # A theme's first fill is plain, and the others may be anything.
@@ -106,9 +106,9 @@ class Drawing:
         keys = [holder.get("idx", "0"), role] if holder else []
         like = next(filter(None, map(self.placeholders.get, keys)), Shape())
         fill = () if node.name == "cxnSp" else self.theme.shape_fill(node, like.fill)
-        shape = Shape(_box(place, transform) if place else like.box, fill, is_picture=node.name == "pic")
         is_rectangle = properties.child("prstGeom").get("prst") == "rect" and not place.number("rot")
-        shape.is_opaque = is_rectangle and bool(self.theme.fill(properties)) and None not in fill
+        box = _box(place, transform) if place else like.box
+        shape = Shape(box, fill, is_rectangle and bool(self.theme.fill(properties)), node.name == "pic")
         self.placeholders |= dict.fromkeys(keys, shape)
         if role not in ("sldNum", "sldImg") and text.describe(facts.find("cNvPr")):
             text.write(node, behind(shape, self.shapes, self.paper), role)

@@ -20,7 +20,16 @@ from ragserve.documents.markup.tree import ABSENT, Attributes, Node
 from ragserve.documents.office.shapes import Shape, behind, read_shapes, under_title
 from ragserve.documents.office.sheets import under_name
 from ragserve.documents.pdf.geometry import Box
-from ragserve.documents.visibility import WHITE, Behind, parse_colour, report_covered, report_hidden
+from ragserve.documents.visibility import (
+    PICTURE,
+    UNREAD,
+    WHITE,
+    Behind,
+    Colour,
+    parse_colour,
+    report_covered,
+    report_hidden,
+)
 
 _NOT_SHOWN = {
     *("annotation", "binary-data", "tracked-changes", "ruby-text"),
@@ -33,7 +42,7 @@ _SHAPES = ("frame", "custom-shape", "rect", "ellipse", "polygon", "path")
 _STYLED = {"p", "h", "span", "a", "table-cell", "table-row", "table", "page", "section", "frame"}
 _POINTS = {"pt": 1, "cm": 72 / 2.54, "mm": 72 / 25.4, "in": 72}
 _OUTLINE = " outline"  # The list style that numbers headings. No style's name can hold a space.
-_MAX_SPACES, _MAX_ROW_COPIES, _MAX_INHERITANCE = 80, 1000, 20
+_MAX_SPACES, _MAX_INHERITANCE = 80, 20
 
 
 def read(source: SourceFile) -> Iterator[Block]:
@@ -66,7 +75,8 @@ class _OpenFile:
         self._counters: dict[str, ListCounter] = defaultdict(ListCounter)
         self._columns: list[tuple[str, bool]] = []  # The usual style of each, and whether it is hidden.
         self._column, self._label = 0, ""
-        self._is_spreadsheet = self._has_text = self._has_shapes = False
+        self._is_spreadsheet = self._has_text = False
+        self._floating: set[Colour] = set()  # Which text lies under or over a shape is not in the file.
         self._controls: dict[str, str] = {}
         self._shapes: list[Shape] = []
         self._charts: list[Member] = []
@@ -80,7 +90,7 @@ class _OpenFile:
                 self._read_style(node)
             for page in root.child("automatic-styles").all("page-layout-properties", "drawing-page-properties"):
                 papers[page.name] += _fill(page.attributes) or (WHITE,) * (page.name == "page-layout-properties")
-            self._has_shapes = bool(root.child("master-styles").find("image", *_SHAPES[1:]))
+            self._floating = {UNREAD for _ in root.child("master-styles").all("image", *_SHAPES[1:])}
         paper = papers["drawing-page-properties"] or papers["page-layout-properties"] or (WHITE,)
         for node in self._part.xml(_NOT_SHOWN).walk("style", "list-style", "body", "table"):
             if node.name in ("body", "table"):
@@ -152,7 +162,7 @@ class _OpenFile:
                 self._columns += [column] * min(_copies(node), MAX_COLUMNS - len(self._columns))
             case "table-row":
                 flow.begin_row()
-                self._column, copies = 0, min(node.number("number-rows-repeated", 1), _MAX_ROW_COPIES)
+                self._column, copies = 0, node.number("number-rows-repeated", 1)
                 yield from self._content(node, around)
                 flow.end_row(parent.name == "table-header-rows", copies * (around.left_out is None))
             case "table-cell" | "covered-table-cell":
@@ -202,8 +212,7 @@ class _OpenFile:
             style.get("font-weight") == "bold",
             around.left_out is not None or strike != "none" or style.get("display") == "none",
             parse_colour(style["color"]) if "color" in style and style.get("use-window-font-color") != "true" else None,
-            around.behind,
-            self._has_shapes,
+            (*around.behind, *self._floating),
         )
         self._flow.write(text, look)
 
@@ -251,10 +260,10 @@ class _OpenFile:
         flow, style = self._flow, self._style(node.get("style-name"))
         x, y, width, height = (_points(node.get(name)) for name in ("x", "y", "width", "height"))
         is_picture, usual = bool(node.child("image")), "none" if node.name == "frame" else "solid"
-        own = (None,) if is_picture else _fill({"fill": usual, **style})
+        own = (PICTURE,) if is_picture else _fill({"fill": usual, **style})
         is_rectangle = node.name in ("frame", "rect") or "rect" in node.child("enhanced-geometry").get("type")[:10]
         box = Box(x, y, x + width, y + height) if node.get("x") else None
-        shape = Shape(box, own, is_rectangle and bool(own) and None not in own, is_picture)
+        shape = Shape(box, own, is_rectangle, is_picture)
         description = marks.picture(" ".join(one.text for one in node if one.name in ("title", "desc"))[:2000])
         fill = behind(shape, self._shapes, around.behind) if is_on_slide else shape.fill or around.behind
         inner = around._replace(behind=fill, in_title=node.get("class") == "title", lists=())
@@ -268,8 +277,10 @@ class _OpenFile:
             self._shapes.append(replace(shape, blocks=blocks + flow.drain()))
             return
         yield from blocks
-        self._has_shapes |= bool(shape.fill)  # Which text lies under or over it is not in the file.
-        is_over = style.get("wrap") == "run-through" and style.get("run-through") != "background"
+        is_behind = style.get("run-through") == "background"
+        is_over = style.get("wrap") == "run-through" and not is_behind
+        if own:
+            self._floating.add(PICTURE if is_picture and is_behind else UNREAD)
         if own and (not is_picture if self._is_spreadsheet else is_over and node.get("anchor-type") != "as-char"):
             report_covered("that it floats over", flow.warn)
 
@@ -288,7 +299,8 @@ class _OpenFile:
 def _fill(style: Attributes) -> Behind:
     kind = style.get("fill") or ("solid" if style.get("background-color", "transparent") != "transparent" else "none")
     colour = parse_colour(style.get("fill-color") or style.get("background-color", ""))
-    return () if kind == "none" else (colour if (kind, style.get("opacity", "100%")) == ("solid", "100%") else None,)
+    by_kind: dict[str, Behind] = {"none": (), "bitmap": (PICTURE,)}
+    return by_kind.get(kind, (colour if (kind, style.get("opacity", "100%")) == ("solid", "100%") else None,))
 
 
 def _level(node: Node, depth: int) -> ListLevel:

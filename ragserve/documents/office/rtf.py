@@ -54,7 +54,7 @@ def read(source: SourceFile) -> Iterator[Block]:
     source.file.seek(head.index(b"{"))
     root = TreeBuilder(_Parser(source).parse, {"{" + word for word in _NOT_SHOWN.split()}).root
     if b"\\fromhtml" in head:
-        yield from webpage.parse(_wrapped_html(root, False), source.warn, with_title=False)
+        yield from webpage.parse(_wrapped_html(root, False), source.warn, is_own_file=False)
     else:
         yield from (text := _RtfText(source.warn)).read(root, {})
         text.flow.table_edge()

@@ -7,7 +7,7 @@ from operator import attrgetter
 from ragserve.documents.blocks import Block, Heading, Paragraph, Warn
 from ragserve.documents.pdf.geometry import Box
 from ragserve.documents.tables.model import kind_of
-from ragserve.documents.visibility import WHITE, Behind, is_lost, report_covered
+from ragserve.documents.visibility import PICTURE, WHITE, Behind, is_lost, report_covered
 
 _ACROSS, _DOWN = attrgetter("left", "right"), attrgetter("top", "bottom")
 _MAX_SHAPES = 200  # More make a drawing, which has no order.
@@ -17,10 +17,13 @@ _MAX_SHAPES = 200  # More make a drawing, which has no order.
 class Shape:
     box: Box | None = None
     fill: Behind = ()
-    is_opaque: bool = False
-    """It is a rectangle that nothing shows through."""
+    is_rectangle: bool = False
     is_picture: bool = False
     blocks: list[Block] = field(default_factory=list)
+
+    @property
+    def is_opaque(self) -> bool:
+        return self.is_rectangle and bool(self.fill) and {None, PICTURE}.isdisjoint(self.fill)
 
 
 def behind(shape: Shape, earlier: Sequence[Shape], paper: Behind) -> Behind:
@@ -28,11 +31,13 @@ def behind(shape: Shape, earlier: Sequence[Shape], paper: Behind) -> Behind:
     if shape.fill or not shape.box or len(earlier) > _MAX_SHAPES:
         return shape.fill or (*paper, None)
     found: Behind = ()
+    middle = (shape.box.left + shape.box.right) / 2, (shape.box.top + shape.box.bottom) / 2
     for other in reversed(earlier):
         if other.fill and (not other.box or other.box.meets(shape.box)):
-            found += other.fill
+            is_at_rim = PICTURE in other.fill and other.box and not other.box.holds(*middle)  # As a logo is.
+            found += (None,) if is_at_rim else other.fill
             if other.box and other.box.covers(shape.box):
-                return found if other.is_opaque or None in found else (*found, None)
+                return found if other.is_opaque else (*found, None)
     return found + paper
 
 

@@ -11,7 +11,7 @@ from fractions import Fraction
 from functools import lru_cache
 from itertools import chain, dropwhile
 from operator import eq, ge, gt, le, lt, ne
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ragserve.documents.blocks import Block, Heading, Row, TypedCell, Warn
 from ragserve.documents.limits import check_columns
@@ -69,8 +69,7 @@ class Sheet:
     def show(self, value: Value, style: Style, address: str) -> str:
         look = style.look
         if isinstance(value, list):
-            ground: dict[str, Any] = {"behind": look.behind, "may_be_painted": look.may_be_painted}
-            looks = ((text, own._replace(**ground) if own else look) for text, own in value)
+            looks = ((text, own._replace(behind=look.behind) if own else look) for text, own in value)
             text = marks.joined((seen, own.script) for text, own in looks if (seen := own.shown(text, self.warn)))
         elif value == "" or not look.shown("0", self.warn):
             return ""

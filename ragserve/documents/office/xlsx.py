@@ -8,6 +8,7 @@ from contextlib import closing
 from functools import lru_cache, reduce
 from itertools import chain
 
+from ragserve.documents import visibility
 from ragserve.documents.blocks import Block, SourceFile
 from ragserve.documents.limits import MAX_COLUMNS, MAX_PIECE_CHARS, check_columns, check_size, corrupt
 from ragserve.documents.markup import marks
@@ -98,7 +99,7 @@ class _Workbook:
                 column, value = _column(place.rstrip("0123456789")) if place else len(cells), self._value(cell, inner)
                 unsaved += "f" in inner and value == "" and cell.get("t") != "str"
                 if painted and any(column in columns and number in rows for rows, columns in painted):
-                    style = style._replace(look=style.look._replace(may_be_painted=True))
+                    style = style._replace(look=style.look.over((visibility.UNREAD,)))
                 formula = _LINK_FORMULA.match(inner["f"].text) if "f" in inner else None
                 text = sheet.show(value, style, formula[1] if formula else addresses.get(place, ""))
                 if text or not place:

@@ -1,7 +1,7 @@
 """Turns pages into blocks. What recurs in the margins goes, and a sentence or table runs on across pages."""
 
 import re
-from collections import Counter, defaultdict, deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import dropwhile, groupby, pairwise, takewhile
@@ -10,8 +10,8 @@ from typing import NamedTuple, cast
 
 from ragserve.documents.blocks import Block, Heading, Paragraph
 from ragserve.documents.cleaning import clean_line
-from ragserve.documents.pdf.geometry import Band, Fragment, Grid, Outline, Page, as_line, bands, gap_between, usual_size
-from ragserve.documents.pdf.layout import Column, arrange, column_of, with_ruled_tables
+from ragserve.documents.pdf.geometry import Band, Fragment, Grid, Page, as_line, bands, gap_between, usual_size
+from ragserve.documents.pdf.layout import arrange, column_of, with_ruled_tables
 from ragserve.documents.pdf.prose import SENTENCE_END, Speller, is_unspaced, paragraphs
 from ragserve.documents.tables.model import SAMPLE_ROWS, UNITS, filled, header_evidence, locate_header
 
@@ -33,11 +33,8 @@ _ALONE = re.compile(
 _SET_OFF = re.compile(r"\bpage \d|[-–—|·•] ?\d+$|^\d+ ?[-–—|·•]|\d ?(/|of) ?\d+$", re.I)
 
 
-def assemble(name: str, outline: Outline, pages: Iterable[Page]) -> Iterator[Block]:
+def assemble(name: str, pages: Iterable[Page]) -> Iterator[Block]:
     """A page is held until the next is known, since the end of its last sentence may be there."""
-    bookmarks: dict[int, list[Heading]] = defaultdict(list)
-    for title, level, number in outline.bookmarks:
-        bookmarks[number].append(Heading(clean_line(title), level, number))
     speller = Speller()
     held: list[Item] = []
     body_size, has_text = 0.0, False
@@ -48,7 +45,7 @@ def assemble(name: str, outline: Outline, pages: Iterable[Page]) -> Iterator[Blo
             yield Heading(f"{name} ({title})", 0, page.number)  # A running header often says whose document it is.
         has_text = True
         speller.learn(page.fragments)
-        items = _items(page, bookmarks.pop(page.number, []), speller)
+        items = _items(page, speller)
         last = _last_in_body(held, body_size)
         if last >= 0 and items and isinstance(grid := held[last], Grid) and _goes_on(grid, items[0]):
             items[1:1] = held[last + 1 :]  # Footnotes wait for the table's end.
@@ -61,14 +58,14 @@ def assemble(name: str, outline: Outline, pages: Iterable[Page]) -> Iterator[Blo
     yield from _blocks(held)
 
 
-def _items(page: Page, bookmarks: Sequence[Heading], speller: Speller) -> list[Item]:
+def _items(page: Page, speller: Speller) -> list[Item]:
     pieces = list(arrange(with_ruled_tables(page.fragments, page.rules, speller), page.rules, speller))
     lines = [line for piece in pieces if not isinstance(piece, Grid) for line in piece]
-    keys = [_unnumbered(line.text) for line in lines] if bookmarks else []
+    keys = [_unnumbered(line.text) for line in lines] if page.bookmarks else []
     items: list[Item] = []
     placed: dict[int, Heading] = {}
     start = 0
-    for heading in bookmarks:  # Its heading goes where the page spells it out, or else at the top.
+    for heading in page.bookmarks:  # Its heading goes where the page spells it out, or else at the top.
         if (key := _unnumbered(heading.text)) in keys[start:]:
             start = keys.index(key, start) + 1
             placed[id(lines[start - 1])] = Heading(lines[start - 1].text, heading.level, page.number)
@@ -76,9 +73,13 @@ def _items(page: Page, bookmarks: Sequence[Heading], speller: Speller) -> list[I
             items.append(heading)
     body_size = usual_size(page.fragments)
     for piece in pieces:
-        more: list[Item] = [piece] if isinstance(piece, Grid) else list(_column_items(piece, placed, speller))
-        if not isinstance(piece, Grid):
-            _finish_sentence(items, more, body_size, speller)
+        if isinstance(piece, Grid):
+            items.append(piece)
+            continue
+        more: list[Item] = []
+        for spelt, run in groupby(piece, lambda line: placed.get(id(line))):
+            more += [spelt] if spelt else paragraphs(list(run), speller)
+        _finish_sentence(items, more, body_size, speller)
         items += more
     feet = cast(list[Paragraph], list(takewhile(lambda item: isinstance(item, Paragraph), reversed(items))))
     is_short = sum(len(item.text) for item in feet) <= _MAX_FOOT_CHARS and all(item.kind == "prose" for item in feet)
@@ -94,11 +95,6 @@ def _items(page: Page, bookmarks: Sequence[Heading], speller: Speller) -> list[I
         elif isinstance(item, Paragraph):
             items[index] = replace(item, page=page.number, size=0 if is_cover else item.size)
     return items
-
-
-def _column_items(column: Column, headings: dict[int, Heading], speller: Speller) -> Iterator[Item]:
-    for heading, lines in groupby(column, lambda line: headings.get(id(line))):
-        yield from [heading] if heading else paragraphs(list(lines), speller)
 
 
 def _last_in_body(items: Sequence[Item], body_size: float) -> int:

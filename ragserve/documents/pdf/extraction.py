@@ -9,11 +9,14 @@ import pypdfium2 as pdfium
 import pypdfium2.raw as pdfium_c
 
 from ragserve.documents import sandbox
+from ragserve.documents.blocks import Heading
+from ragserve.documents.cleaning import clean_line
 from ragserve.documents.limits import OCR_BYTES, corrupt, locked
 from ragserve.documents.pdf import ocr
+from ragserve.documents.pdf.fonts import misnamed
 from ragserve.documents.pdf.fragments import Character, join_characters, place_entry, read_characters, turned
 from ragserve.documents.pdf.geometry import Box, Outline, Page
-from ragserve.documents.pdf.graphics import Graphics, Rectangle, Sight, has_wrong_font, read_graphics
+from ragserve.documents.pdf.graphics import Graphics, Rectangle, Sight, read_graphics
 
 _PAGES_PER_OPENING = 200  # PDFium keeps what it has parsed until the document is closed.
 _MAX_FRAGMENTS = 20_000
@@ -23,13 +26,14 @@ _MARGIN = 0.12
 _STAMP_CHARS_BY_COVERAGE = {0.5: 200, 0.15: 30}
 _MIN_OUTLINED_LETTERS = 50
 _GARBLED_SHARE = 0.1
-_GARBLED_RUN = 12
+_GARBLED_RUN, _GARBLED_LETTERS = 12, 3
+_NO_LETTERS = set(map(chr, [*range(0x20), *range(0xE000, 0xF900), 0xFFFD]))  # Controls and private characters.
 
 
 def pages(path: Path, first_page: int, may_use_ocr: bool) -> Iterator[Outline | Page]:
     with path.open("rb") as file:  # Python opens it, because PDFium cannot spell every path.
         document = _open(file)
-        yield Outline(len(document), list(_bookmarks(document)))
+        yield len(document), _bookmarks(document)
         for number in range(first_page, len(document) + 1):
             try:
                 with closing(document[number - 1]) as page:
@@ -51,12 +55,15 @@ def _open(file: BinaryIO) -> pdfium.PdfDocument:
     return document
 
 
-def _bookmarks(document: pdfium.PdfDocument) -> Iterator[tuple[str, int, int]]:
+def _bookmarks(document: pdfium.PdfDocument) -> dict[int, list[Heading]]:
+    by_page: dict[int, list[Heading]] = {}
     for bookmark in document.get_toc():
         destination = bookmark.get_dest()
         if destination and (index := destination.get_index()) is not None:
             with suppress(UnicodeError):
-                yield bookmark.get_title(), bookmark.level + 1, index + 1
+                heading = Heading(clean_line(bookmark.get_title()), bookmark.level + 1, index + 1)
+                by_page.setdefault(index + 1, []).append(heading)
+    return by_page
 
 
 def _page(document: pdfium.PdfDocument, source: pdfium.PdfPage, number: int, may_use_ocr: bool) -> Page:
@@ -65,6 +72,8 @@ def _page(document: pdfium.PdfDocument, source: pdfium.PdfPage, number: int, may
         by_direction = read_characters(layer, bounds, Sight(source, graphics))
     directions = sorted(by_direction, key=lambda direction: -len(by_direction[direction])) or [0]
     main = directions[0]
+    wrong = list(misnamed(document, {(one.shared.font_address, one.text) for one in by_direction[main]}))
+    is_garbled = _is_garbled(by_direction[main], wrong)
     page = Page(number, turned(bounds, bounds, main).bottom, width=turned(bounds, bounds, main).right)
     page.rules = [turned(rule, bounds, main) for rule in graphics.rules]
     struck = [turned(area, bounds, main) for area in graphics.struck]
@@ -73,22 +82,24 @@ def _page(document: pdfium.PdfDocument, source: pdfium.PdfPage, number: int, may
     page.asides = [join_characters(by_direction[direction], [], [], []) for direction in directions[1:]]
     if sum(map(len, [page.fragments, *page.asides])) > _MAX_FRAGMENTS:
         return Page(number, fault="too large")
-    used = dict.fromkeys([(one.shared.font_address, one.text) for one in by_direction[main]])
-    if _is_garbled(by_direction[main]) or has_wrong_font(document, used):
+    if is_garbled:
         page.fault = "garbled"
     elif _is_scan(page, graphics, bounds):
         page.fault = "scanned"
     page = _recognised(source, page, is_upright=main == 0) if page.fault and may_use_ocr else page
+    if wrong and not is_garbled:  # OCR would do worse on the rest of the page, or does not know its script.
+        page.fault = page.fault or "misnamed"
     printed = list(page.fragments)
     for area, text, name in graphics.entries[:_MAX_ENTRIES]:
         page.fragments += place_entry(printed, turned(area, bounds, main), text, name)
     return page
 
 
-def _is_garbled(characters: Sequence[Character]) -> bool:
+def _is_garbled(characters: Sequence[Character], wrong: Sequence[str]) -> bool:
     """A font that does not say which letters it draws gives glyph numbers. A few may be bullets or logos."""
-    flags = bytes(character.is_unknown for character in characters)
-    return sum(flags) > max(_GARBLED_SHARE * len(flags), 2) or b"\1" * _GARBLED_RUN in flags
+    flags = bytes([one.shared.is_unmapped or one.text in _NO_LETTERS for one in characters])
+    is_unnamed = sum(flags) > max(_GARBLED_SHARE * len(flags), 2) or b"\1" * _GARBLED_RUN in flags
+    return is_unnamed or any(map(str.isdigit, wrong)) or sum(map(str.isascii, wrong)) >= _GARBLED_LETTERS
 
 
 def _is_scan(page: Page, graphics: Graphics, bounds: Rectangle) -> bool:

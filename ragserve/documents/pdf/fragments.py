@@ -85,7 +85,6 @@ class Character:
     size: float
     after_space: bool
     shared: TextObject
-    is_unknown: bool = False
 
 
 Line = list[Character]
@@ -119,10 +118,9 @@ def read_characters(layer: pdfium.PdfTextPage, page: Rectangle, sight: Sight) ->
         for text, left, bottom, right, top, after_space in run:
             if left > far_right or right < far_left or bottom > page_top or top < page_bottom:
                 continue
-            is_unknown = shared.is_unmapped or text < " " or "\ue000" <= text <= "\uf8ff" or text == "\ufffd"
             if direction == 0 and (not is_vertical or text.isascii()):
                 left, right = left - page_left, right - page_left
-                found[0].append(Character(text, left, right, base, size, after_space, shared, is_unknown))
+                found[0].append(Character(text, left, right, base, size, after_space, shared))
             elif direction == SLANTED:
                 count = len(found[SLANTED])
                 found[SLANTED].append(Character(text, count, count + 1, 0, 1, after_space, shared))
@@ -130,7 +128,7 @@ def read_characters(layer: pdfium.PdfTextPage, page: Rectangle, sight: Sight) ->
                 along = direction or DOWNWARDS
                 box = turned((left, bottom, right, top), page, along)
                 line = (box.top + box.bottom) / 2 + 0.3 * size if is_vertical and along == DOWNWARDS else base
-                found[along].append(Character(text, box.left, box.right, line, size, after_space, shared, is_unknown))
+                found[along].append(Character(text, box.left, box.right, line, size, after_space, shared))
     return found
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
-from ragserve.documents.blocks import Row
+from ragserve.documents.blocks import Heading, Row
 
 RIGHT_TO_LEFT = re.compile("[\u0590-\u065f\u066e-\u06ef\u06fa-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]")
-Fault = Literal["scanned", "garbled", "corrupt", "too large", "ocr", "illegible"]
+Fault = Literal["scanned", "garbled", "misnamed", "corrupt", "too large", "ocr", "illegible"]
 
 
 class Box(NamedTuple):
@@ -74,16 +74,11 @@ class Page:
     rules: list[Box] = field(default_factory=list)
     fault: Fault | None = None
     width: float = 0
+    bookmarks: Sequence[Heading] = ()
 
 
-@dataclass(frozen=True)
-class Outline:
-    """Each bookmark is a title, a level and a page."""
-
-    page_count: int
-    bookmarks: Sequence[tuple[str, int, int]] = ()
-
-
+Outline = tuple[int, dict[int, list[Heading]]]
+"""A file's number of pages, and the bookmarks of each."""
 Band = list[Fragment]
 
 

@@ -1,13 +1,10 @@
-"""What a PDF page draws: its objects in order, which text can be seen, and which letters. Runs in the child process."""
+"""What a PDF page draws: its objects in order, and which text can be seen. Runs in the child process."""
 
 import ctypes
-import math
-import string
-from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple, cast
 
@@ -31,15 +28,9 @@ _FAINT = 16  # An alpha, out of 255.
 _TICK_BOXES = (pdfium_c.FPDF_FORMFIELD_CHECKBOX, pdfium_c.FPDF_FORMFIELD_RADIOBUTTON)
 _COVERS = (pdfium_c.FPDF_ANNOT_FREETEXT, pdfium_c.FPDF_ANNOT_SQUARE, pdfium_c.FPDF_ANNOT_STAMP, pdfium_c.FPDF_ANNOT_INK)
 _INVISIBLE = pdfium_c.FPDF_TEXTRENDERMODE_INVISIBLE
-_STRIP_POINTS = 32
+_STRIP_POINTS, _SAMPLES = 32, 8
 _SCALE, _MAX_SIDE_PIXELS = 2, 1700
 _LEVELS = bytes(level // 12 * 12 if level < 240 else 255 for level in range(256))  # Fainter differences are not seen.
-_MODELS = "Helvetica Times-Roman Helvetica-Bold Times-Bold Helvetica-Oblique Times-Italic Courier Courier-Bold"
-_WIDTH, _HEIGHT, _RIM = 8, 12, 0.01
-_ALIKE, _NEARER = 0.35, 0.62  # No digit of 364 fonts in real files is this much nearer to another.
-_TELLING = set(string.digits + string.ascii_letters) - set("Iijl")  # Stretched, bars are all alike.
-_LETTERS_TRIED, _LETTERS_WRONG = 6, 3
-_BLANK = pdfium_c.FPDF_CreateNewDocument()
 
 
 def unchecked(function: Any, result: Any) -> Any:
@@ -243,8 +234,6 @@ class Sight:
                 self._strips[strip].append((depth, paint))
         # Over or under a scan, text that is not seen says what the picture shows.
         self._is_scan = 2 * sum(Box(*picture).area for picture in graphics.pictures) > Box(*page.get_bbox()).area
-        inks, fills = {text.colour for text in graphics.texts}, {WHITE, *(colour for _, colour in graphics.paint)}
-        self._lost_colours = {ink for ink in inks if any(is_lost(ink, fill) for fill in fills)}
         has_drawing = bool(graphics.pictures) or graphics.paths >= 50
         self.doubtful = {
             ctypes.addressof(text.item.contents): text
@@ -280,72 +269,40 @@ class Sight:
     def _is_doubtful(self, text: DrawnText) -> bool:
         left, bottom, right, top = text.area
         y, behind = (bottom + top) / 2, list[Colour]([WHITE])
-        strip = self._strips.get(int(y // _STRIP_POINTS), [])
-        may_be_lost = text.colour in self._lost_colours
-        for depth, ((x0, y0, x1, y1), colour) in strip[0 if may_be_lost else bisect_left(strip, (text.depth,)) :]:
+        for depth, ((x0, y0, x1, y1), colour) in self._strips.get(int(y // _STRIP_POINTS), ()):
             if y0 < y < y1 and x0 < right - 1 and left + 1 < x1:
                 if depth < text.depth:
                     behind = [colour] if x0 <= left + 1 and right - 1 <= x1 else [*behind, colour]
                 elif colour or not self._is_scan:
                     return True
-        return text.may_be_unseen or (may_be_lost and any(is_lost(text.colour, colour) for colour in behind))
+        if None in behind:
+            behind += self._colours_along(left, right, y)
+        return text.may_be_unseen or any(is_lost(text.colour, colour) for colour in behind)
+
+    def _colours_along(self, left: float, right: float, y: float) -> set[Colour]:
+        """Those of a picture under a line of text. In so small a drawing, text that can be seen only tints them."""
+        bitmap, to_bitmap = self._glimpse
+        places = (to_bitmap(left + (right - left) * step / _SAMPLES, y) for step in range(_SAMPLES + 1))
+        inside = (
+            row * bitmap.stride + 3 * x for x, row in places if 0 <= x < bitmap.width and 0 <= row < bitmap.height
+        )
+        return {tuple(bitmap.buffer[start : start + 3][::-1]) for start in inside}
+
+    def _draw(self, scale: float) -> tuple[pdfium.PdfBitmap, Any]:
+        """The page, and what takes a point on it to its pixel."""
+        bitmap = self._page.render(scale, may_draw_forms=False, force_bitmap_format=pdfium_c.FPDFBitmap_BGR)
+        return bitmap, bitmap.get_posconv(self._page).to_bitmap
+
+    @cached_property
+    def _glimpse(self) -> tuple[pdfium.PdfBitmap, Any]:
+        return self._draw(self._scale / 8)
 
     @cached_property
     def _drawings(self) -> tuple[pdfium.PdfBitmap, Any, bytes, bytes]:
-        def draw() -> pdfium.PdfBitmap:
-            return self._page.render(self._scale, may_draw_forms=False, force_bitmap_format=pdfium_c.FPDFBitmap_BGR)
-
-        drawn = bytes(draw().buffer).translate(_LEVELS)
+        drawn = bytes(self._draw(self._scale)[0].buffer).translate(_LEVELS)
         for text in self.doubtful.values():
             pdfium_c.FPDFTextObj_SetTextRenderMode(text.item, _INVISIBLE)
-        bitmap = draw()
+        bitmap, to_bitmap = self._draw(self._scale)
         for text in self.doubtful.values():
             pdfium_c.FPDFTextObj_SetTextRenderMode(text.item, text.mode)
-        return bitmap, bitmap.get_posconv(self._page).to_bitmap, drawn, bytes(bitmap.buffer).translate(_LEVELS)
-
-
-def has_wrong_font(document: pdfium.PdfDocument, used: Iterable[tuple[int, str]]) -> bool:
-    """Whether a font names other letters than it draws, as a comparison with the shapes of PDF's own fonts shows.
-
-    `used` holds the address of each font on an open page, with each character that it names there.
-    """
-    letters: dict[int, list[bool]] = defaultdict(list)
-    for font, named in used:
-        if font and named in _TELLING and (named.isdigit() or len(letters[font]) < _LETTERS_TRIED):
-            is_wrong = _is_another(_shape(document, ctypes.cast(font, pdfium_c.FPDF_FONT), named), named)
-            letters[font] += [is_wrong] * named.isalpha()
-            if is_wrong and (named.isdigit() or sum(letters[font]) >= _LETTERS_WRONG):
-                return True
-    return False
-
-
-def _is_another(shape: list[float], named: str) -> bool:
-    def distances(characters: str) -> Iterable[float]:
-        return (math.dist(shape, _model(font, character)) for character in characters for font in _MODELS.split())
-
-    if not shape or any(distance < _ALIKE for distance in distances(named + named.swapcase())):
-        return False
-    others = string.digits + string.ascii_letters * named.isalpha()
-    return min(distances(others)) < _NEARER * min(distances(named + named.swapcase()))
-
-
-@cache
-def _model(font: str, character: str) -> list[float]:
-    return _shape(_BLANK, pdfium_c.FPDFText_LoadStandardFont(_BLANK, font.encode()), character)
-
-
-def _shape(document: pdfium.PdfDocument, font: Any, character: str) -> list[float]:
-    """What the font draws for it, stretched over a few pixels, as a unit vector. It is empty if nothing is drawn."""
-    item, sides, ink = pdfium_c.FPDFPageObj_CreateTextObj(document, font, 100), [ctypes.c_float() for _ in "lbrt"], b""
-    pdfium_c.FPDFText_SetText(item, (ctypes.c_ushort * 2)(ord(character)))
-    pdfium_c.FPDFPageObj_GetBounds(item, *sides)
-    left, bottom, right, top = (side.value for side in sides)
-    x, y = (_WIDTH - 2 * _RIM) / (right - left or 1), (_HEIGHT - 2 * _RIM) / (top - bottom or 1)
-    pdfium_c.FPDFPageObj_Transform(item, x, 0, 0, y, _RIM - x * left, _RIM - y * bottom)
-    if bitmap := pdfium_c.FPDFTextObj_GetRenderedBitmap(document, None, item, 1):
-        size_bytes = pdfium_c.FPDFBitmap_GetStride(bitmap) * pdfium_c.FPDFBitmap_GetHeight(bitmap)
-        ink = ctypes.string_at(pdfium_c.FPDFBitmap_GetBuffer(bitmap), size_bytes)[3::4]
-        pdfium_c.FPDFBitmap_Destroy(bitmap)
-    pdfium_c.FPDFPageObj_Destroy(item)
-    length = math.hypot(*ink) * (len(ink) == _WIDTH * _HEIGHT)
-    return [level / length for level in ink] if length else []
+        return bitmap, to_bitmap, drawn, bytes(bitmap.buffer).translate(_LEVELS)

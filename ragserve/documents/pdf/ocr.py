@@ -41,7 +41,7 @@ def why_unavailable(options: ReadOptions) -> str | None:
     return None
 
 
-def pictures(path: Path, first_page: int, may_use_ocr: bool) -> Iterator[Outline | Page]:
+def pictures(path: Path, first_page: int) -> Iterator[Outline | Page]:
     """Scans, photographs and screenshots. A TIFF file may hold many pages."""
     sandbox.require(limits.OCR_BYTES)
     from PIL import Image, ImageOps, UnidentifiedImageError
@@ -52,7 +52,7 @@ def pictures(path: Path, first_page: int, may_use_ocr: bool) -> Iterator[Outline
     except UnidentifiedImageError as error:
         raise corrupt("it cannot be opened as a picture") from error
     count = getattr(file, "n_frames", 1) if file.format == "TIFF" else 1
-    yield Outline(count)
+    yield count, {}
     for number in range(first_page, count + 1):
         file.seek(number - 1)
         file.draft("RGB", (SIDE_PIXELS, SIDE_PIXELS))

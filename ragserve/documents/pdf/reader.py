@@ -1,10 +1,11 @@
 """PDF files and pictures, a page at a time: their text layer, or OCR where they have none."""
 
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from itertools import groupby
 from pathlib import Path
+from typing import cast
 
 from ragserve.documents import sandbox
 from ragserve.documents.blocks import Block, SourceFile
@@ -14,48 +15,23 @@ from ragserve.documents.pdf.assembly import assemble
 from ragserve.documents.pdf.geometry import Fault, Outline, Page
 from ragserve.documents.sandbox import OverLimitError, over_limit
 
-Extractor = Callable[[Path, int, bool], Iterator[Outline | Page]]
-"""Takes a file, its first page to read, and whether OCR may be used. Yields its outline and then each page."""
-
 _MAX_RESTARTS = 3
 _SPANS_LISTED = 12
 _FAULTS: dict[Fault, tuple[Cause, str]] = {
     "scanned": ("scanned", "no text layer on {pages}; {ocr}"),
     "garbled": ("garbled", "a font on {pages} names the wrong letters or none, so its text may be wrong; {ocr}"),
+    "misnamed": ("garbled", "a font on {pages} names the wrong letters in places; check what matters in the original"),
     "corrupt": ("corrupt", "damaged content on {pages}; save or copy the file again"),
     "ocr": ("scanned", "OCR read {pages}, and may have misread a letter or digit; check what matters in the original"),
     "illegible": ("scanned", "OCR could not read all of {pages}; it needs sharp Latin, Chinese or Japanese print"),
 }
 
 
-def _extract(path: Path, first_page: int, may_use_ocr: bool) -> Iterator[Outline | Page]:
-    from ragserve.documents.pdf.extraction import pages  # Only the child process loads PDFium.
-
-    return pages(path, first_page, may_use_ocr)
-
-
 def read(source: SourceFile) -> Iterator[Block]:
-    extract = _extract if source.suffix == ".pdf" or source.head(5) == b"%PDF-" else ocr.pictures
-    if extract is ocr.pictures and (cure := ocr.why_unavailable(source.options)):
-        raise UnreadableError("scanned", f"it is a picture; {cure}")
     faulty: dict[Fault, list[int]] = defaultdict(list)
     has_text = False
-    with source.on_disk() as path, closing(_extracted(source, extract, path)) as items:
-        outline = next(items)
-        assert isinstance(outline, Outline)
-
-        def pages() -> Iterator[Page]:
-            for page in items:
-                assert isinstance(page, Page)
-                if page.fault:
-                    faulty[page.fault].append(page.number)
-                if page.fault in ("ocr", "illegible"):
-                    source.options.progress(f"OCR of {source.name}", page.number, outline.page_count)
-                if len(faulty.get("too large", ())) > _MAX_RESTARTS:
-                    raise _report("too large", faulty["too large"], source)
-                yield page
-
-        for block in assemble(source.stem, outline, pages()):
+    with source.on_disk() as path, closing(_pages(source, path, faulty)) as pages:
+        for block in assemble(source.stem, pages):
             has_text = True
             yield block
     for fault, numbers in faulty.items():
@@ -64,24 +40,36 @@ def read(source: SourceFile) -> Iterator[Block]:
         source.warn(str(_report(fault, numbers, source)))
 
 
-def _extracted(source: SourceFile, extract: Extractor, path: Path) -> Generator[Outline | Page, None, None]:
-    """After a page that ends the process, a new one takes over."""
-    may_use_ocr = ocr.why_unavailable(source.options) is None
-    number = count = 1
-    while number <= count:
-        with closing(sandbox.run(extract, path, number, may_use_ocr, options=source.options)) as items:
-            outline = next(items)
-            assert isinstance(outline, Outline)
-            count = outline.page_count
-            if number == 1:
-                yield outline
-            try:
-                for page in items:
-                    yield page
-                    number += 1
-            except OverLimitError:
-                yield Page(number, fault="too large")
-            number += 1
+def _pages(source: SourceFile, path: Path, faulty: dict[Fault, list[int]]) -> Generator[Page, None, None]:
+    """After a page that ends the process, a new one takes over. Pages with a fault are noted in `faulty`."""
+    is_pdf, cure = source.suffix == ".pdf" or source.head(5) == b"%PDF-", ocr.why_unavailable(source.options)
+    if cure and not is_pdf:
+        raise UnreadableError("scanned", f"it is a picture; {cure}")
+    first_page = count = 1
+    while first_page <= count:
+        with closing(sandbox.run(_extract, path, is_pdf, first_page, not cure, options=source.options)) as items:
+            count, bookmarks = cast(Outline, next(items))
+            for number in range(first_page, count + 1):
+                try:
+                    page = cast(Page, next(items))
+                except OverLimitError:
+                    page = Page(number, fault="too large")
+                except StopIteration:  # The page before has ended the process.
+                    break
+                if page.fault:
+                    faulty[page.fault].append(number)
+                if page.fault in ("ocr", "illegible"):
+                    source.options.progress(f"OCR of {source.name}", number, count)
+                if len(faulty.get("too large", ())) > _MAX_RESTARTS:
+                    raise _report("too large", faulty["too large"], source)
+                page.bookmarks, first_page = bookmarks.get(number, ()), number + 1
+                yield page
+
+
+def _extract(path: Path, is_pdf: bool, first_page: int, may_use_ocr: bool) -> Iterator[Outline | Page]:
+    from ragserve.documents.pdf.extraction import pages  # Only the child process loads PDFium.
+
+    return pages(path, first_page, may_use_ocr) if is_pdf else ocr.pictures(path, first_page)
 
 
 def _report(fault: Fault, numbers: Sequence[int], source: SourceFile) -> UnreadableError:

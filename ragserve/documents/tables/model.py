@@ -95,7 +95,7 @@ def is_remark(text: str) -> bool:
 
 
 def filled(row: Row) -> int:
-    return sum(1 for cell in row.cells if cell and not cell.isspace())
+    return len([*filter(str.strip, row.cells)])
 
 
 def cells_at(rows: Iterable[Row], index: int) -> list[str]:

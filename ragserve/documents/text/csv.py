@@ -49,6 +49,8 @@ def read(source: SourceFile) -> Iterator[Block]:
 
 def _regularity(sample: str, separator: str) -> tuple[float, int]:
     """The share of rows that agree on their number of cells, and that number. Zeros if few rows are split."""
+    if separator not in sample:
+        return 0, 0
     rows = csv.reader(sample.splitlines(keepends=True), delimiter=separator, skipinitialspace=True)
     widths = Counter(len(cells) for cells in rows if "".join(cells).strip())
     tabular = Counter({width: count for width, count in widths.items() if width > 1})

@@ -5,7 +5,7 @@ from dataclasses import replace
 from urllib.parse import unquote
 
 from ragserve.documents.blocks import Block, Heading, SourceFile
-from ragserve.documents.limits import corrupt, locked
+from ragserve.documents.limits import MAX_PIECE_CHARS, corrupt, locked
 from ragserve.documents.markup.archive import open_archive
 from ragserve.documents.text import webpage
 from ragserve.documents.text.plain import decoded, pieces
@@ -22,6 +22,10 @@ def read(source: SourceFile) -> Iterator[Block]:
         encrypted = listing.xml().all("CipherReference") if (listing := book.beside("META-INF/encryption.xml")) else []
         if any(book.beside(unquote(one.get("URI"))) in chapters for one in encrypted):  # Fonts often are, and no more.
             raise locked()
+        sheets = {}
+        for sheet in filter(None, (package.beside(name) for name in set(files.values()) if name.endswith(".css"))):
+            with book.archive.open(sheet.name) as file:
+                sheets[webpage.sheet_name(sheet.name)] = webpage.hiding_rules(file.read(MAX_PIECE_CHARS))
         yield Heading(root.find("title").text or source.stem, 0)
         for chapter in chapters:
             if not chapter or not book.archive.getinfo(chapter.name).file_size:
@@ -29,4 +33,5 @@ def read(source: SourceFile) -> Iterator[Block]:
                 continue
             yield Heading("", 1)
             with book.archive.open(chapter.name) as file:  # Its <title> repeats its heading, or is a file name.
-                yield from webpage.parse(pieces(decoded(replace(source, file=file))), source.warn, with_title=False)
+                text = pieces(decoded(replace(source, file=file)))
+                yield from webpage.parse(text, source.warn, is_own_file=False, sheets=sheets)

@@ -62,7 +62,7 @@ def _by_line(file: TextIO, source: SourceFile, numbers: Iterator[int]) -> Iterat
 
 
 def _records(events: Iterator[_Pair], name: str, numbers: Iterator[int]) -> Iterator[Block]:
-    """A record's `title` and `text` are taken as they are, its `_id` is dropped, and its other fields follow."""
+    """A record's `title` and `text` are taken as they are, and its other fields follow, but for BEIR's `_id`."""
     for kind, text in events:
         if kind == "start_map":
             page, fields = next(numbers), _object(events, "")

@@ -31,11 +31,11 @@ def read(source: SourceFile) -> Iterator[Block]:
 
 def decoded(source: SourceFile) -> TextIO:
     """The file as text, with every line ending in `\\n`. A guess at its encoding is reported."""
-    encoding = _encoding(source.file, source.options.encoding)
-    if not encoding.startswith("utf") and not source.options.encoding:
+    file = _as_text(source.file, source.options.encoding, source.warn)
+    if not file.encoding.startswith("utf") and not source.options.encoding:
         cure = "if letters look wrong, save it as UTF-8 or set `encoding`"
-        source.warn(f"its encoding was guessed to be {encoding}; {cure}")
-    return _checked(source.file, encoding, source.warn)
+        source.warn(f"its encoding was guessed to be {file.encoding}; {cure}")
+    return file
 
 
 def named_encoding(label: str | None) -> str | None:
@@ -58,7 +58,7 @@ def decode(content: bytes, label: str | None, source: SourceFile) -> str:
 def open_text(path: Path, warn: Warn) -> Iterator[TextIO]:
     """A file that is not a document, such as a list of questions. `warn` hears only of bytes that were lost."""
     with path.open("rb") as file:
-        yield _checked(file, _encoding(file, None), warn)
+        yield _as_text(file, None, warn)
 
 
 def pieces(file: TextIO) -> Iterator[str]:
@@ -66,26 +66,20 @@ def pieces(file: TextIO) -> Iterator[str]:
     return iter(lambda: file.read(CHUNK) + file.readline(CHUNK), "")
 
 
-def _encoding(file: IO[bytes], stated: str | None) -> str:
-    sample = _sample(file)
-    if sample is None:
-        return "utf-8-sig"
+def _as_text(file: IO[bytes], stated: str | None, warn: Warn) -> TextIO:
+    if _is_valid(file, "utf-8") and b"\0" not in next(_chunks(file), b"").rstrip(b"\0"):
+        file.seek(0)
+        return io.TextIOWrapper(file, "utf-8-sig", "replace")
     import chardet
 
+    # The bytes that tell encodings apart may come late in the file.
+    sample = next((chunk for chunk in _chunks(file) if not chunk.isascii() or b"\0" in chunk), b"") + file.read(CHUNK)
     found = chardet.detect(sample, compat_names=False, include_encodings=_CANDIDATES.split())["encoding"]
     if stated and not (found or "").startswith("utf"):
-        return stated
+        return _checked(file, stated, warn)
     if found is None:
         raise unknown_type("it holds binary data, not text")
-    return _SUPERSETS.get(found, found)
-
-
-def _sample(file: IO[bytes]) -> bytes | None:
-    """The bytes that tell encodings apart, which may come late in the file. None for UTF-8, which needs no guess."""
-    if _is_valid(file, "utf-8") and b"\0" not in next(_chunks(file), b"").rstrip(b"\0"):
-        return None
-    telling = (chunk for chunk in _chunks(file) if not chunk.isascii() or b"\0" in chunk)
-    return next(telling, b"") + file.read(CHUNK)
+    return _checked(file, _SUPERSETS.get(found, found), warn)
 
 
 def _checked(file: IO[bytes], encoding: str, warn: Warn) -> TextIO:

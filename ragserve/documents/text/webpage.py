@@ -2,9 +2,9 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from lxml import etree
 
@@ -15,7 +15,7 @@ from ragserve.documents.markup.flow import Flow, Look
 from ragserve.documents.markup.marks import BULLET, equation, numeral
 from ragserve.documents.markup.tree import Attributes, TreeBuilder
 from ragserve.documents.text.plain import decoded, pieces
-from ragserve.documents.visibility import BLACK, Behind, parse_colour
+from ragserve.documents.visibility import BLACK, PICTURE, UNREAD, Behind, parse_colour
 
 _MAX_SPAN = 1000
 _NOT_SHOWN = {"datalist", "iframe", "nav", "rp", "rt", "script", "style", "svg", "template", "xml"}
@@ -33,6 +33,10 @@ _FONT_SIZES = {"4": "large", "5": "x-large", "6": "xx-large", "7": "xx-large", "
 _GAPS = ("", " ", "\n")
 _SPACES = re.compile(r"[ \t\n\f]+")
 _PANEL_NAME = re.compile(r"accordion|collaps|answer|faq|spoiler|(?<![a-z])(tab(?!l)|pane|slide)")
+_HIDING_CLASS = re.compile(
+    r"(?<!\S)([a-z]{1,2}[-_])?(hidden|hide|invisible|none)(?!\S)|"
+    r"(?<!\S)([a-z]+[-_]+)?(old|was|draft|deleted|obsolete|outdated|strike(out|through)?|struck|line-through)(?![a-z])"
+)
 _TARGETS = ("aria-controls", "data-target", "data-bs-target", "data-tab", "onclick")
 # A link to another page of the same site is navigation, and there may be one on every other word.
 _WORTH_SHOWING = re.compile(r"(?i)(https?|ftp|mailto|tel|file):|//|[^:?#]*\.(pdf|(doc|xls|ppt)x?|od[tsp]|csv|zip)\b")
@@ -41,6 +45,8 @@ _DECLARATION = re.compile(
     r"(?<![\w-])(display|visibility|opacity|vertical-align|text-decoration|list-style-type|font-size|font-weight|"
     r"color|background|float|position|(?:margin|padding)-(?:left|right))(?:-line|-color|-image)?\s*:\s*([^;!]*)"
 )
+_HIDING = {"display", "text-decoration", "color", "background"}
+_ON_ANY_SCREEN = re.compile(r"\s*@media(?:.*,)?\s*+(only )?(all|screen)\s*(,|$)", re.IGNORECASE)
 _COMMENT = re.compile(r"/\*.*?(\*/|$)|<!--|-->", re.DOTALL)
 _SIMPLE_SELECTOR = re.compile(r"[.#]?[\w-]+|>")
 _PLAIN_SELECTOR = re.compile(r"[\w\s.#>-]+")
@@ -50,14 +56,26 @@ _MAX_STEPS = 30
 _SIDES = ("margin-left", "margin-right", "padding-left", "padding-right")
 
 _Ancestry = Sequence[set[str]]
+Rules = list[tuple[str, dict[str, str], bool]]
+"""Each selector of a style sheet, its declarations, and whether they hold only on some screens or on paper."""
 
 
 def read(source: SourceFile) -> Iterator[Block]:
     return parse(pieces(decoded(source)), source.warn)
 
 
-def parse(chunks: Iterable[str], warn: Warn, all_links: bool = False, with_title: bool = True) -> Iterator[Block]:
-    page = _PageParser(Flow(warn), all_links, with_title)
+def parse(
+    chunks: Iterable[str],
+    warn: Warn,
+    all_links: bool = False,
+    is_own_file: bool = True,
+    sheets: Mapping[str, Rules] = {},
+) -> Iterator[Block]:
+    """A page that is part of a message or a book has no title of its own, and may have `sheets`, by `sheet_name`.
+
+    No other style sheet is opened: it would be a file that the user did not give.
+    """
+    page = _PageParser(Flow(warn), _StyleSheet(dict(sheets)), all_links, is_own_file)
     parser = etree.HTMLParser(target=page, encoding="utf-8", huge_tree=True)  # type: ignore[arg-type]
     parser.feed(b" ")  # An empty page is no error.
     for chunk in chunks:
@@ -71,20 +89,24 @@ def parse(chunks: Iterable[str], warn: Warn, all_links: bool = False, with_title
     yield from page.flow.drain()
 
 
-@dataclass
+def sheet_name(address: str) -> str:
+    return unquote(address.partition("?")[0]).rpartition("/")[2]
+
+
+def hiding_rules(sheet: bytes) -> Rules:
+    """All that counts of a linked sheet. Its layout would part a book's drop caps from their words."""
+    rules = _rules(sheet.decode("utf-8-sig", "replace"))
+    kept = ((selector, {name: found[name] for name in _HIDING & found.keys()}, when) for selector, found, when in rules)
+    return [rule for rule in kept if rule[1]]
+
+
 class _List:
-    """With no `style`, it has bullets."""
-
-    style: str
-    number: int
-    step: int
-
-    @staticmethod
-    def of(tag: str, attributes: Attributes, style: Attributes) -> "_List":
-        start, step = _number(attributes.get("start")), -1 if "reversed" in attributes else 1
-        numerals = _NUMERALS.get(style.get("list-style-type") or attributes.get("type", ""), "1")
-        is_known = tag == "ol" and (step > 0 or start is not None)  # Or it starts from its length, which comes later.
-        return _List(numerals * is_known, 1 if start is None else start, step)
+    def __init__(self, tag: str, attributes: Attributes, style: Attributes) -> None:
+        start, self.step = _number(attributes.get("start")), -1 if "reversed" in attributes else 1
+        self.number = 1 if start is None else start
+        # A reversed list starts from its length, which comes later, so it gets bullets.
+        is_numbered = tag == "ol" and (self.step > 0 or start is not None)
+        self.style = _NUMERALS.get(style.get("list-style-type") or attributes.get("type", ""), "1") * is_numbered
 
     def next_label(self, attributes: Attributes) -> str:
         self.number = (_number(attributes.get("value")) or self.number) + self.step
@@ -95,6 +117,7 @@ class _Inherited(NamedTuple):
     """What an element passes on to those inside it."""
 
     is_hidden: bool = False
+    may_be_hidden: bool = False
     look: Look = Look(size=12, ink=BLACK)
     quotes: int = 0
     gap: str = ""
@@ -109,11 +132,10 @@ class _Inherited(NamedTuple):
 class _PageParser:
     """lxml's parser target. The parser supplies the end tags that the page leaves out."""
 
-    def __init__(self, flow: Flow, all_links: bool, with_title: bool) -> None:
-        self.flow, self.unparsed_chars = flow, 0
-        self._all_links, self._not_shown = all_links, _NOT_SHOWN if with_title else {"title", *_NOT_SHOWN}
+    def __init__(self, flow: Flow, styles: "_StyleSheet", all_links: bool, is_own_file: bool) -> None:
+        self.flow, self._styles, self.unparsed_chars = flow, styles, 0
+        self._all_links, self._is_own_file = all_links, is_own_file
         self._open: list[tuple[str, Attributes, _Inherited]] = [("", {}, _Inherited())]
-        self._styles = _StyleSheet()
         self._path: list[set[str]] = []
         self._sheet = self._gap = ""
         self._controlled: set[str] = set()
@@ -125,7 +147,8 @@ class _PageParser:
         check_depth(len(self._open), MAX_HTML_DEPTH)
         attributes = dict(attributes)  # lxml's mapping for an element with none is slow.
         self._path.append(_selectors(tag, attributes))
-        self._styles.has_unread_fills |= tag == "link" and "stylesheet" in attributes.get("rel", "").lower()
+        if tag == "link" and "stylesheet" in attributes.get("rel", "").lower():
+            self._styles.add_link(attributes)
         style = self._styles.of(self._path, attributes)
         context = self._context(tag, attributes, style)
         self._open.append((tag, attributes, context))
@@ -141,7 +164,7 @@ class _PageParser:
         tag, attributes, context = self._open.pop()
         self._path.pop()
         if tag == "style":
-            self._styles.add_sheet(self._sheet)
+            self._styles.add_sheet(self._sheet, attributes)
             self._sheet = ""
         elif self._equation and len(self._equation.open) > 1:
             self._equation.end()
@@ -161,9 +184,12 @@ class _PageParser:
         elif self._equation:
             self._equation.text(text)
         elif not context.is_hidden and (look := context.look).size:
-            look = look._replace(may_be_painted=True) if self._styles.has_unread_fills else look
+            look = look.over((UNREAD,) * (self._styles.has_unread_fills or self._styles.has_links))
             text = look.shown(text, self.flow.warn)
             if text.strip():
+                if context.may_be_hidden:
+                    cure = "save the page as one file (.mhtml) or as a PDF"
+                    self.flow.warn(f"a style sheet in another file may hide text, which was read all the same; {cure}")
                 if self._gap and not self._after_space:
                     self.flow.write(self._gap)
                     self._after_space = True
@@ -188,21 +214,28 @@ class _PageParser:
         if context.is_hidden:
             return context
         context = _with_looks(context, tag, attributes, style)
-        if tag in ("html", "body"):  # These are hidden only until a script has run.
+        if tag in (
+            "html",
+            "body",
+            "br",
+        ):  # A page is hidden only until a script has run, and a break still parts words.
             return context
         is_closed = attributes.get("hidden", "until-found") != "until-found" or _is_invisible(style)
         if (
-            tag in self._not_shown
+            tag in _NOT_SHOWN
+            or (tag == "title" and not self._is_own_file)
             or (_is_struck(tag, style) and tag != "td")
             or attributes.get("role") in ("navigation", "search")
             or (is_closed and not self._is_panel(tag, attributes))
             or (tag == "option" and "selected" not in attributes)
         ):
             return context._replace(is_hidden=True)
+        if self._is_own_file and self._styles.has_links and _HIDING_CLASS.search(attributes.get("class", "").lower()):
+            context = context._replace(may_be_hidden=context.may_be_hidden or not self._is_panel(tag, attributes))
         if tag in _HEADINGS:
             return context._replace(in_heading=True)
         if tag in ("ol", "ul"):
-            return context._replace(numbers=_List.of(tag, attributes, style))
+            return context._replace(numbers=_List(tag, attributes, style))
         return context._replace(kind="item" if tag == "li" else "code") if tag in ("li", "pre") else context
 
     def _is_panel(self, tag: str, attributes: Attributes) -> bool:
@@ -290,7 +323,7 @@ def _with_looks(outer: _Inherited, tag: str, attributes: Attributes, style: Attr
     size = style.get("font-size") or (tag == "font" and _FONT_SIZES.get(attributes.get("size", "")))
     weight = style.get("font-weight", "bold" * (tag in ("b", "strong")))
     ink = style.get("color") or attributes.get("color") or attributes.get("text") or "link" * (tag == "a")
-    fill = style.get("background") or attributes.get("background") or attributes.get("bgcolor", "none")
+    fill = style.get("background") or ("url()" if attributes.get("background") else attributes.get("bgcolor", "none"))
     is_filled = fill not in ("none", "transparent") or style.get("position") in ("absolute", "fixed")
     look = Look(
         script=marks.SCRIPTS.get(tag) or marks.SCRIPTS.get(style.get("vertical-align", "")) or look.script,
@@ -304,7 +337,9 @@ def _with_looks(outer: _Inherited, tag: str, attributes: Attributes, style: Attr
 
 
 def _colours(fill: str) -> Behind:
-    """Those of a gradient, or its one colour."""
+    """Those of a gradient, or its one colour. A picture that is shown once at its own size is mostly an icon."""
+    if "url(" in fill and ("no-repeat" not in fill or "cover" in fill):
+        return (PICTURE,)
     stops = re.findall(r"#\w+|rgba?\([^)]*\)|white|black", fill) if "gradient(" in fill else ()
     return tuple(map(parse_colour, stops if len(stops) > 1 else [fill]))
 
@@ -330,27 +365,29 @@ def _span(attribute: str | None) -> int:
 
 
 class _StyleSheet:
-    """The CSS that changes what text says: by tag, class, id, ancestry and `style`. `@media` never applies."""
+    """The CSS that changes what text says: by tag, class, id, ancestry and `style`, as on a screen of any size."""
 
-    def __init__(self) -> None:
+    def __init__(self, at_hand: dict[str, Rules]) -> None:
+        self._at_hand, self.has_links = at_hand, False
         self.has_unread_fills = False
-        """A rule that is not applied, or a sheet in another file, may paint behind any text."""
+        """A rule that is not applied may paint behind any text."""
         self._rules: dict[str, list[tuple[tuple[int, ...], _Ancestry, dict[str, str]]]] = defaultdict(list)
         self._count = 0
         self._showing: set[str] = set()  # Named in a rule that shows things, and that may apply at some time.
 
-    def add_sheet(self, sheet: str) -> None:
-        depth = 0
-        selectors = ""
-        self.has_unread_fills |= "@import" in sheet
-        for text, brace in re.findall(r"([^{}]*)([{}]|$)", _COMMENT.sub("", sheet)):
-            if brace == "{":
-                depth, selectors = depth + 1, text.rpartition(";")[2]
-            elif brace:
-                depth = max(depth - 1, 0)
-                declarations = _declarations(text)
-                for selector in selectors[:4096].split(",") if declarations else ():
-                    self._add_rule(selector, dict(declarations), is_conditional=depth > 0)
+    def add_link(self, attributes: Attributes) -> None:
+        self.has_links = True
+        if "alternate" not in attributes["rel"].lower():
+            self._add(self._at_hand.pop(sheet_name(attributes.get("href", "")), []), attributes)
+
+    def add_sheet(self, sheet: str, attributes: Attributes) -> None:
+        self.has_links |= "@import" in sheet
+        self._add(_rules(sheet), attributes)
+
+    def _add(self, rules: Rules, attributes: Attributes) -> None:
+        is_for_screens = _ON_ANY_SCREEN.match(f"@media {attributes.get('media') or 'all'}")
+        for selector, declarations, is_conditional in rules:
+            self._add_rule(selector, dict(declarations), is_conditional or not is_for_screens)
 
     def of(self, path: _Ancestry, attributes: Attributes) -> dict[str, str]:
         """`path` holds the selectors of each open element, from the outermost to this one."""
@@ -375,6 +412,19 @@ class _StyleSheet:
         weights = Counter(name[0] for step in steps for name in step)
         rank = (weights["#"], weights["."], weights.total(), self._count)
         self._rules[min(steps[-1])].append((rank, steps, declarations))
+
+
+def _rules(sheet: str) -> Rules:
+    rules: Rules = []
+    around: list[str] = []  # What stands before each open brace.
+    for text, brace in re.findall(r"([^{}]*)([{}]|$)", _COMMENT.sub("", sheet)):
+        if brace == "{":
+            around.append(text.rpartition(";")[2][:4096])
+        elif brace and around:
+            selectors, declarations = around.pop().split(","), _declarations(text)
+            is_conditional = len(around) > 1 or not all(map(_ON_ANY_SCREEN.match, around))
+            rules += ((selector, declarations, is_conditional) for selector in selectors if declarations)
+    return rules
 
 
 def _selectors(tag: str, attributes: Attributes) -> set[str]:

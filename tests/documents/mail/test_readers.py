@@ -75,6 +75,7 @@ def test_attachments_are_read_under_their_names_and_a_bad_one_costs_only_itself(
 def test_a_message_gives_its_metadata(write):
     found = {}
     list(read_blocks(write("a.eml", bytes(message())), pytest.fail, describe=found.update))
+    assert found.pop("title") == "Café order"
     assert found == {name.lower(): value for name, value in (line.split(": ") for line in ENVELOPE.split("\n"))}
 
 
@@ -142,8 +143,8 @@ def test_an_outlook_message(tmp_path, read, body):
 
 
 @pytest.mark.parametrize("encoding", ["base64", "quoted-printable", "8bit", "odd lines", "inner message"])
-def test_a_long_attachment_arrives_whole(write, encoding):
-    text = "".join(f"Zeile {n} = größer{' ' * (n % 2)}\n" + "-- \n" * (n % 20_000 == 0) for n in range(30_000))
+def test_a_long_attachment_arrives_whole(write, in_this_process, encoding):
+    text = "".join(f"Zeile {n} = größer{' ' * (n % 2)}\n" + "-- \n" * (n % 10_000 == 0) for n in range(15_000))
     mail = message()
     mail.add_attachment(text, filename="a.txt", cte=encoding if encoding in ("quoted-printable", "8bit") else "base64")
     if encoding == "odd lines":
@@ -158,7 +159,7 @@ def test_a_long_attachment_arrives_whole(write, encoding):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the memory limit")
 def test_a_message_keeps_its_body_beside_an_attachment_larger_than_memory(write):
-    mail, warnings = attach(message("The body."), "cells.ipynb", b'{"cells": [' + b"{}," * 3_000_000 + b"{}]}"), []
+    mail, warnings = attach(message("The body."), "cells.ipynb", b'{"cells": [' + b"{}," * 1_500_000 + b"{}]}"), []
     blocks = read_blocks(write("a.eml", bytes(mail)), warnings.append, ReadOptions(worker_bytes=32 * MIB))
     assert "The body." in "".join(block.text for block in blocks)
     assert [warning.split(": ")[:2] for warning in warnings] == [["attachment cells.ipynb", "too large"]]

@@ -132,6 +132,12 @@ def test_ods_repeats_filled_cells_and_passes_over_empty_ones(tmp_path, read):
     ]
 
 
+def test_equal_rows_that_are_not_all_read_are_reported(tmp_path, texts):
+    row = '<table:table-row table:number-rows-repeated="1001"><table:table-cell office:value="7"/></table:table-row>'
+    texts(samples.opendocument(tmp_path / "a.ods", "spreadsheet", f"<table:table>{row}</table:table>"), warnings := [])
+    assert [warning.startswith("only 1,000 of 1,001 equal rows") for warning in warnings] == [True]
+
+
 def test_epub_chapters_come_in_reading_order(tmp_path, read):
     chapters = {"z one.xhtml": "<h2>Storm</h2><p>Rain&nbsp;fell.</p>", "gone.xhtml": None, "a.xhtml": "<p>Fin é.</p>"}
     chapters["emptied.xhtml"] = ""

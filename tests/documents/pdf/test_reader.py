@@ -16,7 +16,7 @@ FOOTER = (
 @pytest.mark.parametrize(
     "scan", [PDF_IMAGE, PDF_IMAGE + pdf_text("2"), PDF_IMAGE + FOOTER], ids=["bare", "stamped", "footer"]
 )
-def test_a_scanned_page_is_named_in_a_warning(tmp_path, read, scan):
+def test_a_scanned_page_is_named_in_a_warning(tmp_path, read, in_this_process, scan):
     warnings = []
     passages = read(pdf(tmp_path / "REPORT.PDF", [pdf_text("One."), scan, pdf_text("Three."), b""]), warnings)
     assert (passages[0], passages[-1]) == (("REPORT", "One.", 1), ("REPORT", "Three.", 3))
@@ -29,7 +29,7 @@ def test_a_wholly_scanned_file_is_refused(tmp_path, refusal):
     assert refusal(path).startswith("scanned: no text layer on pages 1-2, 4;")
 
 
-def test_wrapped_lines_are_joined_and_table_rows_are_not(tmp_path, texts):
+def test_wrapped_lines_are_joined_and_table_rows_are_not(tmp_path, texts, in_this_process):
     prose = [
         "The committee met last spring in the old hall of",
         "Vienna and agreed on a long and very compli-",
@@ -43,14 +43,14 @@ def test_wrapped_lines_are_joined_and_table_rows_are_not(tmp_path, texts):
     ]
 
 
-def test_a_hyphen_that_belongs_to_a_word_survives_the_end_of_a_line(tmp_path, texts):
+def test_a_hyphen_that_belongs_to_a_word_survives_the_end_of_a_line(tmp_path, texts, in_this_process):
     page = pdf_text("Please pay the invoice INV-", "2024-0042 to the Franco-", "German office.")
     assert texts(pdf(tmp_path / "a.pdf", [page])) == [
         "Please pay the invoice INV-2024-0042 to the Franco-German office."
     ]
 
 
-def test_a_field_with_no_label_on_the_page_goes_by_its_name(tmp_path, texts):
+def test_a_field_with_no_label_on_the_page_goes_by_its_name(tmp_path, texts, in_this_process):
     fields = [
         b"/FT/Tx/T(f1)/TU(Surname)/V(Ib\xe1\xf1ez)/Rect[50 150 200 170]",
         b"/FT/Tx/T(city)/V(Leeds)",
@@ -62,7 +62,7 @@ def test_a_field_with_no_label_on_the_page_goes_by_its_name(tmp_path, texts):
 
 
 @pytest.mark.parametrize("lines", [1, 5])
-def test_glyph_numbers_in_place_of_letters_are_reported(tmp_path, texts, lines):
+def test_glyph_numbers_in_place_of_letters_are_reported(tmp_path, texts, in_this_process, lines):
     glyphs = r"7KH\003TXLFN\003EURZQ\003IR[\003"
     warnings = []
     assert texts(pdf(tmp_path / "a.pdf", [pdf_text("One."), pdf_text(*[glyphs] * lines)]), warnings)[0] == "One."
@@ -79,9 +79,10 @@ def test_bookmarks_become_headings(tmp_path, read):
     ]
 
 
-def test_every_page_of_a_long_file_is_read(tmp_path, read):
-    passages = read(pdf(tmp_path / "données 索引.pdf", [pdf_text(f"Page {n}.") for n in range(1, 451)]))
-    assert [(text, page) for _, text, page in passages] == [(f"Page {n}.", n) for n in range(1, 451)]
+def test_every_page_of_a_long_file_is_read(tmp_path, read, in_this_process, monkeypatch):
+    monkeypatch.setattr("ragserve.documents.pdf.extraction._PAGES_PER_OPENING", 20)
+    passages = read(pdf(tmp_path / "données 索引.pdf", [pdf_text(f"Page {n}.") for n in range(1, 46)]))
+    assert [(text, page) for _, text, page in passages] == [(f"Page {n}.", n) for n in range(1, 46)]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the memory limit")

@@ -13,7 +13,7 @@ from ragserve.documents.passages import assemble
 from ragserve.documents.reading import read_blocks
 from ragserve.documents.tables.model import find_table, kind_of, separate_tables
 
-pytestmark = pytest.mark.usefixtures("pdfs_in_this_process")
+pytestmark = pytest.mark.usefixtures("in_this_process")
 
 HEADER = ["Room", "Spring", "Summer", "Autumn"]
 ROOMS = [[f"Hall {n}", str(n + 40), str(n + 60), str(n + 50)] for n in range(60)]

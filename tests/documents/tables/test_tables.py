@@ -12,6 +12,8 @@ from ragserve.documents.passages import split_table
 from ragserve.documents.tables.model import find_table
 from tests.documents import saved
 
+pytestmark = pytest.mark.usefixtures("in_this_process")
+
 HEADER = ["Name", "City", "Salary", "Note"]
 ROWS = [[f"José {n}", "Málaga", f"{n},5", f'said "yes"; twice, {n}'] for n in range(500)]
 TABLE = [HEADER, *ROWS[:40]]
