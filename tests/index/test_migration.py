@@ -38,6 +38,10 @@ def execute(folder, script):
         db.executescript(script)
 
 
+def stored_bytes(folder):
+    return tuple(path.read_bytes() for name in ("index.sqlite", "index.sqlite-wal") for path in folder.glob(name))
+
+
 def found(index):
     """All that a source says, but for its file's date, which format 1 did not record."""
     results = [[vars(source) | {"date": None} for source in sources] for sources in index.search(QUERIES)]
@@ -136,11 +140,11 @@ for point in itertools.count():
 @pytest.mark.skipif(sys.platform == "win32", reason="it forks")
 def test_an_upgrade_that_is_killed_anywhere_loses_nothing(library, expected, old_format):
     subprocess.run([sys.executable, "-c", KILLED_UPGRADES, library.folder], cwd=ROOT, check=True)
-    formats = []
-    for copy in library.folder.parent.glob("index-*"):
+    copies, formats = list(library.folder.parent.glob("index-*")), set()
+    for copy in {stored_bytes(copy): copy for copy in copies}.values():  # Most kills leave the very same bytes.
         index = library.open(copy)
-        formats.append(index.info().format)
+        formats.add(index.info().format)
         assert found(index) == expected
         database.upgrade(copy, no_progress)
         assert found(index) == expected and (index.info().format, index.info().problems) == (3, ())
-    assert formats.count(old_format) > 10 and 3 in formats
+    assert len(copies) > 10 and formats == {old_format, 3}

@@ -1,4 +1,5 @@
 import io
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -108,20 +109,18 @@ def flip_a_bit(path, _):
     path.write_bytes(data)
 
 
+DAMAGES = [
+    flip_a_bit,
+    lambda path, _: path.unlink(),
+    lambda path, _: path.write_bytes(path.read_bytes()[:100]),
+    lambda path, other: path.write_bytes(other),
+]
+
+
 @pytest.mark.parametrize("healer", ["search", "ingest"])
-@pytest.mark.parametrize(
-    "damage",
-    [
-        flip_a_bit,
-        lambda path, _: path.unlink(),
-        lambda path, _: path.write_bytes(path.read_bytes()[:100]),
-        lambda path, other: path.write_bytes(other),
-    ],
-    ids=["flipped", "missing", "truncated", "swapped"],
-)
-def test_a_damaged_partition_is_reported_and_rebuilt(clustered, damage, healer):
+def test_a_damaged_partition_is_reported_and_rebuilt(clustered, healer):
     files = {path: path.read_bytes() for path in (clustered.folder / "partitions").iterdir()}
-    for path, other in zip(files, [*list(files.values())[1:], b""], strict=True):
+    for damage, path, other in zip(cycle(DAMAGES), files, [*list(files.values())[1:], b""]):
         damage(path, other)
     assert len(clustered.index.info().problems) == len(files)
     if healer == "search":

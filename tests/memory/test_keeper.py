@@ -59,7 +59,8 @@ def test_a_page_with_a_huge_tag_is_read_whole_on_a_loan_and_refused_without_one(
     with ingesting() as (options, _), pytest.raises(UnreadableError, match=r"too large.*raise `ram`"):
         text_of(path, options)
     with ingesting(1000) as (options, plan):
-        assert text_of(path, options).split().count("Before") == 1 and "After" in text_of(path, options)
+        text = text_of(path, options)
+    assert text.split().count("Before") == 1 and "After" in text
     assert 0 < max(plan.loans) < 200 * MIB
 
 

@@ -84,9 +84,24 @@ def test_a_reference_number_finds_its_invoice_among_near_copies(library, questio
         ("Employees are running late.", "employee runs"),
         ("Call parse_config first.", "parse_config()"),
         ("To be or not to be.", "to be"),
+        ("Ο ΛΟΓΑΡΙΑΣΜΟΣ έκλεισε.", "λογαριασμός"),
+        ("Счёт оплачен.", "счет"),
+        ("الْمَدْرَسَةُ بَعِيدَةٌ", "المدرسه"),
+        ("שָׁלוֹם לכולם", "שלום"),
+        ("Der Fußweg ist frei.", "FUSSWEG"),
+        ("KIRMIZI kapı", "kırmızı"),
+        ("Biuro we Wrocławiu.", "wroclawiu"),
+        ("Kontor i Tromsø.", "tromso"),
+        ("def loadCustomerOrders(): pass", "customer order"),
+        ("Load the customer orders.", "customerOrders"),
+        ("Part AB-1234-X is sold out.", "ab1234x"),
+        ("Part AB1234 is sold out.", "AB-1234"),
+        ("Part AB1234 is sold out.", "ab 1234"),
+        ("Ring 020 7946 0018.", "02079460018"),
+        ("Join the wi-fi.", "wifi"),
     ],
 )
-def test_keyword_search_finds(library, text, question):
+def test_a_word_is_found_as_people_type_it(library, text, question):
     library.write("1.txt", text)
     library.write("2.txt", "Unrelated words. 其他内容。")
     library.ingest()
@@ -113,7 +128,6 @@ def test_no_question_or_filter_is_read_as_syntax(library):
     check()
 
 
-@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
     ("where", "expected"),
     [
@@ -129,12 +143,13 @@ def test_no_question_or_filter_is_read_as_syntax(library):
         ("/hr/*", []),
     ],
 )
-def test_where_selects_by_path(library, mode, where, expected):
+def test_where_selects_by_path(library, where, expected):
     for name in ("hr/a.txt", "hr/2024/b.md", "chr/a.txt", "notes [old].md"):
         library.write(name, f"Leave rules, number {len(name)}.")
     library.ingest()
-    found = library.search("leave", mode=mode, where=where.format(docs=library.docs))
-    assert sorted(source.source for source in found) == [str(library.docs / name) for name in expected]
+    for mode in MODES:
+        found = library.search("leave", mode=mode, where=where.format(docs=library.docs))
+        assert sorted(source.source for source in found) == [str(library.docs / name) for name in expected]
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -195,33 +210,6 @@ def test_only_hybrid_search_over_everything_may_find_nothing_relevant(library):
     assert library.search(question) == []
     assert library.search(question, mode="dense")
     assert library.search(question, where="a.txt")
-
-
-@pytest.mark.parametrize(
-    ("text", "question"),
-    [
-        ("Ο ΛΟΓΑΡΙΑΣΜΟΣ έκλεισε.", "λογαριασμός"),
-        ("Счёт оплачен.", "счет"),
-        ("الْمَدْرَسَةُ بَعِيدَةٌ", "المدرسه"),
-        ("שָׁלוֹם לכולם", "שלום"),
-        ("Der Fußweg ist frei.", "FUSSWEG"),
-        ("KIRMIZI kapı", "kırmızı"),
-        ("Biuro we Wrocławiu.", "wroclawiu"),
-        ("Kontor i Tromsø.", "tromso"),
-        ("def loadCustomerOrders(): pass", "customer order"),
-        ("Load the customer orders.", "customerOrders"),
-        ("Part AB-1234-X is sold out.", "ab1234x"),
-        ("Part AB1234 is sold out.", "AB-1234"),
-        ("Part AB1234 is sold out.", "ab 1234"),
-        ("Ring 020 7946 0018.", "02079460018"),
-        ("Join the wi-fi.", "wifi"),
-    ],
-)
-def test_a_word_is_found_as_people_type_it(library, text, question):
-    library.write("1.txt", text)
-    library.write("2.txt", "Unrelated words.")
-    library.ingest()
-    assert library.texts(question, mode="keyword") == [text]
 
 
 @pytest.mark.parametrize(
