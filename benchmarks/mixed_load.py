@@ -62,7 +62,7 @@ def at_rest(server: Child) -> dict[str, Any]:
     """The status once the work has drained, and the plan has had time to follow."""
     settled_status(server)
     time.sleep(DWELL_S + 5)
-    return settled_status(server)
+    return settled_status(server) | {"mapped_bytes": psutil.Process(server.process.pid).memory_info().shared}
 
 
 def counted(metrics: str, name: str, label: str) -> Counter[str]:
@@ -92,6 +92,9 @@ def run(server: Child, seed: int, requests: int) -> dict[str, Any]:
         "peak_rss_bytes": watch.peak_bytes,
         "rss_after_first_hundred_bytes": early["rss_bytes"],
         "rss_at_end_bytes": late["rss_bytes"],
+        # These also move the RSS: the plan follows what requests have been like, and the system drops libraries' pages.
+        "plans_at_rest": [status["plan"]["ram_bytes"] for status in (early, late)],
+        "mapped_files_at_rest": [status["mapped_bytes"] for status in (early, late)],
         "server_cpu_s": round(sum(times[:4])),
         "clients_saw": ends,
         "server_statuses": counted(metrics, "http_requests", "status"),

@@ -5,17 +5,20 @@ import json
 import math
 import re
 import threading
+from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import numpy as np
 from tokenizers import Tokenizer, normalizers
 
 from ragserve.errors import ModelError, first_line
 from ragserve.index.database import Vectors
-from ragserve.models.encoder_tokens import MAX_TOKENS, Tokens, batches, load_tokenizer
+from ragserve.models.encoder_tokens import MAX_TOKENS, Tokens, batches, load_tokenizer, plain
 from ragserve.records import Progress
 from ragserve.threads import Check
 from ragserve.units import round_up
@@ -47,70 +50,57 @@ class Embedder(Protocol):
     def embed_passages(self, texts: Sequence[str]) -> Vectors: ...
 
 
-class Network(Protocol):
+@dataclass
+class SentenceEmbedder(ABC):
     """A loaded model. Its tokenizer neither pads nor truncates."""
 
     tokenizer: Tokenizer
     max_tokens: int
     prompts: dict[str, str | None]
+    lock: threading.Lock = field(default_factory=threading.Lock, kw_only=True)
+    """Held for one batch, so a question waits for one batch of an ingest at most."""
 
-    def encode(self, texts: list[str], prefix: str, task: str) -> Iterator[tuple[list[int], Vectors]]:
-        """Each batch's places among the texts, and their unit vectors.
+    @property
+    def passage_prefix(self) -> str:
+        return self.prompts.get("document") or self.prompts.get("passage") or self.prompts.get("corpus") or ""
 
-        `task` is "query" or "document": some models send each through a network of its own.
-        """
+    @cached_property
+    def passage_tokens(self) -> int:
+        prefix_tokens = len(self.tokenizer.encode(self.passage_prefix, add_special_tokens=False))
+        return min(self.max_tokens, _PASSAGE_TOKENS) - prefix_tokens
 
-
-class SentenceEmbedder:
-    def __init__(self, network: Network, query_prefix: str, passage_prefix: str) -> None:
-        self.network = network
-        self._query_prefix = query_prefix
-        self._passage_prefix = passage_prefix
-        self.tokenizer = network.tokenizer
-        prefix_tokens = len(self.tokenizer.encode(passage_prefix, add_special_tokens=False))
-        self.max_tokens = network.max_tokens
-        self.passage_tokens = min(network.max_tokens, _PASSAGE_TOKENS) - prefix_tokens
-
-    def as_first_released(self) -> "SentenceEmbedder | None":
+    def as_first_released(self) -> Self | None:
         """The same model as it ran for an index of format 1, if that differs: it did not know the `corpus` prompt."""
-        prompts = self.network.prompts
-        if self._passage_prefix != prompts.get("corpus") or prompts.get("document") or prompts.get("passage"):
-            return None
-        return SentenceEmbedder(self.network, self._query_prefix, "")
-
-    def on(self, device: "Device") -> "SentenceEmbedder":
-        """The same model on a GPU. It must have an `encoder_of`."""
-        own = self.network
-        assert isinstance(own, PooledEncoder)
-        network = PooledEncoder(own.encoder.on(device), own.tokenizer, own.max_tokens, own.prompts, own.mean)
-        return SentenceEmbedder(network, self._query_prefix, self._passage_prefix)
+        first = replace(self, prompts=self.prompts | {"corpus": None})
+        return None if first.passage_prefix == self.passage_prefix else first
 
     def embed_queries(self, texts: Sequence[str]) -> Vectors:
-        return self._embed(texts, self._query_prefix, "query")
+        return self._embed(texts, self.prompts.get("query") or "", is_query=True)
 
     def embed_passages(self, texts: Sequence[str]) -> Vectors:
-        return self._embed(texts, self._passage_prefix, "document")
+        return self._embed(texts, self.passage_prefix, is_query=False)
 
-    def _embed(self, texts: Sequence[str], prefix: str, task: str) -> Vectors:
+    def _embed(self, texts: Sequence[str], prefix: str, is_query: bool) -> Vectors:
         texts = [text[: _READ_CHARS_PER_TOKEN * self.max_tokens] for text in texts]
         vectors: dict[int, Vectors] = {}
-        for batch, encoded in self.network.encode(texts, prefix, task):
+        for batch, encoded in self._encode(texts, prefix, is_query):
             vectors.update(zip(batch, encoded, strict=True))
         return np.array([vectors[row] for row in range(len(texts))], np.float32)
 
+    @abstractmethod
+    def _encode(self, texts: list[str], prefix: str, is_query: bool) -> Iterator[tuple[list[int], Vectors]]:
+        """Each batch's places among the texts, and their unit vectors."""
 
-class PooledEncoder:
-    """The commonest kind of embedder: an encoder of a known family, and then the first token or the mean."""
 
-    def __init__(
-        self, encoder: "Encoder", tokenizer: Tokenizer, max_tokens: int, prompts: dict[str, str | None], mean: bool
-    ) -> None:
-        self.tokenizer, self.max_tokens, self.prompts = tokenizer, max_tokens, prompts
-        self.encoder, self.mean = encoder, mean
-        self._lock = threading.Lock()  # Held for one batch, so a question waits for one batch of an ingest at most.
+@dataclass
+class PooledEmbedder(SentenceEmbedder):
+    """The commonest kind: an encoder of a known family, and then the first token or the mean."""
+
+    encoder: "Encoder"
+    mean: bool
 
     @classmethod
-    def load(cls, folder: Path) -> "PooledEncoder":
+    def load(cls, folder: Path) -> Self:
         """Raises, in any of several ways, unless the folder asks for nothing that this class does not do."""
 
         def read(name: str) -> Any:
@@ -139,14 +129,18 @@ class PooledEncoder:
             tokenizer.normalizer = normalizers.Sequence(
                 [normalizers.Lowercase(), *filter(None, [tokenizer.normalizer])]
             )
-        loaded = cls(encoder, tokenizer, min(options["max_seq_length"], encoder.max_tokens), prompts, modes == [_MEAN])
-        next(loaded.encode(["Every weight is there."], "", "query"))
+        loaded = cls(tokenizer, min(options["max_seq_length"], encoder.max_tokens), prompts, encoder, modes == [_MEAN])
+        loaded.embed_queries(["Every weight is there."])
         return loaded
 
-    def encode(self, texts: list[str], prefix: str, task: str) -> Iterator[tuple[list[int], Vectors]]:
+    def on(self, device: "Device") -> Self:
+        """The same model on a GPU."""
+        return replace(self, encoder=self.encoder.on(device), lock=threading.Lock())
+
+    def _encode(self, texts: list[str], prefix: str, is_query: bool) -> Iterator[tuple[list[int], Vectors]]:
         rows = [Tokens(self._tokenize(prefix + text)) for text in texts]
         for batch in batches([row.room for row in rows], self.encoder.batch_tokens, padded=False):
-            with self._lock:
+            with self.lock:
                 pooled = self.encoder.pooled([rows[row] for row in batch], self.mean).numpy()
             yield batch, pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
 
@@ -156,29 +150,42 @@ class PooledEncoder:
         return array("i", self.tokenizer.post_process(encoding).ids)
 
 
-class LibraryEncoder:
-    """Any model that sentence-transformers can run."""
+@dataclass
+class LibraryEmbedder(SentenceEmbedder):
+    """Any model that sentence-transformers can run. Some send queries and passages through different networks."""
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
-        self._lock = threading.Lock()
-        self.max_tokens: int = min(model.max_seq_length or _UNLIMITED_TOKENS, _UNLIMITED_TOKENS)
-        self.prompts: dict[str, str | None] = model.prompts
+    model: Any
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        import torch
+        from sentence_transformers import SentenceTransformer
+        from transformers.utils import logging
+
+        logging.disable_progress_bar()
+        logging.set_verbosity_error()
+        model = SentenceTransformer(
+            str(folder),
+            device="cpu",
+            local_files_only=True,
+            trust_remote_code=False,
+            model_kwargs={"use_safetensors": True, "dtype": torch.float32},
+        )
         # The model sets padding and truncation on its own tokenizer at each call, so counting needs a copy.
-        self.tokenizer: Tokenizer = copy.deepcopy(getattr(model.tokenizer, "backend_tokenizer", model.tokenizer))
-        self.tokenizer.no_padding()
-        self.tokenizer.no_truncation()
+        own = plain(getattr(model.tokenizer, "backend_tokenizer", model.tokenizer))
+        tokenizer = plain(copy.deepcopy(own))
+        return cls(tokenizer, min(model.max_seq_length or _UNLIMITED_TOKENS, _UNLIMITED_TOKENS), model.prompts, model)
 
-    def encode(self, texts: list[str], prefix: str, task: str) -> Iterator[tuple[list[int], Vectors]]:
+    def _encode(self, texts: list[str], prefix: str, is_query: bool) -> Iterator[tuple[list[int], Vectors]]:
         import torch
 
         # Where the CPU has instructions for it, bf16 is over twice as fast and moves a cosine by about 0.0001.
-        bf16 = task == "document" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+        bf16 = not is_query and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
         step = math.gcd(_WIDTH_STEP, self.max_tokens) if bf16 else 1
         lengths = [round_up(min(len(self.tokenizer.encode(prefix + text)), self.max_tokens), step) for text in texts]
-        encode = self._model.encode_query if task == "query" else self._model.encode_document
+        encode = self.model.encode_query if is_query else self.model.encode_document
         for batch in batches(lengths, MAX_TOKENS, padded=True):
-            with self._lock, torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+            with self.lock, torch.autocast("cpu", torch.bfloat16, enabled=bf16):
                 vectors = encode(
                     [texts[row] for row in batch],
                     prompt=prefix,
@@ -201,8 +208,7 @@ def in_steps(embed: Callable[[Sequence[str]], Vectors], texts: Sequence[str], ch
 
 def encoder_of(embedder: Embedder) -> "Encoder | None":
     """None for a model that sentence-transformers runs."""
-    network = embedder.network if isinstance(embedder, SentenceEmbedder) else None
-    return network.encoder if isinstance(network, PooledEncoder) else None
+    return embedder.encoder if isinstance(embedder, PooledEmbedder) else None
 
 
 def loading_bytes(name: str, progress: Progress) -> int:
@@ -216,40 +222,17 @@ def load_embedder(name: str, progress: Progress) -> Embedder:
     folder = fetch_helper(name, progress, modular=True)
     task = f"Loading {name}"
     progress(task, 0, 1)
-    network: Network
+    embedder: SentenceEmbedder
     try:
-        network = PooledEncoder.load(folder)
+        embedder = PooledEmbedder.load(folder)
     except Exception:  # sentence-transformers then runs the folder, or says what is wrong with it.
-        network = _load_with_library(name, folder)
+        try:
+            embedder = LibraryEmbedder.load(folder)
+        except Exception as error:  # A folder can be wrong in more ways than the library has errors for.
+            cure = "give a sentence-transformers model"
+            raise ModelError(f"cannot load {name} as an embedder ({first_line(error)}); {cure}") from error
     progress(task, 1, 1)
-    return SentenceEmbedder(network, *_prefixes(name, network.prompts))
-
-
-def _load_with_library(name: str, folder: Path) -> LibraryEncoder:
-    import torch
-    from sentence_transformers import SentenceTransformer
-    from transformers.utils import logging
-
-    logging.disable_progress_bar()
-    logging.set_verbosity_error()
-    try:
-        model = SentenceTransformer(
-            str(folder),
-            device="cpu",
-            local_files_only=True,
-            trust_remote_code=False,
-            model_kwargs={"use_safetensors": True, "dtype": torch.float32},
-        )
-        return LibraryEncoder(model)
-    except Exception as error:  # A folder can be wrong in more ways than the library has errors for.
-        cause = first_line(error)
-        raise ModelError(f"cannot load {name} as an embedder ({cause}); give a sentence-transformers model") from error
-
-
-def _prefixes(name: str, prompts: dict[str, str | None]) -> tuple[str, str]:
-    """The prefixes of queries and passages. The e5 models need theirs, but state them only in the model card."""
-    query = prompts.get("query") or ""
-    passage = prompts.get("document") or prompts.get("passage") or prompts.get("corpus") or ""
-    if not query and not passage and _E5.search(name):
-        return "query: ", "passage: "
-    return query, passage
+    # The e5 models need their prefixes, but state them only in the model card.
+    if _E5.search(name) and not (embedder.prompts.get("query") or embedder.passage_prefix):
+        return replace(embedder, prompts={"query": "query: ", "passage": "passage: "})
+    return embedder

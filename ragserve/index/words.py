@@ -40,6 +40,7 @@ _SPACED_CODE = re.compile(
 )
 _SEPARATOR = re.compile(r"[-_./ ]")
 _CACHED_TEXTS = 64  # One question compares the same few passages again and again.
+_LONGEST_WORD = 64  # Which bounds the bytes that the cache of stems holds.
 _NAME_WORD = re.compile(r"[^\W_]+(?:[-./&'’][^\W_]+)*[+#]*")
 _YEAR = re.compile(r"(?:(?<!\d)|(?<=Q\d))(?:19|20)\d\d(?!\d)")
 _PERIOD = re.compile(r"(?:[A-Za-z]{1,2}\d?\W?)?(?:19|20)\d\d")  # As in FY2022.
@@ -91,11 +92,15 @@ def words(text: str) -> list[str]:
     return [part for word in found for part in (_UNSPACED_RUN.match(word) and pairs(word)) or [word]]
 
 
-@lru_cache(maxsize=8192)
 def stem(word: str) -> str:
     """Of a folded word, by the rules for English, which leave most others alone. Numbers and codes stay whole."""
-    if not word.isalpha():
+    if not word.isalpha() or len(word) > _LONGEST_WORD:
         return word.lstrip("0") or word
+    return _english_stem(word)
+
+
+@lru_cache(maxsize=8192)
+def _english_stem(word: str) -> str:
     return str(snowballstemmer.stemmer("english").stemWord(word))  # A stemmer has state, so threads cannot share one.
 
 
@@ -122,7 +127,7 @@ def phrase(text: str) -> str:
 
 
 def forget_texts() -> None:
-    for cached in (stem, stems, held_stems, content_stems, phrase):
+    for cached in (_english_stem, stems, held_stems, content_stems, phrase):
         cached.cache_clear()
 
 

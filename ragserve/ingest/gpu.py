@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ragserve.config import Settings
 from ragserve.errors import DeviceError, first_line
 from ragserve.index.database import Vectors
-from ragserve.index.embedder import Embedder, SentenceEmbedder, encoder_of
+from ragserve.index.embedder import Embedder, PooledEmbedder, encoder_of
 from ragserve.index.writer import Embed
 from ragserve.memory.heap import rss_bytes
 from ragserve.placement.budget import ceiling, host_memory
@@ -73,8 +73,9 @@ class GpuEmbedding:
                 copy, self._is_taken = None, False
 
     def _copy_of(self, embedder: Embedder) -> Embedder | None:
-        if not isinstance(embedder, SentenceEmbedder) or (encoder := encoder_of(embedder)) is None or self._is_taken:
+        if not isinstance(embedder, PooledEmbedder) or self._is_taken:
             return None
+        encoder = embedder.encoder
         if not self._is_decided:
             self._take_without_plan(encoder)
         if (device := self._device) is None or self._needs != (encoder.bytes_on(device), encoder.trials(device)):

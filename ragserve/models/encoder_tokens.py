@@ -50,8 +50,15 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     lower_case = json.loads((folder / "tokenizer_config.json").read_bytes()).get("do_lower_case", True)
     if getattr(tokenizer.normalizer, "lowercase", lower_case) != lower_case:
         raise ValueError("its tokenizer's files disagree")
+    return plain(tokenizer)
+
+
+def plain(tokenizer: Tokenizer) -> Tokenizer:
+    """Turns off its padding, its truncation, and its cache of words, which grows to 24 MiB for each thread."""
     tokenizer.no_padding()
     tokenizer.no_truncation()
+    if resize_cache := getattr(tokenizer.model, "_resize_cache", None):  # WordPiece has none.
+        resize_cache(0)
     return tokenizer
 
 
@@ -78,9 +85,7 @@ class PairTokenizer:
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, unknown: int | None) -> "PairTokenizer":
-        tokenizer.encode_special_tokens = True
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
+        plain(tokenizer).encode_special_tokens = True
         sample, seen = tokenizer.encode("a", "b"), 0
         marks: list[list[int]] = [[], [], []]
         for token, text in zip(sample.ids, sample.sequence_ids, strict=True):

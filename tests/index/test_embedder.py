@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -15,8 +16,10 @@ from harness.store import Store
 from ragserve.config import DEFAULT_EMBEDDER
 from ragserve.errors import KnowledgeBaseError, ModelError
 from ragserve.index.embedder import encoder_of, load_embedder
-from ragserve.models.encoder_tokens import batches
+from ragserve.memory import heap
+from ragserve.models.encoder_tokens import batches, load_tokenizer
 from ragserve.records import Query, no_progress
+from ragserve.units import MIB
 from ragserve.weights.hub import fetch_helper
 
 E5, MINILM = "intfloat/e5-small-v2", "sentence-transformers/all-MiniLM-L6-v2"
@@ -53,6 +56,15 @@ def test_a_question_finds_a_passage_with_which_it_shares_no_word(handbook):
 
 def test_a_fact_after_3000_unbroken_characters_is_found(handbook):
     assert "tangerine" in best(handbook, "What is the vault code?", mode="dense")
+
+
+def test_tokenizing_new_words_takes_no_memory_for_good(handbook):
+    draw, tokenizer = random.Random(0), handbook.index.warm_up().tokenizer
+    heap.trim()
+    before_bytes = heap.rss_bytes()
+    for _ in range(2000):
+        tokenizer.encode("".join(draw.choices("车间的员工每年有多少天假期", k=80)))
+    assert heap.rss_bytes() - before_bytes < 2 * MIB
 
 
 def test_an_unrelated_question_finds_nothing(handbook):
@@ -108,7 +120,7 @@ def test_static_and_routed_embedders_give_the_librarys_vectors(tmp_path, routed)
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer.modules import Router, StaticEmbedding
 
-    tokenizer = load_embedder(DEFAULT_EMBEDDER, no_progress).tokenizer
+    tokenizer = load_tokenizer(fetch_helper(MINILM))
     first, second = (StaticEmbedding(tokenizer, embedding_dim=8) for _ in range(2))
     reference = SentenceTransformer(modules=[Router.for_query_document([first], [second]) if routed else first])
     reference.save(str(tmp_path), create_model_card=False)
@@ -127,10 +139,10 @@ load_embedder({DEFAULT_EMBEDDER!r}, print).embed_queries(["leave"]); sys.exit("t
 
 def test_an_embedder_is_known_by_its_weights_and_not_its_name(tmp_path):
     (tmp_path / "a.txt").write_text("Parents get sixteen weeks.")
-    Store.open(tmp_path / "index", create=True).ingest([tmp_path / "a.txt"])
-    copy = shutil.copytree(fetch_helper(DEFAULT_EMBEDDER), tmp_path / "copy")
+    Store.open(tmp_path / "index", embedder=MINILM, create=True).ingest([tmp_path / "a.txt"])
+    copy = shutil.copytree(fetch_helper(MINILM), tmp_path / "copy", copy_function=os.symlink)
     assert best(Store.open(tmp_path / "index", embedder=str(copy)), "parents")
-    with pytest.raises(KnowledgeBaseError, match=f"{DEFAULT_EMBEDDER}, not {E5}"):
+    with pytest.raises(KnowledgeBaseError, match=f"{MINILM}, not {E5}"):
         Store.open(tmp_path / "index", embedder=E5)
 
 
