@@ -34,6 +34,8 @@ _NEWCOMERS_MEANWHILE = 0.5
 _SAMPLES_PER_CENTROID = 64
 _ITERATIONS = 10
 _CHUNK = 1024
+_MEMBERS = "FROM members WHERE partition IN (SELECT value FROM json_each(?))"
+_SHUFFLED = "passage * 2654435761 % 4294967296"  # Fibonacci hashing, which spreads any run of ids evenly.
 
 
 def read_centroids(db: Connection) -> tuple[Ids, Vectors]:
@@ -69,7 +71,7 @@ class Clustering:
         share = _NEWCOMERS_AT_REST if is_last else _NEWCOMERS_MEANWHILE
         return total > 0 and (newcomers >= total * share or total <= get_meta(self._db, "clustered_passages", 0) / 2)
 
-    def rebalance(self, is_last: bool, is_awaited: bool = False) -> None:
+    def rebalance(self, is_last: bool, is_awaited: bool) -> None:
         """A change that a client is waiting for touches only its own partitions, and leaves drift to an ingest."""
         db, target = self._db, self._layout.target_size
         before = self._partitions()
@@ -102,7 +104,7 @@ class Clustering:
         """Replaces partitions with as many new ones as their passages need."""
         size = self._count(old)
         if size:
-            centroids = self._train(old, size, max(1, round(size / self._layout.target_size)))
+            centroids = self._train(old, max(1, round(size / self._layout.target_size)))
             insert = "INSERT INTO partitions (centroid, size, version) VALUES (?, 0, ?)"
             new = [self._db.execute(insert, (pack(centroid), new_version())).lastrowid for centroid in centroids]
             self._assign(old, np.array(new, np.int64), centroids)
@@ -125,11 +127,11 @@ class Clustering:
         self.note_change(partition_id, -moved)
         self.note_change(twin or 0, moved)
 
-    def _train(self, old: list[int], size: int, count: int) -> Vectors:
+    def _train(self, old: list[int], count: int) -> Vectors:
         """Spherical k-means. Its sample is read from the store in every round, so memory holds only the centroids."""
-        random = np.random.default_rng(0)
-        sample = self._sample(old, size, min(size, count * _SAMPLES_PER_CENTROID), random)
-        centroids = read_vectors(self._db, np.sort(random.choice(sample, count, replace=False)))
+        query = f"SELECT passage {_MEMBERS} ORDER BY {_SHUFFLED} LIMIT ?"
+        sample = np.sort(select_ids(self._db, query, (as_json(old), count * _SAMPLES_PER_CENTROID)))
+        centroids = read_vectors(self._db, np.sort(np.random.default_rng(0).choice(sample, count, replace=False)))
         for _ in range(_ITERATIONS):
             sums = np.zeros_like(centroids)
             for start in range(0, len(sample), _CHUNK):
@@ -139,16 +141,6 @@ class Clustering:
             lengths = np.linalg.norm(sums, axis=1, keepdims=True)
             np.divide(sums, lengths, out=centroids, where=lengths > 0)
         return centroids
-
-    def _sample(self, old: list[int], size: int, count: int, random: np.random.Generator) -> Ids:
-        """`count` of the `size` members of `old`, ascending."""
-        chosen = []
-        for ids in self._members(old):
-            size -= len(ids)
-            taken = random.hypergeometric(len(ids), size, count)
-            chosen.append(np.sort(random.choice(ids, taken, replace=False)))
-            count -= taken
-        return np.concatenate(chosen)
 
     def _assign(self, old: list[int], partition_ids: Ids, centroids: Vectors) -> None:
         """Moves every member of `old` to the partition with the nearest of these centroids."""
@@ -176,13 +168,10 @@ class Clustering:
             last = int(ids[-1])
 
     def _count(self, partition_ids: list[int]) -> int:
-        query = "SELECT count(*) FROM members WHERE partition IN (SELECT value FROM json_each(?))"
-        return self._db.execute(query, (as_json(partition_ids),)).fetchone()[0]
+        return self._db.execute(f"SELECT count(*) {_MEMBERS}", (as_json(partition_ids),)).fetchone()[0]
 
     def _partitions(self, condition: str = "true") -> list[int]:
         return select_ids(self._db, f"SELECT id FROM partitions WHERE {condition} ORDER BY id").tolist()
 
     def _drop(self, partition_ids: list[int]) -> None:
-        self._db.execute(
-            "DELETE FROM partitions WHERE id IN (SELECT value FROM json_each(?))", (as_json(partition_ids),)
-        )
+        self._db.executemany("DELETE FROM partitions WHERE id = ?", zip(partition_ids))

@@ -10,7 +10,6 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from sqlite3 import Connection
 from typing import Any
@@ -29,7 +28,6 @@ DATABASE_FILE = "index.sqlite"
 LOCK_FILE = "writer.lock"
 WRITER_WAIT_S = 30.0
 _IDLE_READERS = 2  # For a heavy question, and the light one that passes it.
-_SMALL_CACHE_BYTES = 8 * MIB
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 
 Ids = NDArray[np.int64]
@@ -40,6 +38,9 @@ class Snapshot(Connection):
     """A connection that calls `check` before each statement, so that a search can be stopped anywhere."""
 
     check: Check = staticmethod(carry_on)
+    is_unlocked = False
+    file: tuple[int, ...]  # What it was opened on, and what its temporary tables were made from.
+    old_version: tuple[int, str]
 
     def execute(self, *statement: Any) -> sqlite3.Cursor:
         self.check()
@@ -71,126 +72,101 @@ def upgrade(folder: Path, progress: Progress) -> None:
             pass
 
 
-class Reader:
-    """Hands out consistent views of the index, to one thread at a time.
+class Readers:
+    """Gives each read a connection of its own, so that a long one holds up no other. Any thread may call it.
 
     With `upgraded`, an index of an older format appears in today's, which costs a pass over its text for each version.
     """
 
-    def __init__(self, folder: Path, *, upgraded: bool = False) -> None:
-        self._folder = folder
-        self._upgraded = upgraded
-        self._db: Snapshot | None = None
-        self._frozen = False
-        self._identity: tuple[object, ...] = ()
-        self._prepared_for: tuple[int, str] | None = None  # The format and version behind the temporary tables.
-
-    @contextmanager
-    def snapshot(self) -> Iterator[Snapshot]:
-        """The latest committed state, which stays as it is until the block ends."""
-        with explained(self._folder):
-            try:
-                yield self._begin()
-            finally:
-                if self._db is not None:
-                    self._db.check = carry_on
-                    self._db.rollback()
-
-    def _begin(self) -> Snapshot:
-        while True:
-            if self._db is None or self._identity != self._identify():
-                self.close()
-                self._db = self._connect()
-            db = self._db
-            db.execute("BEGIN")
-            _check_format(db, self._folder)
-            state = format_of(db), get_meta(db, "version") if format_of(db) < FORMAT else ""
-            if not self._upgraded or self._prepared_for == state:
-                return db
-            if self._prepared_for is None:
-                schema.prepare_to_search(db)
-                db.commit()
-                self._prepared_for = state
-            else:
-                self.close()
-
-    def _connect(self) -> Snapshot:
-        self._frozen = False
-        self._identity = self._identify()
-        try:
-            return _open(self._folder, "mode=rw")
-        except sqlite3.OperationalError as error:
-            # Readers of a write-ahead log share a file, which a read-only or full disk cannot give them. With
-            # nothing in the log the database alone is the whole truth, and it can be read without locks.
-            if _is_busy(error) or _log_bytes(self._folder):
-                raise
-        self._frozen = True
-        self._identity = self._identify()
-        return _open(self._folder, "immutable=1")
-
-    def _identify(self) -> tuple[object, ...]:
-        """Changes when the connection would miss a change: the file was replaced, or written while read unlocked."""
-        stat = existing(self._folder).stat()
-        written = (stat.st_mtime_ns, stat.st_size, _log_bytes(self._folder)) if self._frozen else ()
-        return (stat.st_dev, stat.st_ino, *written)
-
-    def close(self) -> None:
-        if self._db is not None:
-            self._db.close()
-            self._db = self._prepared_for = None
-
-
-class Readers:
-    """Gives each read a connection of its own, so that a long one holds up no other. Any thread may call it."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._idle = deque[Reader]()
+    def __init__(self, folder: Path, *, upgraded: bool = True) -> None:
+        self._folder, self._upgraded = folder, upgraded
+        self._idle = deque[Snapshot]()
         self._most_idle = _IDLE_READERS
         self._lock = threading.Lock()
 
     @contextmanager
     def snapshot(self) -> Iterator[Snapshot]:
-        with self._lock:
-            reader = self._idle.pop() if self._idle else Reader(self._folder, upgraded=True)
-        try:
-            with reader.snapshot() as db:
+        """The latest committed state, which stays as it is until the block ends."""
+        with explained(self._folder):
+            db = self._begin()
+            try:
                 yield db
-        finally:
-            self._keep(reader)
+            finally:
+                db.check = carry_on
+                db.rollback()
+                self._keep(db)
 
     def close(self) -> None:
         """A read under way closes its connection as it ends."""
         self._most_idle = 0
         self._keep()
 
-    def _keep(self, *readers: Reader) -> None:
+    def _begin(self) -> Snapshot:
+        while True:
+            with self._lock:
+                idle = self._idle.pop() if self._idle else None
+            db = idle or self._connect()
+            db.execute("BEGIN")
+            if db.file == self._file(db.is_unlocked) and db.old_version == _old_version(db):
+                return db
+            db.close()
+
+    def _connect(self) -> Snapshot:
+        try:
+            file = self._file(is_unlocked=False)
+            db = _open(self._folder, "mode=rw")
+        except sqlite3.OperationalError as error:
+            # Readers of a write-ahead log share a file, which a read-only or full disk cannot give them. With
+            # nothing in the log the database alone is the whole truth, and it can be read without locks.
+            if _is_busy(error) or _log_bytes(self._folder):
+                raise
+            file = self._file(is_unlocked=True)
+            db = _open(self._folder, "immutable=1")
+            db.is_unlocked = True
+        db.execute("BEGIN")
+        db.file, db.old_version = file, _old_version(db)
+        if self._upgraded:
+            schema.prepare_to_search(db)
+        db.commit()
+        return db
+
+    def _file(self, is_unlocked: bool) -> tuple[int, ...]:
+        """Changes when a connection would miss a change: the file was replaced, or written while read unlocked."""
+        stat = existing(self._folder).stat()
+        written = (stat.st_mtime_ns, stat.st_size, _log_bytes(self._folder)) if is_unlocked else ()
+        return (stat.st_dev, stat.st_ino, *written)
+
+    def _keep(self, *connections: Snapshot) -> None:
         with self._lock:
-            self._idle += readers
+            self._idle += connections
             while len(self._idle) > self._most_idle:
                 self._idle.popleft().close()
+
+
+def _old_version(db: Connection) -> tuple[int, str]:
+    """The format, and if that is an older one, the version."""
+    return (found := format_of(db)), get_meta(db, "version") if found < FORMAT else ""
 
 
 @contextmanager
 def reading(folder: Path, *, upgraded: bool = False) -> Iterator[Connection]:
     """One snapshot on a connection of its own."""
-    with closing(Reader(folder, upgraded=upgraded)) as reader, reader.snapshot() as db:
+    with closing(Readers(folder, upgraded=upgraded)) as readers, readers.snapshot() as db:
         yield db
 
 
 @contextmanager
 def writing(folder: Path, progress: Progress = no_progress, wait: bool = True) -> Iterator[Connection]:
     """One small change, under the writer's lock."""
-    with writer_lock(existing(folder).parent, progress, wait), transaction(folder, _SMALL_CACHE_BYTES, progress) as db:
+    with writer_lock(existing(folder).parent, progress, wait), transaction(folder, progress) as db:
         yield db
         shrink(db)
 
 
 @contextmanager
-def transaction(folder: Path, cache_bytes: int, progress: Progress) -> Iterator[Connection]:
+def transaction(folder: Path, progress: Progress, cache_bytes: int = 8 * MIB) -> Iterator[Connection]:
     """A writing connection, for whoever holds the writer's lock. What `commit` has not covered is undone."""
     with explained(folder), closing(_open(folder, "mode=rw")) as db:
-        _check_format(db, folder)
         db.execute(f"PRAGMA cache_size = -{cache_bytes // 1024}")
         db.execute("PRAGMA synchronous = FULL")  # An upload's file is put in place on the strength of a commit.
         db.execute("BEGIN IMMEDIATE")
@@ -231,6 +207,12 @@ def set_meta(db: Connection, key: str, value: str | int | float | bytes) -> None
 def count_passages(db: Connection) -> int:
     """How many distinct passages can be found."""
     return int(db.execute("SELECT total(size) FROM partitions").fetchone()[0])
+
+
+def stored_digest(db: Connection, source: str) -> bytes | None:
+    """That of the document with this source, if there is one."""
+    row = db.execute("SELECT digest FROM documents WHERE source = ?", (source,)).fetchone()
+    return row[0] if row else None
 
 
 def as_json(ids: Iterable[int]) -> str:
@@ -298,21 +280,17 @@ def _open(folder: Path, options: str) -> Snapshot:
     uri = f"{(folder / DATABASE_FILE).as_uri()}?{options}"
     db = sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False, factory=Snapshot)
     try:
-        db.execute("PRAGMA user_version")  # SQLite opens its files at the first read.
-    except sqlite3.Error:
+        if db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
+            raise KnowledgeBaseError(f"{folder / DATABASE_FILE} is not a ragserve index; give another --index")
+        if (found := format_of(db)) > FORMAT:
+            raise KnowledgeBaseError(
+                f"the index in {folder} has format {found}, newer than the format {FORMAT} that this ragserve reads; "
+                "upgrade ragserve, or ingest into a new folder"
+            )
+    except Exception:
         db.close()
         raise
     return db
-
-
-def _check_format(db: Connection, folder: Path) -> None:
-    if db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
-        raise KnowledgeBaseError(f"{folder / DATABASE_FILE} is not a ragserve index; give another --index")
-    if (found := format_of(db)) > FORMAT:
-        raise KnowledgeBaseError(
-            f"the index in {folder} has format {found}, newer than the format {FORMAT} that this ragserve reads; "
-            "upgrade ragserve, or ingest into a new folder"
-        )
 
 
 def _log_bytes(folder: Path) -> int:
@@ -330,20 +308,15 @@ def _is_busy(error: sqlite3.Error) -> bool:
 def writer_lock(folder: Path, progress: Progress = no_progress, wait: bool = True) -> Iterator[None]:
     """An exclusive lock on an empty database: it works on every platform, and dies with its process."""
     deadline = time.monotonic() + (WRITER_WAIT_S if wait else 0)
-    connect = partial(sqlite3.connect, timeout=0.2, isolation_level=None, check_same_thread=False)
-    with explained(folder), closing(connect(folder / LOCK_FILE)) as lock:
-        while not _take(lock):
+    with explained(folder), closing(sqlite3.connect(folder / LOCK_FILE, timeout=0.2, check_same_thread=False)) as lock:
+        while True:
+            try:
+                lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+                break
+            except sqlite3.OperationalError as error:
+                if not _is_busy(error):
+                    raise
             if time.monotonic() > deadline:
                 raise KnowledgeBaseError(f"another ingest or remove is writing to {folder}; try again when it ends")
             progress("Waiting for another writer", 0, 0)
         yield
-
-
-def _take(lock: Connection) -> bool:
-    try:
-        lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
-    except sqlite3.OperationalError as error:
-        if not _is_busy(error):
-            raise
-        return False
-    return True

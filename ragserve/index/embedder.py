@@ -42,8 +42,10 @@ _E5 = re.compile(r"(?<![a-z0-9])e5-(small|base|large)(?!.*instruct)", re.IGNOREC
 class Embedder(Protocol):
     tokenizer: Tokenizer
     max_tokens: int
-    passage_tokens: int
-    """The most tokens that are embedded whole: title, text and special tokens."""
+
+    @property
+    def passage_tokens(self) -> int:
+        """The most tokens that are embedded whole: title, text and special tokens."""
 
     def embed_queries(self, texts: Sequence[str]) -> Vectors: ...
 

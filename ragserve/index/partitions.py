@@ -4,7 +4,7 @@ import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from sqlite3 import Connection
 
@@ -31,18 +31,17 @@ class Partitioning:
 
 @dataclass(frozen=True)
 class Partition:
+    """One that lists its own `members` is not the index's: it has no file, and is exact."""
+
     id: int
     size: int
     version: str
     checksum: int | None
+    members: Ids | None = field(default=None, compare=False)
 
 
 def list_partitions(db: Connection) -> list[Partition]:
     return [Partition(*row) for row in db.execute("SELECT id, size, version, checksum FROM partitions ORDER BY id")]
-
-
-def member_ids(db: Connection, partition_id: int) -> Ids:
-    return select_ids(db, "SELECT passage FROM members WHERE partition = ? ORDER BY passage", (partition_id,))
 
 
 def encoded_bytes(passages: int, dimension: int, exact: bool) -> int:
@@ -71,11 +70,14 @@ class PartitionFiles:
         """The partition and its bytes in RAM: from its file when that is sound, and otherwise from the store."""
         data = self._read(partition)
         if data is None:
-            data = _encode(db, member_ids(db, partition.id), exact)
+            data = _encode(db, partition, exact)
             if zlib.crc32(data) == partition.checksum:
                 with suppress(OSError):  # Repair is a courtesy: the folder may be read-only.
                     self._write(partition, data)
-        return _decode(data), len(data)
+        array = np.frombuffer(data, np.uint8)  # Searched in place: copying it would take longer than the search.
+        index = faiss.read_index(faiss.ZeroCopyIOReader(faiss.swig_ptr(array), len(array)))
+        index.referenced_objects = [array]
+        return index, len(data)
 
     def read_ahead(self, partition: Partition) -> None:
         """Has the kernel start reading a file, where it can."""
@@ -113,7 +115,7 @@ class PartitionFiles:
         suspects = [p for p in partitions if p.checksum is None or not 0 < self._touched_ns(p) <= checked_ns]
         unsound = [partition for partition in suspects if not self.is_sound(partition)]
         for done, partition in enumerate(unsound, start=1):
-            data = _encode(db, member_ids(db, partition.id), layout.is_exact(len(partitions)))
+            data = _encode(db, partition, layout.is_exact(len(partitions)))
             self._write(partition, data)
             db.execute("UPDATE partitions SET checksum = ? WHERE id = ?", (zlib.crc32(data), partition.id))
             progress("Writing partitions", done, len(unsound))
@@ -148,23 +150,11 @@ class PartitionFiles:
             partial.unlink(missing_ok=True)
 
 
-def _decode(data: bytes) -> faiss.Index:
-    """An index that searches `data` in place: copying it would take longer than the search."""
-    array = np.frombuffer(data, np.uint8)
-    index = faiss.read_index(faiss.ZeroCopyIOReader(faiss.swig_ptr(array), len(array)))
-    index.referenced_objects = [array]
-    return index
-
-
-def in_memory(db: Connection, ids: Ids) -> tuple[faiss.Index, int]:
-    """An exact partition of these passages, which has no file, and its bytes in RAM."""
-    data = _encode(db, ids, exact=True)
-    return _decode(data), len(data)
-
-
-def _encode(db: Connection, ids: Ids, exact: bool) -> bytes:
+def _encode(db: Connection, partition: Partition, exact: bool) -> bytes:
+    if (ids := partition.members) is None:
+        ids = select_ids(db, "SELECT passage FROM members WHERE partition = ? ORDER BY passage", (partition.id,))
     vectors = read_vectors(db, ids)
-    codes = "SQfp16" if exact else "SQ4"
+    codes = "SQfp16" if exact or partition.members is not None else "SQ4"
     index = faiss.index_factory(vectors.shape[1], f"IDMap,{codes}", faiss.METRIC_INNER_PRODUCT)
     with faiss_threads(1):
         index.train(vectors)

@@ -7,7 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 UPLOADS_FOLDER = "uploads"
+_HOME = re.compile(r"^~[\w.-]*(?=[/\\]|$)")
 _ESCAPED_BYTE = re.compile(r"\\u(dc[89a-f][0-9a-f])")
+
+
+def under(column: str = "source", parameter: int = 1) -> str:
+    """An SQL condition for a stored path that is this parameter, or lies below it."""
+    folder, after = f"rtrim(?{parameter}, '{os.sep}')", chr(ord(os.sep) + 1)
+    return f"({column} = ?{parameter} OR {column} > {folder} || '{os.sep}' AND {column} < {folder} || '{after}')"
 
 
 class Sources:
@@ -36,12 +43,6 @@ class Sources:
         uploads = self.folder / UPLOADS_FOLDER
         return uploads if folder.is_relative_to(uploads) else folder
 
-    def under(self, path: Path | str) -> tuple[str, tuple[str, ...]]:
-        """An SQL condition, with its parameters, for a `source` that is `path` or lies below it."""
-        name = self.stored(path).rstrip(os.sep)
-        below = (name + os.sep, name + chr(ord(os.sep) + 1))
-        return "(source = ? OR source > ? AND source < ?)", (name, *below)
-
     def as_shown(self, hidden: Sequence[Path]) -> tuple[str, tuple[str, ...]]:
         """SQL, with its parameters, for a `source` in full, or from the first of the `hidden` folders that holds it."""
         if not hidden:
@@ -56,7 +57,7 @@ class Sources:
         shown, parameters = self.as_shown(hidden)
         path = f"'/' || ltrim(replace({shown}, '{os.sep}', '/'), '/') || '/'"
         if not hidden:
-            patterns = [os.path.expanduser(pattern) for pattern in patterns]  # noqa: PTH111 (Path would rewrite a glob)
+            patterns = list(map(at_home, patterns))
         globs = dict.fromkeys(glob for pattern in patterns for glob in _globs(pattern))
         tests = ", ".join(["path GLOB ?"] * len(globs))  # A chain of ORs would be too deep for SQLite.
         return f"(SELECT 1 IN ({tests}) FROM (SELECT {path} AS path))", (*globs, *parameters)
@@ -69,9 +70,14 @@ def _globs(pattern: str) -> list[str]:
     return [f"{anchor}{glob}/*" for glob in (pattern.replace("[!", "[^"), pattern.replace("[", "[[]"))]
 
 
+def at_home(path: Path | str) -> str:
+    """With `~` or `~user` spelt out. Any other name that starts so, as those of Office's lock files do, stays."""
+    return _HOME.sub(lambda home: os.path.expanduser(home[0]), os.fspath(path))  # noqa: PTH111 (Path's raises)
+
+
 def resolved(path: Path) -> Path:
     """One spelling for a path, whether or not it exists. A link to a file keeps its own name, as a walk finds it."""
-    path = Path(path).expanduser()
+    path = Path(at_home(path))
     return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
 
 

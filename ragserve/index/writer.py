@@ -9,9 +9,8 @@ import hashlib
 import json
 import math
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from itertools import starmap, zip_longest
 from operator import ne
 from sqlite3 import Connection
@@ -41,24 +40,20 @@ class Location:
     """The columns of `documents` that can change while a file's content stays the same."""
 
     source: str
-    name: str
+    _: KW_ONLY
+    name: str = ""
     target: str | None = None
     modified_ns: int | None = None
     stamp: str | None = None
 
 
 @dataclass(frozen=True)
-class DocumentRow:
+class DocumentRow(Location):
     """The columns of `documents`, which docs/index.md describes."""
 
-    source: str
     digest: bytes
     size_bytes: int
     warnings: tuple[str, ...] = ()
-    name: str = ""
-    target: str | None = None
-    modified_ns: int | None = None
-    stamp: str | None = None
     reader_version: str = ""
     metadata: Mapping[str, str] = field(default_factory=dict)
 
@@ -206,18 +201,15 @@ class Writer:
         """The passage's id. Equal passages share one row, and so one embedding."""
         digest = hashlib.sha256(f"{passage.title}\0{passage.text}".encode()).digest()[:16]
         if known := self._db.execute("SELECT id FROM passages WHERE digest = ?", (digest,)).fetchone():
-            self._store_blocks(known[0], passage)  # A better reader may know more of them.
-            return known[0]
-        insert = "INSERT INTO passages (digest, title, text) VALUES (?, ?, ?)"
-        passage_id = self._db.execute(insert, (digest, passage.title, passage.text)).lastrowid
-        assert passage_id is not None
-        self._store_blocks(passage_id, passage)
-        self._unembedded[passage_id] = embedded_text(passage.title, passage.text)
-        return passage_id
-
-    def _store_blocks(self, passage_id: int, passage: Passage) -> None:
-        self._db.execute("DELETE FROM blocks WHERE passage = ?", (passage_id,))
+            passage_id = known[0]
+        else:
+            insert = "INSERT INTO passages (digest, title, text) VALUES (?, ?, ?)"
+            passage_id = self._db.execute(insert, (digest, passage.title, passage.text)).lastrowid
+            assert passage_id is not None
+            self._unembedded[passage_id] = embedded_text(passage.title, passage.text)
+        self._db.execute("DELETE FROM blocks WHERE passage = ?", (passage_id,))  # A better reader may know more.
         self._db.executemany("INSERT INTO blocks VALUES (?, ?, ?, ?)", [(passage_id, *b) for b in passage.blocks])
+        return passage_id
 
     def _flush(self) -> None:
         """Embeds what waits, and publishes the drafts that this completes."""
@@ -269,10 +261,8 @@ class Writer:
                          SELECT 1 FROM occurrences AS other JOIN documents ON documents.id = other.document
                          WHERE other.passage = own.passage AND other.document != ?1 AND passages IS NOT NULL)"""
         self._change_keywords(leaving, found[0], are_leaving=True)
-        losses = Counter(
-            row[0] for row in db.execute(f"SELECT partition FROM members WHERE passage IN ({leaving})", found)
-        )
-        for partition_id, count in losses.items():
+        losses = f"SELECT partition, count(*) FROM members WHERE passage IN ({leaving}) GROUP BY partition"
+        for partition_id, count in db.execute(losses, found).fetchall():
             self._clustering.note_change(partition_id, -count)
         db.execute(f"UPDATE members SET partition = NULL WHERE passage IN ({leaving})", found)
         self._delete(found[0])
@@ -297,23 +287,21 @@ class Writer:
         self._db.execute("DELETE FROM names WHERE rowid = ?", (document,))
         self._db.execute("DELETE FROM documents WHERE id = ?", (document,))
 
-    def _has_arrears(self) -> bool:
-        return self._index.files.are_behind(self._db) or (not self.is_awaited and self._clustering.has_drifted())
-
     def _commit_if_due(self) -> None:
         if time.monotonic() >= self._commit_due:
             self._commit()
 
     def _commit(self, is_last: bool = False) -> None:
         started = time.monotonic()
-        has_changed = self._changed
-        if has_changed or (is_last and self._has_arrears()):
-            self._clustering.rebalance(is_last, self.is_awaited)
-            set_meta(self._db, "version", new_version())
+        db, clustering, files = self._db, self._clustering, self._index.files
+        has_arrears = is_last and (files.are_behind(db) or (not self.is_awaited and clustering.has_drifted()))
+        if self._changed or has_arrears:
+            clustering.rebalance(is_last, self.is_awaited)
+            set_meta(db, "version", new_version())
+        commit(db)
+        if self._changed:
             self._changed = False
-        commit(self._db)
-        if has_changed:
-            cells.prune(self._index.folder, self._db)
+            cells.prune(self._index.folder, db)
         # A commit touches more pages as the index grows, so they are spaced out to take about a tenth of the time.
         now = time.monotonic()
         self._commit_due = now + max(COMMIT_INTERVAL_S, 10 * min(now - started, COMMIT_INTERVAL_S))

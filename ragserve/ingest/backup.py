@@ -3,25 +3,21 @@
 import logging
 import shutil
 import sqlite3
-from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
-from sqlite3 import Connection
 
 from ragserve.errors import KnowledgeBaseError, UsageError
 from ragserve.index import database
 from ragserve.index.partitions import PartitionFiles, Partitioning
-from ragserve.index.sources import UPLOADS_FOLDER, Sources, digest_of
+from ragserve.index.sources import UPLOADS_FOLDER, digest_of, under
 from ragserve.ingest.uploads import stages
 from ragserve.records import Progress
-from ragserve.units import MIB
 
 log = logging.getLogger(__name__)
 
 _TASK = "Copying the index"
 _ROUNDS = 20
-_PAGES_A_STEP = 4096
-_CACHE_BYTES = 8 * MIB
+_STEP_PAGES = 4096
 
 
 def back_up(folder: Path, destination: Path, layout: Partitioning, progress: Progress) -> None:
@@ -37,7 +33,7 @@ def back_up(folder: Path, destination: Path, layout: Partitioning, progress: Pro
         try:
             with database.writer_lock(draft):
                 _copy(folder, draft, progress)
-                with database.transaction(draft, _CACHE_BYTES, progress) as db:
+                with database.transaction(draft, progress) as db:
                     PartitionFiles(draft).write_all(db, layout, progress)
                     database.shrink(db)
             with suppress(FileNotFoundError):
@@ -60,28 +56,23 @@ def _copy(folder: Path, draft: Path, progress: Progress) -> None:
     copied: dict[str, bytes] = {}
     lacking: set[tuple[str, bytes]] = set()
     for _ in range(_ROUNDS):
-        with database.reading(folder) as db:
-            wanted = dict(_uploads(db, folder))
-            stale = [upload for upload in wanted.items() if copied.get(upload[0]) != upload[1]]
-            with database.explained(draft):
-                for done, (source, digest) in enumerate(stale, start=1):
-                    copied[source] = _copy_upload(folder, draft, source, digest)
-                    progress("Copying the uploads", done, len(stale))
-                # One that is amiss at two moments is amiss in the index itself.
-                earlier, lacking = lacking, {upload for upload in stale if copied[upload[0]] != upload[1]}
-                if lacking <= earlier:
-                    for source, _ in sorted(lacking):
-                        log.warning("%s is missing or altered, so only its passages are sure; upload it again", source)
-                    for source in copied.keys() - wanted.keys():
-                        (draft / source).unlink(missing_ok=True)
-                    _copy_database(db, draft, progress)
-                    return
+        with database.reading(folder) as db, database.explained(draft):
+            wanted = dict(db.execute(f"SELECT source, digest FROM documents WHERE {under()}", (UPLOADS_FOLDER,)))
+            stale = sorted(wanted.items() - copied.items())
+            for done, (source, digest) in enumerate(stale, start=1):
+                copied[source] = _copy_upload(folder, draft, source, digest)
+                progress("Copying the uploads", done, len(stale))
+            earlier, lacking = lacking, wanted.items() - copied.items()
+            if not lacking <= earlier:  # Only one that is amiss at two moments is amiss in the index itself.
+                continue
+            for source, _ in sorted(lacking):
+                log.warning("%s is missing or altered, so only its passages are sure; upload it again", source)
+            for source in copied.keys() - wanted.keys():
+                (draft / source).unlink(missing_ok=True)
+            with closing(sqlite3.connect(draft / database.DATABASE_FILE)) as copy:
+                db.backup(copy, pages=_STEP_PAGES, progress=lambda _, left, total: progress(_TASK, total - left, total))
+            return
     raise KnowledgeBaseError(f"the uploads in {folder} kept changing while they were copied; try again")
-
-
-def _uploads(db: Connection, folder: Path) -> Iterator[tuple[str, bytes]]:
-    condition, parameters = Sources(folder).under(UPLOADS_FOLDER)
-    return db.execute(f"SELECT source, digest FROM documents WHERE {condition}", parameters)
 
 
 def _copy_upload(folder: Path, draft: Path, source: str, digest: bytes) -> bytes:
@@ -94,8 +85,3 @@ def _copy_upload(folder: Path, draft: Path, source: str, digest: bytes) -> bytes
             if (found := digest_of(copy)) == digest:
                 break
     return found
-
-
-def _copy_database(db: Connection, draft: Path, progress: Progress) -> None:
-    with closing(sqlite3.connect(draft / database.DATABASE_FILE)) as copy:
-        db.backup(copy, pages=_PAGES_A_STEP, progress=lambda _, left, total: progress(_TASK, total - left, total))

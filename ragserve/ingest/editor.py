@@ -4,8 +4,8 @@ import os
 import shutil
 import sqlite3
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from sqlite3 import Connection
 from typing import IO
@@ -17,7 +17,7 @@ from ragserve.index import database, schema
 from ragserve.index.binding import NamedEmbedder, portable_name
 from ragserve.index.embedder import loading_bytes
 from ragserve.index.folder import Index
-from ragserve.index.sources import UPLOADS_FOLDER, Sources, resolved
+from ragserve.index.sources import UPLOADS_FOLDER, Sources, at_home, resolved, under
 from ragserve.index.writer import Location
 from ragserve.ingest import uploads
 from ragserve.ingest.backup import back_up
@@ -78,12 +78,12 @@ class Editor:
         sources = self._index.sources
         with self.queue.turn() as turn:
             # A folder that was reached through a link is stored under the link's name.
-            names = [name for path in paths for name in (resolved(path), Path(path).expanduser().absolute())]
+            names = [name for path in paths for name in (resolved(path), Path(at_home(path)).absolute())]
             db, roots, found = turn.db, Roots(turn.db, sources), set[str]()
             for name in names:
-                condition, parameters = sources.under(name)
-                below = {row[0] for row in db.execute(f"SELECT source FROM documents WHERE {condition}", parameters)}
-                db.execute(f"DELETE FROM skipped WHERE {condition}", parameters)
+                stored = (sources.stored(name),)
+                below = {row[0] for row in db.execute(f"SELECT source FROM documents WHERE {under()}", stored)}
+                db.execute(f"DELETE FROM skipped WHERE {under()}", stored)
                 found |= below
                 if below or name in roots.settings:
                     roots.forget(name)
@@ -104,7 +104,7 @@ class Editor:
         check: Check = carry_on,
     ) -> IngestReport:
         """Keeps the file and indexes it, or does neither. Raises `UnreadableError` if it gives no text."""
-        place = Location(uploads.source_of(name), f"{UPLOADS_FOLDER}/{name}")
+        place = Location(uploads.source_of(name), name=f"{UPLOADS_FOLDER}/{name}")
         with self.queue.turn(content.seek(0, os.SEEK_END), check=check) as turn:
             db, reader = turn.db, FileReader(self._index, self._ram, self.queue, turn)
             self._check_free(db, name, replace)
@@ -115,18 +115,18 @@ class Editor:
                     shutil.copyfileobj(content, file)
                     file.flush()
                     os.fsync(file.fileno())
-                reading = reader.read(staged, place, ReadOptions(encoding, self._worker_bytes()))
+                is_new, warnings = reader.read(staged, place, ReadOptions(encoding, self._worker_bytes()))
                 was_held = self._check_free(db, name, replace)  # A change that went first may have taken the name.
                 turn.writer.publish(is_last=True)
-            counts = (int(not was_held), int(was_held and reading.is_new), 0, int(not reading.is_new))
-            warnings = (*(f"{name}: {text}" for text in reading.warnings), *reader.language_warnings())
-            return IngestReport(*counts, database.count_passages(db), (), warnings)
+            counts = (int(not was_held), int(was_held and is_new), 0, int(not is_new))
+            warnings = [f"{name}: {text}" for text in warnings] + reader.language_warnings()
+            return IngestReport(*counts, database.count_passages(db), (), tuple(warnings))
 
     def remove_upload(self, name: str) -> int:
         """Drops the document and the file together. Returns 0 if there was neither."""
         path = self._index.folder / (source := uploads.source_of(name))
         with self.queue.turn(0) as turn:
-            if not (_holds(turn.db, source) or path.is_file()):
+            if database.stored_digest(turn.db, source) is None and not path.is_file():
                 return 0
             turn.writer.is_awaited = True
             with uploads.staging(turn.db, self._index.folder, name) as staged:
@@ -153,7 +153,7 @@ class Editor:
 
     def back_up(self, destination: Path, progress: Progress = no_progress) -> None:
         with self.queue.beside(progress) as progress:
-            back_up(self._index.folder, destination.expanduser().resolve(), self._index.layout, progress)
+            back_up(self._index.folder, Path(at_home(destination)).resolve(), self._index.layout, progress)
 
     def recover(self) -> None:
         """Clears up after a kill, unless a writer is at work or the folder is read-only. Drafts stay, to be resumed."""
@@ -178,7 +178,7 @@ class Editor:
     def _check_free(self, db: Connection, name: str, replace: bool) -> bool:
         """Returns whether there is an upload to replace."""
         uploads.check_free(self._index.folder, name)
-        is_held = _holds(db, uploads.source_of(name))
+        is_held = database.stored_digest(db, uploads.source_of(name)) is not None
         if is_held and not replace:
             raise NameTakenError(f"there is already an upload called {name}", is_replaceable=True)
         return is_held
@@ -186,22 +186,10 @@ class Editor:
 
 def preview(folder: Path, paths: Sequence[Path], options: SyncOptions, progress: Progress) -> IngestReport:
     """What `ingest` would do. It writes nothing, takes no lock, and needs no index if it is given paths."""
-    with _any_index(folder, must_exist=not paths) as db:
+    is_new = bool(paths) and not (folder / database.DATABASE_FILE).exists()
+    with closing(sqlite3.connect(":memory:")) if is_new else database.reading(folder, upgraded=True) as db:
+        if is_new:
+            schema.create(db)
         sync = Sync(db, Sources(folder), options, MAX_WORKER_BYTES, progress)
         sync.decide([resolved(path) for path in paths])
         return sync.preview()
-
-
-def _holds(db: Connection, source: str) -> bool:
-    return db.execute("SELECT 1 FROM documents WHERE source = ?", (source,)).fetchone() is not None
-
-
-@contextmanager
-def _any_index(folder: Path, must_exist: bool) -> Iterator[Connection]:
-    if must_exist or (folder / database.DATABASE_FILE).exists():
-        with database.reading(folder, upgraded=True) as db:
-            yield db
-    else:
-        with closing(sqlite3.connect(":memory:", isolation_level=None)) as db:
-            schema.create(db)
-            yield db

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Generator, Mapping
 from contextlib import AbstractContextManager, closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -28,14 +28,8 @@ _FINE_TICK_NS = 20_000_000
 _COARSE_TICK_NS = 2_000_000_000  # FAT's, and that of some shares.
 
 OnChars = Callable[[int], None]
-
-
-@dataclass(frozen=True)
-class Reading:
-    """`is_new` is false if the index already held these very bytes and passages under this source."""
-
-    is_new: bool
-    warnings: tuple[str, ...]
+Reading = tuple[bool, list[str]]
+"""Whether the bytes or passages differ from those that the index held under this source, and the warnings."""
 
 
 class FileReader:
@@ -83,7 +77,7 @@ class FileReader:
                 digest = digest_of(path)  # After reading, so that a huge file of an unknown type is never hashed.
             check_unchanged()
             return DocumentRow(
-                **vars(replace(place, modified_ns=before.st_mtime_ns, stamp=stamp_of(before))),
+                **vars(stamped(place, before)),
                 digest=digest,
                 size_bytes=before.st_size,
                 warnings=tuple(warnings),
@@ -104,7 +98,7 @@ class FileReader:
         finally:
             for task, total in unfinished.items():
                 self._turn.progress(task, total, total)
-        return Reading(is_new, tuple(warnings))
+        return is_new, warnings
 
     @cached_property
     def _embedder(self) -> NamedEmbedder:
@@ -132,6 +126,12 @@ class FileReader:
 def stamp_of(stat: os.stat_result) -> str:
     """A program can put a file's date back after writing to it, but not the time of its last change."""
     return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+
+
+def stamped(place: Location, stat: os.stat_result) -> Location:
+    """A date that SQLite cannot hold, such as the 1601 of a Windows file that has none, counts as unknown."""
+    modified_ns = stat.st_mtime_ns if abs(stat.st_mtime_ns) < 2**63 else None
+    return replace(place, modified_ns=modified_ns, stamp=stamp_of(stat))
 
 
 def wait_out_stamp(stat: os.stat_result) -> None:

@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from sqlite3 import Connection
 
-from ragserve.index.sources import Sources, as_path, as_text, digest_of, is_missing
+from ragserve.index.sources import Sources, as_path, as_text, digest_of, is_missing, under
 from ragserve.ingest.roots import Roots
 from ragserve.ingest.survey import Survey
 from ragserve.ingest.walking import is_vacant
@@ -46,8 +46,6 @@ class MissingFiles:
     def __init__(self, db: Connection, sources: Sources, roots: Roots, survey: Survey) -> None:
         self._db, self._sources, self._roots, self._survey = db, sources, roots, survey
         self._is_vacant = cache(is_vacant)
-        db.execute("DROP TABLE IF EXISTS temp.twins")
-        db.execute("CREATE TEMP TABLE twins (old TEXT PRIMARY KEY, new TEXT) WITHOUT ROWID")
 
     def find_moves(self, check: Check) -> dict[Path, Path | None]:
         """The places that have vanished and of whose documents half or more have turned up, each with where to.
@@ -67,11 +65,11 @@ class MissingFiles:
                 tail = old.relative_to(place).parts
                 is_alike = tail and new.path.parts[-len(tail) :] == tail
                 destinations[place] = new.path.parents[len(tail) - 1] if is_alike else destinations.get(place)
-        moves = {place: destinations[place] for place, count in found.items() if 2 * count >= self._had(place)}
-        for place in moves:
-            condition, parameters = self._sources.under(place)
-            query = f"INSERT OR REPLACE INTO leaving SELECT source, 'moved' FROM documents WHERE {condition}"
-            self._db.execute(query, parameters)
+        moves = {
+            place: destinations[place] for place, count in found.items() if 2 * count >= self.documents_under(place)
+        }
+        query = f"INSERT OR REPLACE INTO leaving SELECT source, 'moved' FROM documents WHERE {under()}"
+        self._db.executemany(query, zip(map(self._sources.stored, moves)))
         return moves
 
     def hold(self, is_watching: bool) -> list[Held]:
@@ -91,31 +89,25 @@ class MissingFiles:
             elif self._is_vacant(folder) and self._may_be_a_share(place, lost[place], is_watching):
                 doubted.setdefault(place, now)
         for root in self._roots.settings:
-            if lost[root] >= _FEWEST_IN_A_MASS_LOSS and 2 * lost[root] > self._had(root):
+            if lost[root] >= _FEWEST_IN_A_MASS_LOSS and 2 * lost[root] > self.documents_under(root):
                 doubted.setdefault(root, now)
-        graced = {place: since for place, since in doubted.items() if now < since + GRACE_S}
-        return self._keep({**dict.fromkeys(sorted(away)), **{p: graced[p] for p in sorted(graced.keys() - away)}})
+        graced = {place: since for place, since in sorted(doubted.items()) if now < since + GRACE_S}
+        held, keep = [], f"DELETE FROM leaving WHERE why = 'missing' AND {under()}"
+        for place, since in [*dict.fromkeys(sorted(away)).items(), *graced.items()]:
+            if count := self._db.execute(keep, (self._sources.stored(place),)).rowcount:
+                held.append(Held(place, count, since))
+        return held
 
     def remember(self, held: list[Held]) -> None:
         """Records what is held, and the mount of each folder in which files were seen. For the writer only."""
         for each in held:
             row = (self._sources.stored(each.folder), each.skipped.reason, each.since)
             self._db.execute("INSERT OR REPLACE INTO skipped VALUES (?, ?, NULL, NULL, ?, 'emptied')", row)
-            condition, parameters = self._sources.under(each.folder)  # A stray file must not hide that it was a mount.
-            self._db.execute(f"DELETE FROM seen_folders WHERE {condition}", parameters)
+            # A stray file must not hide that it was a mount.
+            self._db.execute(f"DELETE FROM seen_folders WHERE {under()}", row[:1])
         below = "documents.source > folders.source || ?1 AND documents.source < folders.source || char(unicode(?1) + 1)"
         self._db.execute(f"DELETE FROM folders WHERE NOT EXISTS (SELECT 1 FROM documents WHERE {below})", (os.sep,))
         self._db.execute("INSERT OR REPLACE INTO folders SELECT * FROM seen_folders")
-
-    def _keep(self, places: dict[Path, float | None]) -> list[Held]:
-        held = []
-        for place, since in places.items():
-            condition, parameters = self._sources.under(place)
-            if count := self._db.execute(
-                f"DELETE FROM leaving WHERE why = 'missing' AND {condition}", parameters
-            ).rowcount:
-                held.append(Held(place, count, since))
-        return held
 
     def _may_be_a_share(self, place: Path, lost: int, is_watching: bool) -> bool:
         """For a folder that is empty or gone. Someone who deletes one and then runs an ingest means it."""
@@ -151,6 +143,6 @@ class MissingFiles:
             path = path.parent
         return path
 
-    def _had(self, place: Path) -> int:
-        condition, parameters = self._sources.under(place)
-        return self._db.execute(f"SELECT count(*) FROM documents WHERE {condition}", parameters).fetchone()[0]
+    def documents_under(self, place: Path) -> int:
+        query = f"SELECT count(*) FROM documents WHERE {under()}"
+        return self._db.execute(query, (self._sources.stored(place),)).fetchone()[0]

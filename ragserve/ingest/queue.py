@@ -70,7 +70,7 @@ class WriterQueue:
             stack.enter_context(self._account.wait_for("ingest", _LEASE_BYTES, check))
             if is_alone := self._started() == 1:
                 self._lock.enter_context(database.writer_lock(database.existing(folder).parent, progress))
-            db = stack.enter_context(database.transaction(folder, self._account.shares["ingest"] // 8, progress))
+            db = stack.enter_context(database.transaction(folder, progress, self._account.shares["ingest"] // 8))
             if is_alone:
                 uploads.recover(db, folder)
             writer = Writer(db, self._index, progress, stack.enter_context(self._card.embedding()))

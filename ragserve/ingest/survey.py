@@ -5,6 +5,7 @@ What it finds goes into temporary tables, so memory does not grow with the corpu
 
 import json
 import os
+import pickle
 import stat
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,14 +13,14 @@ from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from pathlib import Path
 from sqlite3 import Connection
-from typing import Literal
+from typing import Any, Literal
 
 from ragserve.documents import ReadOptions, UnreadableError
 from ragserve.documents.limits import Cause, unreadable
 from ragserve.documents.reading import check_type, reader_version, supersedes
-from ragserve.index.sources import Sources, as_text, digest_of, is_missing
+from ragserve.index.sources import Sources, as_text, digest_of, is_missing, under
 from ragserve.index.writer import Location
-from ragserve.ingest.file_reader import stamp_of, wait_out_stamp
+from ragserve.ingest.file_reader import stamped, wait_out_stamp
 from ragserve.ingest.roots import Roots
 from ragserve.ingest.walking import is_hidden, is_vacant, walk
 from ragserve.ingest.watching import Stamps
@@ -34,8 +35,9 @@ _REPORT_EVERY = 100
 _MEMORY_STEP_BYTES = 256 * MIB
 _TABLES = {
     "seen": "(source TEXT PRIMARY KEY) WITHOUT ROWID",
-    "changed": "(source TEXT UNIQUE, action TEXT, size_bytes INTEGER, place TEXT, refusal TEXT)",
+    "changed": "(source TEXT UNIQUE, action TEXT, size_bytes INTEGER, pickled BLOB)",
     "leaving": "(source TEXT PRIMARY KEY, why TEXT NOT NULL DEFAULT 'left out') WITHOUT ROWID",
+    "twins": "(old TEXT PRIMARY KEY, new TEXT UNIQUE) WITHOUT ROWID",
     "seen_folders": "(source TEXT PRIMARY KEY, mount TEXT, inode TEXT) WITHOUT ROWID",
 }
 
@@ -82,23 +84,19 @@ class Survey:
             self._look_at(entry)
         if count:
             progress(_TASK, count, count)
-        for condition, parameters in self._scopes(paths, everything):
-            query = f"SELECT source FROM documents WHERE {condition} AND source NOT IN seen"
-            self._db.execute(f"INSERT OR IGNORE INTO leaving (source) {query}", parameters)
+        self._for_unseen("INSERT OR IGNORE INTO leaving (source) SELECT source FROM documents", paths, everything)
         for (source,) in self._db.execute("SELECT source FROM leaving"):
             self._look_again(source, given)
         self._db.execute("DELETE FROM leaving WHERE source IN seen")
 
     def changes(self, *actions: Action) -> Iterator[Changed]:
         """No statement stays open between two of them, so the caller may let another connection write."""
-        query = """SELECT rowid, action, size_bytes, place, refusal FROM changed
+        query = """SELECT rowid, pickled FROM changed
                    WHERE rowid > ? AND action IN (SELECT value FROM json_each(?)) ORDER BY rowid LIMIT 256"""
         last = 0
         while rows := self._db.execute(query, (last, json.dumps(actions))).fetchall():
             last = rows[-1][0]
-            for _, action, size_bytes, place, refusal in rows:
-                path, *fields = json.loads(place)
-                yield Changed(Path(path), action, size_bytes, Location(*fields), tuple(json.loads(refusal)))
+            yield from (pickle.loads(row[1]) for row in rows)
 
     def options(self, path: Path) -> ReadOptions:
         return self._options(self._encoding(path))
@@ -116,11 +114,13 @@ class Survey:
 
     def forget_refusals(self, paths: Sequence[Path], everything: bool) -> None:
         """Drops those of files that are gone or left out. For the writer only."""
-        for condition, parameters in self._scopes(paths, everything):
-            self._db.execute(f"DELETE FROM skipped WHERE {condition} AND source NOT IN seen", parameters)
+        self._for_unseen("DELETE FROM skipped", paths, everything)
 
-    def _scopes(self, paths: Sequence[Path], everything: bool) -> list[tuple[str, tuple[str, ...]]]:
-        return [("source IS NOT NULL", ())] if everything else list(map(self._sources.under, paths))
+    def _for_unseen(self, statement: str, paths: Sequence[Path], everything: bool) -> None:
+        """Runs it on the rows that this survey covers and has not accounted for."""
+        covered = "source IS NOT NULL" if everything else under()
+        places = [()] if everything else zip(map(self._sources.stored, paths))
+        self._db.executemany(f"{statement} WHERE {covered} AND source NOT IN seen", places)
 
     def _look_again(self, source: str, given: set[Path]) -> None:
         """A walk never reaches a hidden file, so one that is in the index was named, and stays.
@@ -151,9 +151,9 @@ class Survey:
         self.skipped.append(replace(skipped, source=as_text(path)))
         if self._force and skipped.cause == "missing":
             return
-        condition, parameters = self._sources.under(path)
         for table in ("documents", "skipped"):
-            self._db.execute(f"INSERT OR IGNORE INTO seen SELECT source FROM {table} WHERE {condition}", parameters)
+            query = f"INSERT OR IGNORE INTO seen SELECT source FROM {table} WHERE {under()}"
+            self._db.execute(query, (self._sources.stored(path),))
 
     def _compare(self, path: Path) -> None:
         db, source = self._db, self._sources.stored(path)
@@ -162,22 +162,20 @@ class Survey:
         target = self._sources.stored(real_folder / path.name) if real_folder else None
         if stat.S_ISLNK(status.st_mode):
             status, target = path.stat(), self._sources.stored(path.resolve())
-        place = Location(source, name + as_text(path.name), target, status.st_mtime_ns, stamp_of(status))
+        place = stamped(Location(source, name=name + as_text(path.name), target=target), status)
         db.execute("INSERT OR IGNORE INTO seen VALUES (?)", (source,))
         if self._snapshot:
             self._snapshot.note(path, status)
         if not (action := self._judge(path, place, status)):
             return
-        refusal = "[]"
+        refusal: tuple[Any, ...] = ()
         if action == "add":
             try:
                 check_type(path)
             except UnreadableError as error:
-                action, refusal = "refuse", json.dumps(error.args)
-        fields = json.dumps([str(path), *vars(place).values()])  # JSON holds names that are not UTF-8.
-        db.execute(
-            "INSERT OR IGNORE INTO changed VALUES (?, ?, ?, ?, ?)", (source, action, status.st_size, fields, refusal)
-        )
+                action, refusal = "refuse", error.args
+        pickled = pickle.dumps(Changed(path, action, status.st_size, place, refusal))
+        db.execute("INSERT OR IGNORE INTO changed VALUES (?, ?, ?, ?)", (source, action, status.st_size, pickled))
 
     def _judge(self, path: Path, place: Location, status: os.stat_result) -> Action | None:
         query = """SELECT reason, cause, skipped.stamp, skipped.reader_version, name, target, documents.stamp,

@@ -3,6 +3,7 @@
 import logging
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,8 +13,8 @@ from typing import Any, Literal
 
 from ragserve.documents import UnreadableError
 from ragserve.errors import UsageError
-from ragserve.index.database import count_passages
-from ragserve.index.sources import Sources, as_text
+from ragserve.index.database import count_passages, stored_digest
+from ragserve.index.sources import Sources, as_text, under
 from ragserve.index.writer import Writer
 from ragserve.ingest.file_reader import FileReader
 from ragserve.ingest.missing import MissingFiles
@@ -56,15 +57,14 @@ class Sync:
         self._db, self._sources, self._options, self._progress = db, sources, options, progress
         self._roots = Roots(db, sources)
         self._warnings: list[str] = []
-        self._counts = dict.fromkeys(("added", "updated", "unchanged"), 0)
+        self._counts = Counter[str]()
 
     def decide(self, paths: Sequence[Path], snapshot: Stamps | None = None, check: Check = carry_on) -> None:
         """With no `paths`, covers all that the index remembers or holds. Changes nothing."""
         self._everything = not paths
         self._paths = self._remember(paths) if paths else self._remember(self._roots.outermost(), are_named=False)
         if self._everything:  # A file that was given alone is judged with the other documents outside the folders.
-            query = "SELECT 1 FROM documents WHERE source = ?"
-            self._paths = [p for p in self._paths if not self._db.execute(query, (self._sources.stored(p),)).fetchone()]
+            self._paths = [path for path in self._paths if stored_digest(self._db, self._sources.stored(path)) is None]
         self._look(snapshot, check)
         known = (dict(self._roots.settings), set(self._roots.removed))
         for old, new in self._moves.items():
@@ -119,9 +119,8 @@ class Sync:
         self._roots.save(self._db)
         self._forget_vanished_roots()
         writer.publish(is_last=True)
-        for source, why in self._db.execute(
-            "SELECT source, why FROM leaving WHERE source NOT IN (SELECT old FROM twins)"
-        ):
+        removed = "SELECT source, why FROM leaving WHERE source NOT IN (SELECT old FROM twins)"
+        for source, why in self._db.execute(removed):
             log.info("Removed %s: %s", self._sources.shown(source), why)
         self._warnings += reader.language_warnings()
         return self._report()
@@ -162,11 +161,9 @@ class Sync:
         given = set(self._paths)
         covered = [path for path in self._roots.settings if path in given or self._roots.holder(path, given)]
         for path in {*(self._roots.settings if self._everything else covered), *self._moves}:
-            if not os.path.lexists(path):
-                condition, parameters = self._sources.under(path)
-                if not self._db.execute(f"SELECT 1 FROM documents WHERE {condition}", parameters).fetchone():
-                    for table in ("roots", "skipped"):
-                        self._db.execute(f"DELETE FROM {table} WHERE {condition}", parameters)
+            if not os.path.lexists(path) and not self._missing.documents_under(path):
+                for table in ("roots", "skipped"):
+                    self._db.execute(f"DELETE FROM {table} WHERE {under()}", (self._sources.stored(path),))
 
     def _follow_moves(self, writer: Writer) -> None:
         """A file that kept its name and bytes is not read again. All of a moved folder goes in one transaction."""
@@ -177,8 +174,8 @@ class Sync:
                 writer.move(twin[0], each.place)
                 self._db.execute("DELETE FROM changed WHERE source = ?", (each.place.source,))
                 self._counts["added"] += 1
-        for condition, parameters in map(self._sources.under, self._moves):
-            for (source,) in self._db.execute(f"SELECT source FROM documents WHERE {condition}", parameters).fetchall():
+        for place in map(self._sources.stored, self._moves):
+            for (source,) in self._db.execute(f"SELECT source FROM documents WHERE {under()}", (place,)).fetchall():
                 writer.withdraw(source)
 
     def _read_all(self, reader: FileReader) -> None:
@@ -207,12 +204,12 @@ class Sync:
     def _read(self, each: Changed, reader: FileReader, on_chars: Callable[[int], None]) -> None:
         self._forget_refusal(each)
         try:
-            reading = reader.read(each.path, each.place, self._survey.options(each.path), on_chars)
+            is_new, warnings = reader.read(each.path, each.place, self._survey.options(each.path), on_chars)
         except UnreadableError as error:
             self._refuse(each, error)
         else:
-            self._counts["added" if each.action == "add" else "updated" if reading.is_new else "unchanged"] += 1
-            self._warnings += [f"{as_text(each.path)}: {warning}" for warning in reading.warnings]
+            self._counts["added" if each.action == "add" else "updated" if is_new else "unchanged"] += 1
+            self._warnings += [f"{as_text(each.path)}: {warning}" for warning in warnings]
 
     def _refuse(self, each: Changed, error: UnreadableError) -> None:
         """The index keeps what it had of the file, unless that was read in full and its text is gone."""

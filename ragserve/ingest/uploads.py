@@ -15,6 +15,7 @@ from pathlib import Path
 from sqlite3 import Connection
 
 from ragserve.errors import NameTakenError, UsageError
+from ragserve.index.database import stored_digest
 from ragserve.index.sources import UPLOADS_FOLDER, digest_of
 
 INCOMING_FOLDER = "incoming"
@@ -80,8 +81,7 @@ def recover(db: Connection, folder: Path) -> None:
 def _settle(db: Connection, folder: Path, stage: Path) -> None:
     for staged in [path for path in stage.rglob("*") if path.is_file()]:
         source = Path(UPLOADS_FOLDER, staged.relative_to(stage))
-        held = db.execute("SELECT digest FROM documents WHERE source = ?", (str(source),)).fetchone()
-        if held and held[0] == digest_of(staged):
+        if (held := stored_digest(db, str(source))) and held == digest_of(staged):
             (folder / source).parent.mkdir(parents=True, exist_ok=True)
             staged.replace(folder / source)
         for above in source.parents[:-2]:

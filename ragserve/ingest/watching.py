@@ -9,7 +9,7 @@ import os
 import threading
 import time
 from array import array
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -119,18 +119,18 @@ class Stamps:
     """What a survey saw on disk, in a form that is quick to check again."""
 
     def __init__(self) -> None:
-        self._folders: dict[str, _Folder] = {}
+        self._folders = defaultdict[str, _Folder](_Folder)
         self._looks = 0
 
     def note(self, path: Path, stat: os.stat_result | None = None) -> None:
         """A file, or a path that is missing or cannot be opened."""
         parent, name = os.path.split(path)
-        folder = self._folders.get(parent) or self._folders.setdefault(parent, _Folder())
+        folder = self._folders[parent]
         folder.files.append(name)
         folder.stamps.append(hash(_STAMP(stat)) if stat else _stamp(str(path)))
 
     def note_folder(self, path: Path, names: list[str]) -> None:
-        self._folders.setdefault(str(path), _Folder()).names = hash(frozenset(names))
+        self._folders[str(path)].names = hash(frozenset(names))
         if ".gitignore" in names:
             self.note(path / ".gitignore")
 

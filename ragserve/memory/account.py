@@ -3,6 +3,7 @@
 Each use has a share of its own, so that work which holds bytes never waits for work that waits for it.
 """
 
+import math
 import threading
 import time
 from collections import Counter
@@ -28,7 +29,7 @@ class Account:
         self.shortage: Callable[[int], str | None] = lambda size_bytes: None
         self.returned_bytes = Counter[Use]()  # Totals since start-up.
         self._taken = Counter[Use]()
-        self._held_since: float | None = None
+        self._held_since = math.inf
         self._changed = threading.Condition()
 
     @property
@@ -41,23 +42,17 @@ class Account:
         lease.grow(size_bytes)
         return lease
 
-    def try_take(self, use: Use, size_bytes: int) -> "Lease | None":
-        """None if the work should wait. Raises `BusyError` only once real memory has been short for long."""
-        try:
-            return self.take(use, size_bytes)
-        except BusyError:
-            held_since = self._held_since
-            if held_since is not None and not self._taken[use] and time.monotonic() - held_since > HOLD_PATIENCE_S:
-                raise
-            return None
-
     def wait_for(self, use: Use, size_bytes: int, check: Check = carry_on) -> "Lease":
-        """Waits for other work to return the bytes."""
-        while (lease := self.try_take(use, size_bytes)) is None:
+        """Waits for other work to return the bytes. Raises `BusyError` only once real memory has long been short."""
+        while True:
             with self._changed:
+                try:
+                    return self.take(use, size_bytes)
+                except BusyError:
+                    if not self._taken[use] and time.monotonic() - self._held_since > HOLD_PATIENCE_S:
+                        raise
                 self._changed.wait(CHECK_INTERVAL_S)
             check()
-        return lease
 
     def _resize(self, lease: "Lease", size_bytes: int) -> None:
         self._taken[lease.use] += size_bytes - lease.size_bytes
@@ -95,9 +90,9 @@ class Lease:
             if share_bytes - account._taken[use] - more_bytes < min(size_bytes, most_kept_bytes):
                 raise _busy(size_bytes)
             if reason := account.shortage(more_bytes):
-                account._held_since = account._held_since or time.monotonic()
+                account._held_since = min(account._held_since, time.monotonic())
                 raise BusyError(reason)
-            account._held_since = None
+            account._held_since = math.inf
             account._resize(self, size_bytes)
 
     def cover(self, size_bytes: int) -> None:

@@ -22,6 +22,7 @@ from ragserve.context import Context
 from ragserve.errors import CancelledError, UsageError
 from ragserve.generation.protocol import GeneratorStatus
 from ragserve.index.database import DATABASE_FILE
+from ragserve.index.sources import at_home
 from ragserve.ingest import Editor, SyncOptions, preview
 from ragserve.memory.heap import rss_bytes
 from ragserve.memory.shares import retrieving_bytes
@@ -357,7 +358,7 @@ def _scope_in(overrides: dict[str, Any]) -> Scope:
 
 def _places(paths: Sequence[PathLike], must_exist: bool) -> list[Path]:
     """A mistyped path must not make an index."""
-    places = [path.expanduser().absolute() for path in _as_paths(paths)] if paths else []
+    places = [Path(at_home(path)).absolute() for path in _as_paths(paths)] if paths else []
     if must_exist and places and not any(map(os.path.lexists, places)):
         raise UsageError(f"{paths[0]} does not exist; check the path, or use remove to drop it from the index")
     return places

@@ -1,10 +1,9 @@
 """Finds the passages nearest to each of a batch of vectors, visiting each partition once. Any thread may call it."""
 
 import threading
-from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
-from itertools import islice
 from sqlite3 import Connection
 
 import faiss
@@ -12,16 +11,15 @@ import numpy as np
 
 from ragserve.index.clustering import read_centroids
 from ragserve.index.database import Ids, Vectors, as_json, mask_of, new_version, read_vectors
-from ragserve.index.partitions import Partition, PartitionFiles, Partitioning, faiss_threads, in_memory, list_partitions
+from ragserve.index.partitions import Partition, PartitionFiles, Partitioning, faiss_threads, list_partitions
 
 ScoreById = dict[int, float]
 """Scores by passage id."""
 Search = Callable[[Connection, Vectors, int], list[ScoreById]]
 """So many of the nearest passages to each query, with exact similarities."""
-_Route = Callable[[Vectors, int], Iterable[tuple[str, Partition | Ids]]]
+_Route = Callable[[Vectors, int], Iterable[Partition]]
 
 _RESCORED_EXTRA = 20  # 4-bit codes misorder near ties, so this many more are rescored than are wanted.
-_READ_AHEAD = 16
 
 
 class PartitionCache:
@@ -87,8 +85,8 @@ class DenseIndex:
         if ids is None:
             return partial(self._search, partial(self._route, sizes, 1), None)
         if is_kept and len(ids) <= self._layout.probes * size:
-            own = {new_version(): ids[at : at + size] for at in range(0, len(ids), size)}
-            return partial(self._search, lambda vector, count: own.items(), None)
+            own = [Partition(0, size, new_version(), None, ids[at : at + size]) for at in range(0, len(ids), size)]
+            return partial(self._search, lambda vector, count: own, None)
         if len(ids) <= 8 * size:
             return partial(_best_of, ids=ids)
         query = "SELECT partition, count(*) FROM members WHERE passage IN (SELECT value FROM json_each(?)) GROUP BY 1"
@@ -101,49 +99,39 @@ class DenseIndex:
     def _search(
         self, route: _Route, selector: faiss.IDSelector | None, db: Connection, queries: Vectors, count: int
     ) -> list[ScoreById]:
-        wanted, visits = count + _RESCORED_EXTRA, dict[str, tuple[Partition | Ids, list[int]]]()
+        wanted, visits = count + _RESCORED_EXTRA, defaultdict[Partition, list[int]](list)
         for asker, vector in enumerate(queries):
-            for version, content in route(vector, wanted):
-                visits.setdefault(version, (content, []))[1].append(asker)
-        # Cached partitions come first: nothing has evicted them yet, and the others are being read meanwhile.
-        order = sorted(visits, key=lambda version: version not in self._cache)
-        cold = (visits[version][0] for version in order if version not in self._cache)
-        unread = iter([partition for partition in cold if isinstance(partition, Partition)])
+            for partition in route(vector, wanted):
+                visits[partition].append(asker)
+        for partition in visits:
+            if partition.version not in self._cache:
+                self._files.read_ahead(partition)
         found: list[list[tuple[Vectors, Ids]]] = [[] for _ in queries]
         with faiss_threads(1):
-            for number, version in enumerate(order):
-                for partition in islice(unread, version not in self._cache if number else _READ_AHEAD):
-                    self._files.read_ahead(partition)
-                content, askers = visits[version]
-                index = self._cache.get(version, partial(self._load, db, content))
+            # Cached partitions come first: nothing has evicted them yet, and the others are being read meanwhile.
+            for partition, askers in sorted(visits.items(), key=lambda visit: visit[0].version not in self._cache):
+                index = self._cache.get(partition.version, partial(self._files.load, db, partition, self._exact))
                 best = index.search(queries[askers], wanted, params=selector and faiss.SearchParameters(sel=selector))
                 for asker, scores, ids in zip(askers, *best, strict=True):
                     found[asker].append((scores, ids))
-        candidates = zip(queries, (_merged(parts, wanted) for parts in found), strict=True)
-        return [_best_of(db, query[None], count, ids)[0] for query, ids in candidates]
+        results = []
+        for query, parts in zip(queries, found, strict=True):
+            scores, ids = map(np.concatenate, zip(*parts, strict=True))
+            ids = ids[np.argsort(-scores)[:wanted]]
+            results += _best_of(db, query[None], count, np.sort(ids[ids >= 0]))  # FAISS pads its results with -1.
+        return results
 
-    def _route(self, sizes: Ids, spread: int, vector: Vectors, count: int) -> Iterator[tuple[str, Partition]]:
+    def _route(self, sizes: Ids, spread: int, vector: Vectors, count: int) -> list[Partition]:
         """The nearest partitions: the usual number, or more to reach `spread` times `count` passages."""
         nearest = np.argsort(-similarities(self._centroids, vector))
         nearest = nearest[sizes[nearest] > 0]
         enough = int(np.searchsorted(np.cumsum(sizes[nearest]), spread * count)) + 1
-        for row in nearest[: max(self._layout.probes, enough)].tolist():
-            yield self._partitions[row].version, self._partitions[row]
-
-    def _load(self, db: Connection, content: Partition | Ids) -> tuple[faiss.Index, int]:
-        return self._files.load(db, content, self._exact) if isinstance(content, Partition) else in_memory(db, content)
+        return [self._partitions[row] for row in nearest[: max(self._layout.probes, enough)].tolist()]
 
 
 def similarities(vectors: Vectors, query: Vectors) -> Vectors:
     # Not `@`: BLAS would wake a pool of threads for this, and the cores belong to the generator.
     return np.einsum("nd,d->n", vectors, query)
-
-
-def _merged(parts: list[tuple[Vectors, Ids]], count: int) -> Ids:
-    """The `count` best of several partitions' results, ascending, without the -1 that FAISS pads them with."""
-    scores, ids = (np.concatenate(column) for column in zip(*parts, strict=True))
-    best = ids[np.argsort(-scores)[:count]]
-    return np.sort(best[best >= 0])
 
 
 def score_exactly(db: Connection, query: Vectors, passages: Collection[int]) -> ScoreById:

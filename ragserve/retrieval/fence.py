@@ -7,7 +7,7 @@ from sqlite3 import Connection, Cursor
 
 from ragserve.index.database import Ids, select_ids
 from ragserve.index.schema import shared_folders
-from ragserve.index.sources import Sources
+from ragserve.index.sources import Sources, under
 from ragserve.records import Scope, Where
 
 Condition = tuple[str, tuple[str, ...]]
@@ -31,12 +31,12 @@ class Fence:
 
     def documents(self, where: Where = None, ids: Sequence[str] = ()) -> Condition:
         """The published documents inside that `where` selects, among those ids if any are given."""
-        conditions = [self._inside]
+        conditions = [self._inside]  # First, since its parameters are numbered.
         if where:
             conditions.append(self.sources.matching([where] if isinstance(where, str) else where, self.hidden))
         if ids:
             conditions.append(("uid IN (SELECT value FROM json_each(?))", (json.dumps(list(ids)),)))
-        return _joined(" AND ", conditions)
+        return " AND ".join(sql for sql, _ in conditions), tuple(each for _, given in conditions for each in given)
 
     def read(self, db: Connection, query: str, *values: object, where: Where = None, ids: Sequence[str] = ()) -> Cursor:
         """Runs a query in which the table `inside` holds those documents."""
@@ -56,12 +56,9 @@ class Fence:
 def _inside(sources: Sources, scope: Scope) -> Condition:
     if scope.folders is None:
         return "source IS NOT NULL", ()
-    named, parameters = _joined(" OR ", [sources.under(folder) for folder in scope.folders] or [("0", ())])
-    return f"{named} AND (target IS NULL OR {named.replace('source', 'target')})", parameters * 2
-
-
-def _joined(operator: str, conditions: Sequence[Condition]) -> Condition:
-    return f"({operator.join(sql for sql, _ in conditions)})", tuple(each for _, given in conditions for each in given)
+    numbers = range(1, len(scope.folders) + 1)
+    named, linked = (" OR ".join(under(column, number) for number in numbers) or "0" for column in ("source", "target"))
+    return f"({named}) AND (target IS NULL OR {linked})", tuple(map(sources.stored, scope.folders))
 
 
 def _passages(db: Connection, documents: Condition) -> Ids:

@@ -5,11 +5,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import PurePosixPath
 
 from ragserve.index.words import FUNCTION_WORDS, Stems, content_stems, stems, words
 from ragserve.records import Message, Query, Source, Where
 from ragserve.retrieval.catalogue import Entry
+from ragserve.retrieval.search import headings
 from ragserve.retrieval.view import IndexView
 
 Key = tuple[str, int]
@@ -138,6 +138,4 @@ def labelled(view: IndexView, sources: Iterable[Source]) -> list[Source]:
 
 
 def path_of(source: Source) -> str:
-    path = PurePosixPath(source.name)
-    headings = (heading for heading in source.title.split(" > ") if heading not in (path.stem, path.name))
-    return " > ".join(filter(None, [source.name, *headings]))
+    return " > ".join(filter(None, [source.name, *headings(source)]))

@@ -5,6 +5,7 @@ Each signal gives `ScoreById`, and `Searcher._rank` weighs them together.
 
 import heapq
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -95,10 +96,15 @@ class Searcher:
 
     def _named_documents(self, catalogue: Catalogue, terms: Sequence[str]) -> tuple[ScoreById, float]:
         """Scores for the documents whose names hold some of the terms, and the score of a name that held them all."""
-        if catalogue.documents < 2 or not catalogue.named(terms):
+        documents, scores = catalogue.documents, defaultdict[int, float](float)
+        if documents < 2 or not (holders := catalogue.named(terms)):
             return {}, 1.0
         rarities = {term: self.keywords.rarity(catalogue.db, term) for term in terms}
-        return _name_scores(catalogue, rarities), sum(rarities.values())
+        for term, rows in holders.items():
+            if len(rows) < documents:  # A term counts as far as it singles a document out.
+                for row in rows:
+                    scores[row] += rarities[term] * math.log(documents / len(rows), documents)
+        return dict(scores), sum(rarities.values())
 
     def _identified(self, db: Connection, question: str, allowed: Ids | None) -> Iterator[int]:
         """The passages that hold a reference number of the question. Embeddings barely tell such numbers apart."""
@@ -106,16 +112,6 @@ class Searcher:
             holders = self.keywords.holders(db, term, _IDENTIFIER_HOLDERS + 1)
             if len(holders) <= _IDENTIFIER_HOLDERS:
                 yield from (passage for passage in holders if allowed is None or passage in allowed)
-
-
-def _name_scores(catalogue: Catalogue, rarities: Mapping[str, float]) -> dict[int, float]:
-    """By row number, the rarity of the terms that a document's name holds, as far as they single it out."""
-    scores: dict[int, float] = {}
-    for term, rows in catalogue.named(list(rarities)).items():
-        if len(rows) < catalogue.documents:
-            weight = rarities[term] * math.log(catalogue.documents / len(rows), catalogue.documents)
-            scores |= {row: scores.get(row, 0.0) + weight for row in rows}
-    return scores
 
 
 def _holders(db: Connection, passages: Collection[int], among: Collection[int]) -> list[tuple[int, int]]:
@@ -172,7 +168,7 @@ class DistinctSources:
         # A copy holds the middle word of the other, so few pairs need to be compared.
         for index in sorted({index for word in {"", *words} for index in self._by_word.get(word, ())}):
             first, (short, long) = self.sources[index], sorted((text, self._texts[index]), key=len)
-            same_place = len(short) >= _DISTINCTIVE_CHARS or _headings(first) == _headings(source)
+            same_place = len(short) >= _DISTINCTIVE_CHARS or headings(first) == headings(source)
             if same_place and len(short) >= _SHARED * len(long) and short in long:
                 kept = source if len(text) > len(self._texts[index]) else first
                 files = {first.source, source.source, *first.also_in, *source.also_in} - {kept.source}
@@ -184,7 +180,7 @@ class DistinctSources:
         self._texts.append(text)
 
 
-def _headings(source: Source) -> list[str]:
+def headings(source: Source) -> list[str]:
     """The title without the file's name, which is all that differs between renamed copies."""
     path = PurePath(source.source)
     return [heading for heading in source.title.split(" > ") if heading not in (path.stem, path.name)]

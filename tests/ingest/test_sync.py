@@ -221,6 +221,26 @@ def test_a_file_name_that_is_not_utf8_is_indexed(library):
     assert library.search("espresso")[0].source.encode()
 
 
+def test_a_file_whose_date_does_not_fit_in_64_bits_is_indexed_without_one(library):
+    os.utime(path := library.write("a.txt", "Espresso."), (1e10, 1e10))
+    if path.stat().st_mtime != 1e10:
+        pytest.skip("this file system cannot hold such a date")
+    assert [counts(library.ingest()) for _ in range(2)] == [(1, 0, 0, 0), (0, 0, 0, 1)]
+    assert library.search("espresso")[0].date is None
+
+
+@pytest.mark.parametrize("name", ["~$draft.txt", "~draft.txt"])
+def test_a_name_that_starts_with_a_tilde_is_no_home_folder(library, monkeypatch, name):
+    library.write(name, "Text.")
+    monkeypatch.chdir(library.docs)
+    monkeypatch.setenv("HOME", str(library.docs))
+    assert (library.ingest(name).added, library.ingest(f"~/{name}").unchanged) == (1, 1)
+    assert [library.texts("text", where=where) for where in (name, "~/*", "~\0", "~\ud800")] == [["Text."]] * 2 + [
+        []
+    ] * 2
+    assert library.index.remove([name]) == 1
+
+
 def test_the_index_inside_the_folder_is_left_out(library):
     library.write("a.txt", "Text.")
     index = library.open(library.docs / "kb")

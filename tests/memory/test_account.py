@@ -1,5 +1,6 @@
 import threading
 from contextlib import suppress
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given
@@ -43,12 +44,8 @@ def test_large_leases_are_refused_while_small_ones_still_find_room():
 def test_waiting_ends_when_the_bytes_come_back_or_the_work_is_stopped():
     account = Account({"ingest": 100})
     first = account.wait_for("ingest", 100)
-
-    def stop():
-        raise CancelledError
-
     with pytest.raises(CancelledError):
-        account.wait_for("ingest", 1, stop)
+        account.wait_for("ingest", 1, Mock(side_effect=CancelledError))
     threading.Timer(0.01, first.release).start()
     assert account.wait_for("ingest", 100).size_bytes == account.taken["ingest"] == 100
 
@@ -58,7 +55,8 @@ def test_while_real_memory_is_short_work_waits_and_in_the_end_is_refused_with_th
     account.shortage = lambda size_bytes: "memory is short"
     with pytest.raises(BusyError, match="memory is short"):
         account.take("requests", 1)
-    assert account.try_take("ingest", 1) is None
+    with pytest.raises(CancelledError):
+        account.wait_for("ingest", 1, Mock(side_effect=CancelledError))
     monkeypatch.setattr("ragserve.memory.account.HOLD_PATIENCE_S", 0.01)
     with pytest.raises(BusyError, match="memory is short"):
         account.wait_for("ingest", 1)

@@ -75,9 +75,10 @@ def test_with_nothing_left_to_shed_new_work_is_held_back_until_there_is_room(pro
 
 def test_a_child_process_counts_as_its_whole_lease_and_one_that_would_not_fit_gets_room_made(process):
     process.account.take("readers", 100 * MIB)
-    assert process.account.try_take("readers", 100 * MIB) is None
+    with pytest.raises(BusyError):
+        process.account.take("readers", 100 * MIB)
     process.step()
-    assert process.account.try_take("readers", 100 * MIB) is not None
+    assert process.account.take("readers", 100 * MIB).size_bytes == 100 * MIB
 
 
 def test_large_bodies_that_have_been_released_are_collected_while_the_load_goes_on(process):
