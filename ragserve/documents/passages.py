@@ -185,8 +185,9 @@ def split_table(title: str, table: Table, splitter: Splitter, page: int | None) 
         yield from ((text, page) for text in texts)
         return
     is_short = len(first) < SAMPLE_ROWS and first[0][0].page == first[-1][0].page
-    if is_short and splitter.count(text := _render([header, *_lines(first)])) + len(first) <= splitter.room(title):
-        yield text, first[0][0].page  # Most tables fit whole, and then no row need be counted.
+    if is_short and splitter.count(_render([header, *_lines(first)])) + len(first) <= splitter.room(title):
+        # Most tables fit whole, and then no row need be counted.
+        yield from ((text, first[0][0].page) for text in _fit_rows(title, header, first, splitter))
         return
     for page, entries in groupby(chain(first, table.rows), lambda entry: entry[0].page):
         for batch in _batches(title, header, entries, splitter):

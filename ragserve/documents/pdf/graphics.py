@@ -283,9 +283,8 @@ class Sight:
         """Those of a picture under a line of text. In so small a drawing, text that can be seen only tints them."""
         bitmap, to_bitmap = self._glimpse
         places = (to_bitmap(left + (right - left) * step / _SAMPLES, y) for step in range(_SAMPLES + 1))
-        inside = (
-            row * bitmap.stride + 3 * x for x, row in places if 0 <= x < bitmap.width and 0 <= row < bitmap.height
-        )
+        columns, rows = range(bitmap.width), range(bitmap.height)
+        inside = (row * bitmap.stride + 3 * column for column, row in places if column in columns and row in rows)
         return {tuple(bitmap.buffer[start : start + 3][::-1]) for start in inside}
 
     def _draw(self, scale: float) -> tuple[pdfium.PdfBitmap, Any]:

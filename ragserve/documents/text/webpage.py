@@ -214,11 +214,7 @@ class _PageParser:
         if context.is_hidden:
             return context
         context = _with_looks(context, tag, attributes, style)
-        if tag in (
-            "html",
-            "body",
-            "br",
-        ):  # A page is hidden only until a script has run, and a break still parts words.
+        if tag in ("html", "body", "br"):  # A page is hidden only until a script has run, and a break parts words.
             return context
         is_closed = attributes.get("hidden", "until-found") != "until-found" or _is_invisible(style)
         if (
@@ -384,11 +380,6 @@ class _StyleSheet:
         self.has_links |= "@import" in sheet
         self._add(_rules(sheet), attributes)
 
-    def _add(self, rules: Rules, attributes: Attributes) -> None:
-        is_for_screens = _ON_ANY_SCREEN.match(f"@media {attributes.get('media') or 'all'}")
-        for selector, declarations, is_conditional in rules:
-            self._add_rule(selector, dict(declarations), is_conditional or not is_for_screens)
-
     def of(self, path: _Ancestry, attributes: Attributes) -> dict[str, str]:
         """`path` holds the selectors of each open element, from the outermost to this one."""
         style: dict[str, str] = {}
@@ -399,19 +390,19 @@ class _StyleSheet:
             del style["display"]
         return style | _declarations(attributes["style"]) if "style" in attributes else style
 
-    def _add_rule(self, selector: str, declarations: dict[str, str], is_conditional: bool) -> None:
-        steps = [set(_SIMPLE_SELECTOR.findall(step)) for step in selector.replace(">", " > ").split()]
-        if declarations.get("display", "none") != "none" and steps:
-            self._showing.update(name for name in steps[-1] if name[0] in ".#" or len(steps[-1]) == 1 < len(steps))
-        if is_conditional or not (steps and _PLAIN_SELECTOR.fullmatch(selector) and all(steps)):
-            self.has_unread_fills |= "background" in declarations and ":hover" not in selector
-            return
-        for fading in ("visibility", "opacity"):  # In a sheet, these start animations.
-            declarations.pop(fading, None)
-        self._count += 1
-        weights = Counter(name[0] for step in steps for name in step)
-        rank = (weights["#"], weights["."], weights.total(), self._count)
-        self._rules[min(steps[-1])].append((rank, steps, declarations))
+    def _add(self, rules: Rules, attributes: Attributes) -> None:
+        is_for_screens = _ON_ANY_SCREEN.match(f"@media {attributes.get('media') or 'all'}")
+        for selector, declarations, is_conditional in rules:
+            steps = [set(_SIMPLE_SELECTOR.findall(step)) for step in selector.replace(">", " > ").split()]
+            if declarations.get("display", "none") != "none" and steps:
+                self._showing.update(name for name in steps[-1] if name[0] in ".#" or len(steps[-1]) == 1 < len(steps))
+            if is_conditional or not (is_for_screens and steps and _PLAIN_SELECTOR.fullmatch(selector) and all(steps)):
+                self.has_unread_fills |= "background" in declarations and ":hover" not in selector
+                continue
+            self._count += 1
+            weights = Counter(name[0] for step in steps for name in step)
+            rank = (weights["#"], weights["."], weights.total(), self._count)
+            self._rules[min(steps[-1])].append((rank, steps, declarations))
 
 
 def _rules(sheet: str) -> Rules:
@@ -422,6 +413,8 @@ def _rules(sheet: str) -> Rules:
             around.append(text.rpartition(";")[2][:4096])
         elif brace and around:
             selectors, declarations = around.pop().split(","), _declarations(text)
+            for fading in ("visibility", "opacity"):  # In a sheet, these start animations.
+                declarations.pop(fading, None)
             is_conditional = len(around) > 1 or not all(map(_ON_ANY_SCREEN.match, around))
             rules += ((selector, declarations, is_conditional) for selector in selectors if declarations)
     return rules
