@@ -95,9 +95,12 @@ def sheet_name(address: str) -> str:
 
 def hiding_rules(sheet: bytes) -> Rules:
     """All that counts of a linked sheet. Its layout would part a book's drop caps from their words."""
-    rules = _rules(sheet.decode("utf-8-sig", "replace"))
-    kept = ((selector, {name: found[name] for name in _HIDING & found.keys()}, when) for selector, found, when in rules)
-    return [rule for rule in kept if rule[1]]
+    rules: Rules = []
+    for selector, declarations, is_conditional in _rules(sheet.decode("utf-8-sig", "replace")):
+        if kept := {name: declarations[name] for name in _HIDING & declarations.keys()}:
+            only_shows = len(kept) == 1 and kept.get("display", "none") != "none"  # It need not be matched.
+            rules.append((selector, kept, is_conditional or only_shows))
+    return rules
 
 
 class _List:
