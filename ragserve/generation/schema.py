@@ -60,8 +60,10 @@ def closed(schema: dict[str, Any]) -> dict[str, Any]:
 def check_reply(text: str, schema: dict[str, Any]) -> None:
     """Another server may ignore a schema, and a grammar cannot hold every rule, such as that keys differ."""
     try:
-        if not (validator := _validator(schema)).is_valid(value := json.loads(text)):
-            validator.validate(value)  # It names the fault, but goes over a shared part once for each reference.
+        if not _validator(schema).is_valid(value := json.loads(text)):
+            # Naming a fault goes over a shared part once for each way to it, and those can double with every level.
+            _validator(schema, {"$ref": _Unchecked}).validate(value)
+            raise ValueError("in a part that it describes by $ref")
     except (ValueError, RecursionError) as error:
         raise GeneratorError(
             f"the model's reply does not fit the schema ({_described(error)}); ask again, or simplify the schema. "
@@ -80,10 +82,18 @@ def grammar_bytes(schema: dict[str, Any]) -> int:
     return limits_for(schema).max_lexer_states * _STATE_BYTES + len(str(schema)) * _CHAR_BYTES
 
 
-def _validator(schema: dict[str, Any]) -> jsonschema_rs.Validator:
+class _Unchecked:
+    """A keyword that every value satisfies."""
+
+    def __init__(self, *place: object) -> None: ...
+
+    def validate(self, instance: object) -> None: ...
+
+
+def _validator(schema: dict[str, Any], keywords: dict[str, Any] | None = None) -> jsonschema_rs.Validator:
     """It fetches nothing that the schema refers to, and matches patterns in linear time."""
     return jsonschema_rs.validator_for(
-        schema, offline=True, validate_formats=False, pattern_options=jsonschema_rs.RegexOptions()
+        schema, keywords=keywords, offline=True, validate_formats=False, pattern_options=jsonschema_rs.RegexOptions()
     )
 
 

@@ -8,11 +8,11 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from ragserve.device.cpu import CpuDevice
-from ragserve.errors import UsageError
+from ragserve.errors import GeneratorError, UsageError
 from ragserve.generation.grammar import Grammars
 from ragserve.generation.local import LocalGenerator
 from ragserve.generation.protocol import unheard
-from ragserve.generation.schema import read_schema
+from ragserve.generation.schema import check_reply, read_schema
 from ragserve.models.chat import ChatFormat
 from ragserve.models.vocabulary import Vocabulary
 from ragserve.placement.layout import Tuning
@@ -169,3 +169,29 @@ def test_forced_text_gains_no_space_from_a_tokenizer_that_adds_one():
 def test_a_schema_that_cannot_be_enforced_is_refused_by_its_part(schema, named):
     with pytest.raises(UsageError, match=named):
         read_schema(schema)
+
+
+def doubling(keyword):
+    """Its first part leads to the last by 2 ** 40 ways."""
+    parts = {str(n): {keyword: [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(40)} | {"40": {"type": "integer"}}
+    return {"$defs": parts, "properties": {"a": {"$ref": "#/$defs/0"}, "b": {"type": "integer"}}}
+
+
+NODE = {"type": "object", "properties": {"a": {"$ref": "#"}}}
+
+
+@pytest.mark.timeout(30, method="thread")
+@pytest.mark.parametrize(
+    ("schema", "reply", "named"),
+    [
+        (doubling("anyOf"), '{"a": "x"}', "by .ref"),
+        (doubling("anyOf"), '{"a": 1, "b": "x"}', "at b: "),
+        (doubling("allOf"), '{"a": 1, "b": "x"}', "at b: "),
+        ({"anyOf": [NODE, NODE | {"required": ["a"]}]}, '{"a": ' * 40 + "1" + "}" * 40, "by .ref"),
+        (FORM | {"required": []}, '{"years": 0}', "at years: "),
+    ],
+    ids=["alternatives", "beside alternatives", "beside conditions", "recursive", "no references"],
+)
+def test_a_reply_that_does_not_fit_is_refused_at_once_however_the_schema_nests(schema, reply, named):
+    with pytest.raises(GeneratorError, match=named):
+        check_reply(reply, schema)
