@@ -91,12 +91,12 @@ def run_ragserve(setting: Setting, shape_name: str, cap_gib: int) -> Figures:
     def pass_s(sequences: int, tokens: int, context: int, repeats: int, split: Split | None = None) -> float:
         """The median, after as many that warm up. Every pass has new tokens, and so new experts."""
         chunks, durations = chunks_for(sequences, tokens, context), []
-        runner.divide(split or costs.split(work_of(chunks)))
+        split = split or costs.split(work_of(chunks))
         for _ in range(2 * repeats):
             for chunk in chunks:
                 chunk.sequence.tokens[context:] = random.choices(range(model.config.vocabulary), k=tokens)
             started = time.perf_counter()
-            runner.run(chunks)
+            runner.run(chunks, split)
             durations.append(time.perf_counter() - started)
         return median(durations[repeats:])
 

@@ -1,5 +1,8 @@
 """The errors that users see. Each message says what was wrong and what would work."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class RagserveError(Exception):
     """Base of every error that ragserve raises on purpose."""
@@ -56,3 +59,15 @@ class CancelledError(RagserveError):
 def first_line(error: BaseException | str) -> str:
     """As much of a library's error as belongs in one of ours."""
     return str(error).strip().partition("\n")[0]
+
+
+@contextmanager
+def reading_model(problem: str, cure: str) -> Iterator[None]:
+    """A model's files can hold anything, and the libraries that read them can raise anything."""
+    try:
+        yield
+    except RagserveError:
+        raise
+    except Exception as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
+        raise ModelError(f"{problem} ({cause}); {cure}") from error

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import Any, Protocol
 
 from ragserve.errors import BudgetError, GeneratorError, RagserveError
@@ -16,7 +16,7 @@ from ragserve.generation.scheduling.state import work_of
 from ragserve.placement.adaptation import DWELL_S, Adapter, Upstream
 from ragserve.placement.footprint import footprint
 from ragserve.placement.layout import Placement, Split, StateKind
-from ragserve.records import Counters, Progress, no_progress
+from ragserve.records import Counters, FinishReason, Progress, no_progress
 from ragserve.threads import settle
 from ragserve.units import format_size
 
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 _ROOM_TO_GROW_TOKENS = 32
 _RETREAT = 0.9
 _RECOVERY_S = 4 * DWELL_S
+_STARVED = "another program has taken the GPU memory that this needs; ask again"
 
 
 class DeviceFullError(Exception):
@@ -45,11 +46,8 @@ class Runner(Protocol):
 
     def move(self, moves: list[tuple[StateKind, Move]]) -> None: ...
 
-    def divide(self, split: Split) -> None:
-        """Says what the host computes in the passes that follow."""
-
-    def run(self, chunks: list[Chunk]) -> list[list[int]]:
-        """The tokens sampled for each chunk."""
+    def run(self, chunks: list[Chunk], split: Split) -> list[list[int]]:
+        """The tokens sampled for each chunk. `split` says what the host computes."""
 
 
 class Engine:
@@ -62,7 +60,6 @@ class Engine:
         self._inbox: SimpleQueue[Sequence] = SimpleQueue()
         self._upstream = Upstream(0, adapter.planner.index)
         self._applied: Placement | None = None
-        self._passes = 0
         self._retreat: tuple[float, int] | None = None  # When the GPU budget was lowered, and from what.
         self._reserved_bytes = adapter.planner.budget.reserved_ram_bytes
         self.lend(0)
@@ -70,7 +67,7 @@ class Engine:
 
     @property
     def counters(self) -> Counters:
-        return replace(self.scheduler.counters, passes=self._passes, **self._runner.counters)
+        return Counters(**self.scheduler.counts, **self._runner.counters)
 
     @property
     def backlog(self) -> tuple[int, int]:
@@ -132,9 +129,7 @@ class Engine:
             return True
         except BudgetError:
             if longest is not None:
-                self._end(
-                    longest, GeneratorError("another program has taken the GPU memory that this needs; ask again")
-                )
+                self._end(longest, GeneratorError(_STARVED))
             self._recover(at_once=True)
         return bool(sequences)
 
@@ -146,25 +141,22 @@ class Engine:
             self._end(sequence, self.failure)
 
     def _admit(self) -> None:
-        try:
-            while True:
-                self.scheduler.add(self._inbox.get_nowait(), self.adapter.costs)
-        except Empty:
-            for sequence in [sequence for sequence in self.scheduler.sequences if sequence.future.done()]:
-                self.scheduler.remove(sequence)
+        while not self._inbox.empty():
+            self.scheduler.add(self._inbox.get_nowait(), self.adapter.costs)
+        for sequence in [sequence for sequence in self.scheduler.sequences if sequence.future.done()]:
+            self.scheduler.remove(sequence)
 
     def _pass(self, upstream: int) -> None:
         chunks = self.scheduler.schedule(self.adapter.costs, self.adapter.workload.output_tokens, upstream)
         try:
             self._runner.move(self.scheduler.states.take_moves())
             work, started = work_of(chunks), self._clock()
-            self._runner.divide(self.adapter.costs.split(work))
-            sampled = self._runner.run(chunks)
+            sampled = self._runner.run(chunks, self.adapter.costs.split(work))
         except DeviceFullError:
             self.scheduler.abandon(chunks)
             raise
         self.adapter.observe_pass(work, self._clock() - started)
-        self._passes += 1
+        self.scheduler.counts["passes"] += 1
         for chunk, tokens in zip(chunks, sampled, strict=True):
             sequence = chunk.sequence
             sequence.started_at = started if sequence.started_at is None else sequence.started_at
@@ -175,12 +167,11 @@ class Engine:
                 continue
             if finish_reason:
                 self.adapter.observe_answer(sequence.prompt_tokens, sequence.output_tokens)
-                self.scheduler.remove(sequence)
-                settle(sequence.future, finish_reason)
+                self._end(sequence, finish_reason)
 
-    def _end(self, sequence: Sequence, error: Exception) -> None:
+    def _end(self, sequence: Sequence, outcome: FinishReason | Exception) -> None:
         self.scheduler.remove(sequence)
-        settle(sequence.future, error)
+        settle(sequence.future, outcome)
 
     def _shrink(self, usable_bytes: int) -> None:
         planner = self.adapter.planner

@@ -75,8 +75,8 @@ def with_gpu(budget: Budget, shape: ModelShape, gpu_bytes: int, context_bytes: i
 def load_engine(
     source: ModelSource, device: Device, planner: Planner, progress: Progress, draft: ModelSource | None = None
 ) -> tuple[Engine, DeviceRunner]:
-    if draft is not None:
-        planner = with_draft(planner, draft.shape(device))
+    if draft_shape := draft.shape(device) if draft else None:
+        planner = with_draft(planner, draft_shape)
     planner.context_limit()
     model = source.load(progress)
     shape = model_shape(model, model.precision(device), device.kernels)  # It is not always as config.json says.
@@ -90,16 +90,13 @@ def load_engine(
         adapter.stalled_s = lambda: runner.counters["prefetch_stall_s"]
     try:
         drafter = None
-        if draft is not None:
-            costs = PassCosts(
-                draft.shape(device), planner.machine, _draft_placement(draft.shape(device), planner.budget)
-            )
+        if draft and draft_shape:
+            costs = PassCosts(draft_shape, planner.machine, _draft_placement(draft_shape, planner.budget))
             with explained_if_full():
                 runner.draft = DeviceRunner(device, draft.load(progress), runner.graphs)
             runner.draft.apply(costs.placement, progress)
-            drafter = DraftModel(
-                runner.draft.likeliest, costs, min(own.stored.config.vocabulary for own in (source, draft))
-            )
+            vocabulary = min(model.config.vocabulary, draft.stored.config.vocabulary)
+            drafter = DraftModel(runner.draft.likeliest, costs, vocabulary)
         engine = Engine(runner, Scheduler(shape, model.long_rope_after, planner.tuning, drafter), adapter)
         engine.load(progress)
     except BaseException as error:

@@ -75,7 +75,7 @@ class LocalGenerator(Generator):
     def submit(
         self, messages: Sequence[Message], sampling: Sampling, on_text: OnText, on_reasoning: OnText = unheard
     ) -> Future[Completion]:
-        chat, prompt = self._chat, self._chat.encode(messages, sampling.reasoning_effort)
+        chat, prompt = self._chat, self._chat.prompt(messages, sampling.reasoning_effort)
         if len(prompt) >= self.max_context:
             raise UsageError(f"the prompt has {len(prompt)} tokens, and at most {self.max_context - 1} fit; shorten it")
         opened, schema = chat.opening(prompt), None if sampling.schema is None else read_schema(sampling.schema)

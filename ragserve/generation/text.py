@@ -59,10 +59,7 @@ class TextStream:
             piece += self._markers[token]
         if not piece or piece.endswith("\ufffd"):  # Part of a character's bytes.
             return False
-        self._settled, self._unsettled = (
-            (self._settled + self._unsettled)[-_CONTEXT_TOKENS - len(self._unsettled) :],
-            [],
-        )
+        self._settled, self._unsettled = self._settled[-_CONTEXT_TOKENS:] + self._unsettled, []
         return self._reply.write(piece)
 
     def flush(self) -> None:

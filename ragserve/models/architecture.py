@@ -16,9 +16,8 @@ from ragserve.models.config import EXPERT_PARTS, HEAD, TABLE, Attention, DeltaNe
 from ragserve.placement.layout import PAGE_TOKENS, StateKind
 from ragserve.records import Quantization
 from ragserve.units import round_up
-from ragserve.weights.converting import Scattered
+from ragserve.weights.converting import Scattered, runnable
 from ragserve.weights.formats import Q4_0, Q8_0, Format
-from ragserve.weights.recoding import runnable
 from ragserve.weights.stored import TensorSpec
 
 Spec = TypeVar("Spec", bound=TensorSpec)
@@ -43,7 +42,7 @@ class Architecture(Generic[Spec]):
     def check(self, name: str) -> None:
         """Refuses tensors that do not match the configuration, and any that the decoder would ignore."""
         config = self.config
-        rotated = max((own.rotary.size for own in config.attention.values() if own.rotary), default=0)
+        rotated = max((rotary.size for rotary, _ in config.rotaries.values()), default=0)
         needed = {f"{part}.weight": shape for part, (_, shape) in config.parts().items()}
         shapes = {key.removesuffix("weight") + "bias": shape[:1] for key, shape in needed.items()}
         needed |= config.expert_shapes()
@@ -66,6 +65,11 @@ class Architecture(Generic[Spec]):
     @property
     def head(self) -> Spec:
         return self.tensors.get(HEAD, self.tensors[TABLE])
+
+    @property
+    def tables(self) -> list[Spec]:
+        """The table of embeddings, and that of the layers' own inputs if there is one."""
+        return [self.tensors[name] for name in (TABLE, "per_layer_token_embd.weight") if name in self.tensors]
 
     @cached_property
     def layers(self) -> list[dict[str, Spec]]:
@@ -95,6 +99,12 @@ class Architecture(Generic[Spec]):
         """The units of placement by key, in the order of a pass: the layers, then the slices of the head."""
         head = {f"output.{number}": {"output": piece} for number, piece in enumerate(self.sliced(self.head))}
         return {f"blk.{number}": layer for number, layer in enumerate(self.layers)} | head
+
+    @property
+    def matrices(self) -> list[tuple[str, Spec]]:
+        """What a pass multiplies, by part. One expert of each layer stands for them all."""
+        groups = [*self.blocks.values(), *(experts[0] for experts in self.experts.values())]
+        return [item for group in groups for item in group.items()]
 
     @property
     def small(self) -> dict[str, Spec]:
@@ -130,18 +140,16 @@ class Architecture(Generic[Spec]):
     def stored_dtype(self) -> torch.dtype | None:
         """The dtype that spares the most weights a conversion on every pass. None if all that matter are quantised."""
         sizes: Counter[torch.dtype | None] = Counter()
-        for block in [*self.blocks.values(), *(experts[0] for experts in self.experts.values())]:
-            for matrix in (matrix for part, matrix in block.items() if part not in _NEVER_QUANTIZED):
+        for part, matrix in self.matrices:
+            if part not in _NEVER_QUANTIZED:
                 sizes[matrix.format.dtype] += matrix.size_bytes
         halves = [dtype for dtype, _ in sizes.most_common() if dtype in (torch.float16, torch.bfloat16)]
         return halves[0] if halves else None if None in sizes else torch.float32
 
     @property
     def long_rope_after(self) -> int | None:
-        lengths = [
-            own.rotary.long_after for own in self.config.attention.values() if own.rotary and own.rotary.long_after
-        ]
-        return min(lengths) if lengths and min(lengths) < self.max_context else None
+        length = min((own.long_after for own, _ in self.config.rotaries.values() if own.long_after), default=None)
+        return length if length and length < self.max_context else None
 
     @property
     def windowed(self) -> set[int]:

@@ -10,7 +10,7 @@ from typing import NoReturn
 from jinja2 import Template
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ragserve.errors import ModelError, UsageError, first_line
+from ragserve.errors import ModelError, UsageError, first_line, reading_model
 from ragserve.models import thinking
 from ragserve.models.vocabulary import Vocabulary
 from ragserve.records import Message, ReasoningEffort
@@ -54,13 +54,27 @@ class ChatFormat:
         tokens, first = self._encode(text), self._vocabulary.first_token
         return tokens if first is None or tokens[:1] == [first] else [first, *tokens]
 
+    def prompt(self, messages: Sequence[Message], effort: ReasoningEffort) -> list[int]:
+        """As `encode`, but reasoning that is asked for is begun, if the template would skip it with an empty thought.
+
+        Left to itself, a model may write that empty thought anyway, as SmolLM3 does after a system message.
+        """
+        tokens = self.encode(messages, effort)
+        if effort == "none" or self.opening(tokens) or thinking.skipped(self._ending(tokens)):
+            return tokens
+        tag = thinking.skipped(self._ending(self.encode(messages)))
+        return tokens + self._encode(f"{tag}\n") if tag else tokens
+
     def opening(self, prompt: list[int]) -> str:
         """The marker with which the template has begun the model's reasoning, or nothing."""
-        return thinking.opening(self.backend.decode(prompt[-_OPENING_TOKENS:], skip_special_tokens=False))
+        return thinking.opening(self._ending(prompt))
 
     def knows(self, tag: str) -> bool:
         """Whether the model was made to write this tag, going by its tokens and its template."""
         return tag in self.markers or tag in (self._vocabulary.template or "")
+
+    def _ending(self, prompt: list[int]) -> str:
+        return str(self.backend.decode(prompt[-_OPENING_TOKENS:], skip_special_tokens=False))
 
     def _render(self, messages: Sequence[Message], effort: ReasoningEffort) -> str:
         turns = [{"role": message.role, "content": message.content} for message in messages]
@@ -99,10 +113,9 @@ def _compiled(template: str) -> Template:
     )
     sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
     sandbox.globals |= {"raise_exception": refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
-    try:
+    # Compiling folds constants, and so runs part of it.
+    with reading_model("the model's chat template is broken", "choose another model"):
         return sandbox.from_string(_TRAINING_TAG.sub(r"\1with\2", template))
-    except Exception as error:  # Compiling folds constants, and so runs part of it.
-        raise ModelError(f"the model's chat template is broken ({first_line(error)}); choose another model") from error
 
 
 def alternating(messages: Sequence[Message]) -> list[Message]:

@@ -6,7 +6,7 @@ from ragserve.kernels.table import Activation, DeltaHeads, Routing, Scores
 from ragserve.models.families import Family
 from ragserve.models.rotary import Rotary
 
-TABLE, HEAD, LAYER_TABLE = "token_embd.weight", "output.weight", "per_layer_token_embd.weight"
+TABLE, HEAD = "token_embd.weight", "output.weight"
 EXPERT_PARTS = ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
 _MOST_LAYERS, _MOST_EXPERTS = 1024, 2**17
 
@@ -159,6 +159,11 @@ class ModelConfig:
     @property
     def attention(self) -> dict[int, Attention]:
         return {number: layer.mixer for number, layer in enumerate(self.layers) if isinstance(layer.mixer, Attention)}
+
+    @property
+    def rotaries(self) -> dict[int, tuple[Rotary, int]]:
+        """How each layer that rotates does so, and the size of its heads. Layers that are alike share a table."""
+        return {number: (own.rotary, own.head_size) for number, own in self.attention.items() if own.rotary}
 
     @property
     def experts(self) -> dict[int, Experts]:

@@ -212,7 +212,7 @@ class Encoder:
 
     def _embedded(self, texts: Sequence[Tokens], batch: Batch) -> Tensor:
         distinct, places = np.unique(np.concatenate([text.ids for text in texts]), return_inverse=True)
-        rows = np.empty((len(distinct), self._words.size_bytes // self._words.shape[0]), np.uint8)
+        rows = np.empty((len(distinct), self._words.row_bytes), np.uint8)
         read_rows(self._words, dict(enumerate(distinct.tolist())), rows)
         words = self._words.rows(0, len(rows)).matrix(torch.from_numpy(rows)).dense(torch.float32)
         hidden = words[places].to(self._vectors["first_norm"])

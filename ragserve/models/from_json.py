@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ragserve.errors import ModelError, first_line
+from ragserve.errors import ModelError, reading_model
 from ragserve.kernels.table import CLAMP_LIMIT, CLAMP_SLOPE, Activation, DeltaHeads, Routing, Scores
 from ragserve.models.config import (
     HEAD,
@@ -39,13 +39,10 @@ Values = Mapping[str, Any]
 
 
 def read_config(folder: Path, name: str) -> tuple[ModelConfig, dict[str, TensorSpec]]:
-    try:
+    with reading_model(f"cannot read the config.json of {name}", "download the model again"):
         whole, generating = json.loads((folder / "config.json").read_bytes()), folder / "generation_config.json"
         suppressed = json.loads(generating.read_bytes()).get("suppress_tokens") if generating.exists() else None
         return describe(whole | {"suppress_tokens": suppressed}, name)
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
-        raise ModelError(f"cannot read the config.json of {name} ({cause}); download the model again") from error
 
 
 def describe(whole: Values, name: str) -> tuple[ModelConfig, dict[str, TensorSpec]]:
@@ -187,17 +184,13 @@ def _layer_kinds(family: Family, values: Values, unrotated: list[bool]) -> list[
         if (listed := values.get("full_attn_idxs")) is not None:
             attends = [number in listed for number in range(len(unrotated))]
         return [_GLOBAL if own else family.recurrence for own in attends]
-    return [_LOCAL if local else _GLOBAL for local in _local_layers(family, values, unrotated)]
-
-
-def _local_layers(family: Family, values: Values, unrotated: list[bool]) -> list[bool]:
     if family.global_every:
         period = values.get("sliding_window_pattern", family.global_every)
-        return [not sees_all for sees_all in last_of_every(period, len(unrotated))]
+        return [_GLOBAL if sees_all else _LOCAL for sees_all in last_of_every(period, len(unrotated))]
     if family.unrotated_every:
-        return unrotated
+        return [_LOCAL if plain else _GLOBAL for plain in unrotated]
     first = values["max_window_layers"] if "max_window_layers" in family.defaults else 0
-    return [layer >= first for layer in range(len(unrotated))]
+    return [_LOCAL if number >= first else _GLOBAL for number in range(len(unrotated))]
 
 
 def _rotary(family: Family, values: Values, kind: str, head_size: int, name: str) -> Rotary:

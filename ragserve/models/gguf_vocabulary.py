@@ -6,12 +6,13 @@ from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from ragserve.errors import ModelError, first_line
+from ragserve.errors import ModelError, reading_model
 from ragserve.models.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+_MARKER_KINDS = (_UNKNOWN, _CONTROL, _USER_DEFINED)
 _SPACE = "▁"
 
 # GGUF names how text is cut into words, and does not store it. These are the patterns of the publishers' tokenizers.
@@ -57,13 +58,8 @@ _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_t
 
 
 def gguf_vocabulary(metadata: Mapping[str, Any], name: str) -> Vocabulary:
-    try:
+    with reading_model(f"the tokenizer in {name} is corrupt", "download the file again"):
         return _read(metadata, name)
-    except ModelError:
-        raise
-    except Exception as error:  # tokenizers raises bare exceptions.
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
-        raise ModelError(f"the tokenizer in {name} is corrupt ({cause}); download the file again") from error
 
 
 def _read(metadata: Mapping[str, Any], name: str) -> Vocabulary:
@@ -91,28 +87,21 @@ def _read(metadata: Mapping[str, Any], name: str) -> Vocabulary:
 
     # Phi-3's markers swallow the white space after them, which its file does not record.
     strips = metadata.get("general.architecture") == "phi3" and method == "llama"
-    markers = [
-        (token, kind) for token, kind in zip(tokens, kinds, strict=True) if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+    markers = {token: kind for token, kind in zip(tokens, kinds, strict=True) if kind in _MARKER_KINDS}
+    stripping = markers.keys() - {"<unk>", "<s>", "<|endoftext|>"} if strips else ()
+    added = [
+        AddedToken(token, special=kind != _USER_DEFINED, normalized=False, rstrip=token in stripping)
+        for token, kind in markers.items()
     ]
-    tokenizer.add_tokens(
-        [
-            AddedToken(
-                token,
-                special=kind != _USER_DEFINED,
-                normalized=False,
-                rstrip=strips and token not in ("<unk>", "<s>", "<|endoftext|>"),
-            )
-            for token, kind in markers
-        ]
-    )
+    tokenizer.add_tokens(added)
 
     defaults = {"unknown": 0, "bos": 1, "eos": 2} if method == "llama" else {}
     listed = {role: values.get(f"{role}_token_id", defaults.get(role)) for role in (*_NAMED.values(), "eot", "eom")}
     special = {role: token for role, token in listed.items() if token is not None and 0 <= token < len(tokens)}
     end_tokens = {token for role, token in special.items() if role in ("eos", "eot", "eom")}
-    end_tokens |= {ids[token] for token, kind in markers if token in _ENDS and (kind == _CONTROL or token != "</s>")}
+    end_tokens |= {ids[token] for token in markers.keys() & _ENDS if markers[token] == _CONTROL or token != "</s>"}
     stop = metadata.get("ollama.stop", ())
-    end_tokens |= {*values.get("eos_token_ids", ()), *(ids[token] for token, _ in markers if token in stop)}
+    end_tokens |= {*values.get("eos_token_ids", ()), *(ids[token] for token in stop if token in markers)}
     if "<|return|>" in ids:  # Then <|end|> closes only the reasoning.
         end_tokens -= {ids.get("<|end|>")}
     begins = values.get("add_bos_token", method != "gpt2" or cutting in _WHOLE_WORDS_FIRST)

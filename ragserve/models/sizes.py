@@ -31,8 +31,7 @@ _EXPANSION_BYTES = 16  # For each weight that is being dequantised: codes, indic
 def model_shape(model: Architecture[Spec], precision: Precision, kernels: Kernels) -> ModelShape:
     config, item = model.config, precision.activations.itemsize
     matrices = [matrix for layer in model.layers for matrix in layer.values()]
-    samples = [*model.blocks.values(), *(experts[0] for experts in model.experts.values())]
-    narrow = (m for block in samples for m in block.values() if m.format.dtype != precision.activations)
+    narrow = (matrix for _, matrix in model.matrices if matrix.format.dtype != precision.activations)
     expanded = [math.prod(m.shape) for m in narrow if kernels.expands(m.matrix(torch.empty(0)))]
     attention = config.attention.values()
     rotary_rows = (2 if model.long_rope_after else 1) * model.max_context
@@ -42,13 +41,13 @@ def model_shape(model: Architecture[Spec], precision: Precision, kernels: Kernel
     }
     state_bytes = {kind: sum(sizes) for kind, sizes in part_bytes.items()}
     kv_width = 2 * max(own.kv_heads * own.head_size for own in attention)
+    heads_sharing = max(own.heads // own.kv_heads for own in attention)
     holds_scores = any(own.scores.softcap for own in attention) or "attn_sinks" in config.family.layer_parts
     gathered_item = precision.kv.itemsize + 2 * item + 4 * (precision.kv == torch.int8)
     token_bytes = max(_token_scratch_bytes(config, layer, item) for layer in config.layers)
     used = max((own.routing.used for own in config.experts.values()), default=0)
-    kept_bytes = (
-        GRAPH_LAYER_BYTES * len(model.layers) + MOST_GRAPH_TOKENS * (used + 2 + bool(used)) * config.hidden_size * item
-    )
+    mailbox_bytes = MOST_GRAPH_TOKENS * (used + 2 + bool(used)) * config.hidden_size * item
+    kept_bytes = GRAPH_LAYER_BYTES * len(model.layers) + mailbox_bytes
     logit_rows = sum(range(MOST_GRAPH_ROWS + 1)) + 2 * MOST_GRAPH_ROWS  # What each graph keeps, and their slices.
     widest = max(sum(m.shape[0] for m in block.values()) for block in model.blocks.values())
     expert_biases = sum(4 * math.prod(t.shape) for key, t in model.small.items() if key.endswith("_exps.bias"))
@@ -61,9 +60,7 @@ def model_shape(model: Architecture[Spec], precision: Precision, kernels: Kernel
         table_is_head=HEAD not in model.tensors,
         fixed_bytes=sum(round_up(4 * math.prod(tensor.shape), 512) for tensor in model.small.values())
         + sum(round_up(4 * matrix.shape[0], 512) for matrix in matrices)  # Any biases.
-        + sum(
-            rotary_rows * 2 * size * 4 for _, size in {(own.rotary, own.head_size) for own in attention if own.rotary}
-        )
+        + sum(rotary_rows * 2 * size * 4 for _, size in set(config.rotaries.values()))
         + min(SLICE_WEIGHTS, max(expanded, default=0)) * _EXPANSION_BYTES
         + 2 * max(part_bytes[StateKind.RECURRENT], default=0)  # A layer's state, while it is worked on.
         + sum(24 * own.count for own in config.experts.values())  # The experts' addresses.
@@ -73,9 +70,7 @@ def model_shape(model: Architecture[Spec], precision: Precision, kernels: Kernel
         token_scratch_bytes=token_bytes,
         row_scratch_bytes=3 * config.vocabulary * item,
         context_scratch_bytes=kernels.gathers_pages * kv_width * gathered_item,
-        pair_scratch_bytes=kernels.gathers_pages
-        * max(own.heads // own.kv_heads for own in attention)
-        * (3 * item + 12 * holds_scores),
+        pair_scratch_bytes=kernels.gathers_pages * heads_sharing * (3 * item + 12 * holds_scores),
         max_context=model.max_context,
         window_tokens=max((config.attention[number].scores.window or 0 for number in model.windowed), default=0),
         window_token_bytes=state_bytes[StateKind.WINDOW] // PAGE_TOKENS,

@@ -25,6 +25,7 @@ _ASIDE = re.compile(r"analysis|commentary")
 # Each marker that may precede the answer, and what ends the part that it begins. A stray closing tag begins none.
 _ENDS = {**TAGS, _TURN: _BODY, CHANNEL: _BODY, **dict.fromkeys(TAGS.values(), "")}
 _OPENED = re.compile(rf"(?:{'|'.join(map(re.escape, [*TAGS, TURN]))})\s*\Z")
+_SKIPPED = re.compile(rf"({'|'.join(map(re.escape, TAGS))})\s*(?:{'|'.join(map(re.escape, TAGS.values()))})\s*\Z")
 
 
 def is_marker(token: str) -> bool:
@@ -36,6 +37,12 @@ def opening(prompt: str) -> str:
     """The marker with which a template has begun the model's reasoning, or nothing."""
     found = _OPENED.search(prompt)
     return found[0] if found else ""
+
+
+def skipped(prompt: str) -> str:
+    """The tag of the empty thought with which a template has switched reasoning off, or nothing."""
+    found = _SKIPPED.search(prompt)
+    return found[1] if found else ""
 
 
 def unfinished(text: str, markers: Iterable[str]) -> int:

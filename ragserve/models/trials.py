@@ -7,13 +7,12 @@ import torch
 from ragserve.kernels import trials
 from ragserve.kernels.trials import Trial
 from ragserve.models.architecture import Architecture
-from ragserve.models.config import LAYER_TABLE, TABLE, Attention, DeltaNet
+from ragserve.models.config import Attention, DeltaNet
 from ragserve.weights.stored import TensorSpec
 
 
 def trials_for(architecture: Architecture[TensorSpec], kv: torch.dtype) -> list[Trial]:
-    tables = [architecture.tensors[name] for name in (TABLE, LAYER_TABLE) if name in architecture.tensors]
-    matrices = [*tables, *(m for block in architecture.blocks.values() for m in block.values())]
+    matrices = [*architecture.tables, *(m for block in architecture.blocks.values() for m in block.values())]
     found: list[Trial] = [trials.Products(m.format, m.shape[1]) for m in matrices if m.format.layout]
     found += [trials.Norm(tensor.shape[0]) for key, tensor in architecture.small.items() if key.endswith("norm.weight")]
     for number in range(len(architecture.layers)):
@@ -24,11 +23,8 @@ def trials_for(architecture: Architecture[TensorSpec], kv: torch.dtype) -> list[
 def _mixing(architecture: Architecture[TensorSpec], number: int, kv: torch.dtype) -> Iterator[Trial]:
     config, mixer = architecture.config, architecture.config.layers[number].mixer
     if isinstance(mixer, Attention):
-        heads, rotary, scores = (
-            trials.Heads(mixer.heads, mixer.kv_heads, mixer.head_size, kv),
-            mixer.rotary,
-            mixer.scores,
-        )
+        heads = trials.Heads(mixer.heads, mixer.kv_heads, mixer.head_size, kv)
+        rotary, scores = mixer.rotary, mixer.scores
         has_sinks = "attn_sinks" in config.family.layer_parts
         yield trials.Storing(heads, rotary.size if rotary else 0, bool(rotary and rotary.interleaved))
         yield trials.Attending(heads, scores.window is not None, scores.softcap is not None, has_sinks)

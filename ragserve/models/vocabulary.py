@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
-from ragserve.errors import ModelError, first_line
+from ragserve.errors import reading_model
 
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -26,11 +26,8 @@ class Vocabulary:
 
 
 def read_vocabulary(folder: Path, name: str) -> Vocabulary:
-    try:
+    with reading_model(f"cannot load the tokenizer of {name}", "it needs a tokenizer.json"):
         return _read(folder)
-    except Exception as error:  # transformers and tokenizers each raise their own kinds.
-        cause = first_line(error)
-        raise ModelError(f"cannot load the tokenizer of {name} ({cause}); it needs a tokenizer.json") from error
 
 
 def _read(folder: Path) -> Vocabulary:

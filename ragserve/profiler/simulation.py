@@ -93,10 +93,8 @@ class VirtualRunner:
             )
             self.now += self._model.slot_bytes(kind) / rate
 
-    def divide(self, split: Split) -> None:
+    def run(self, chunks: list[sequence.Chunk], split: Split) -> list[list[int]]:
         """The cost of a pass is already that of its best split."""
-
-    def run(self, chunks: list[sequence.Chunk]) -> list[list[int]]:
         assert self._costs is not None
         work = work_of(chunks)
         compute_end = self.now + self._costs.compute_s(work)

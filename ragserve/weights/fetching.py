@@ -1,6 +1,8 @@
 """Finds a generator's files: first its description, so that it can be refused, and only then its weights."""
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast, get_args
@@ -8,8 +10,16 @@ from typing import cast, get_args
 from ragserve.errors import ModelError
 from ragserve.records import Progress, Quantization
 from ragserve.weights import gguf_file, hub, ollama, safetensors
-from ragserve.weights.gguf_names import choose_gguf, is_gguf, parts_of, split_tag
 from ragserve.weights.stored import StoredTensor, WeightFile
+
+_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+_QUANTIZATION = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d|B?FP?\d\d|[MN][XV]FP4)(?:(?!_imat)\w)*", re.IGNORECASE)
+_HEAD = "mtp|eagle3|dflash|dspark"
+# Projectors, macOS's own files, draft heads, and importance matrices, which unlike their models have no quantisation.
+_NOT_A_MODEL = re.compile(rf"mmproj[^/]*$|(^|/)(\._|({_HEAD})[-/])|^(?!.*Q\d_).*imatrix[^/]*$", re.IGNORECASE)
+_MAY_BE_A_HEAD = re.compile(rf"[-_.]({_HEAD})[-_.][^/]*$", re.IGNORECASE)  # Or a whole model that includes one.
+_TAGGED = re.compile(r"((?:[a-z]:[\\/])?[^:]*):?(.*)", re.IGNORECASE | re.DOTALL)
+_HUB_ADDRESS = re.compile(r"^(https?://)?(hf|huggingface)\.co/")
 
 
 @dataclass(frozen=True)
@@ -71,52 +81,49 @@ def open_checkpoint(name: str, progress: Progress) -> Checkpoint:
     place, tag = split_tag(name)
     if tag in get_args(Quantization):
         return replace(open_checkpoint(place, progress), quantize=cast(Quantization, tag))
-    if is_gguf(place):
+    if _is_gguf(place):
         raise ModelError(f"there is no file {name}; check the path, or name a Hub repository as owner/repo:Q4_K_M")
     folder = hub.find_local(place)
-    held = [str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()] if folder else []
-    if folder is not None and hub.is_folder(place):
-        if _means_gguf(held, tag):
-            return _local_gguf(name, folder / choose_gguf(place, held, tag))
-        _check_listing(name, held, need_weights=False)
+    held = {str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()} if folder else set()
+    listed = None if hub.is_folder(place) else _ask_hub(place, tag, folder, held)
+    files = held if listed is None else listed
+    if tag or (not _has_safetensors(files) and any(map(_is_gguf, files))):
+        parts = _parts_of(choose_gguf(place, files, tag))
+        if folder and (listed is None or held >= set(parts)):
+            return _local_gguf(name, folder / parts[0])
+        return _remote_gguf(name, place, listed or {}, parts)
+    if "config.json" not in files:
+        raise ModelError(f"{name} has no config.json; give a GGUF file, or a model in the transformers layout")
+    if folder and listed is None:
         return SafetensorsCheckpoint(name, folder)
-    is_described = {"config.json", "tokenizer.json"} <= set(held)  # Another library may have fetched only the model.
-    if folder is not None and not tag and is_described and SafetensorsCheckpoint(name, folder).local_file:
-        return SafetensorsCheckpoint(name, folder)
-    cached = _cached_gguf(place, folder, held, tag)
-    if cached is not None and tag:
-        return _local_gguf(name, cached)
-    try:
-        files = hub.list_files(place)  # Without a tag, only the Hub can say whether the cached file is the only one.
-    except ModelError:
-        if cached is None:
-            raise
-        return _local_gguf(name, cached)
-    if _means_gguf(files, tag):
-        return _remote_gguf(name, place, files, choose_gguf(place, files, tag), folder)
-    _check_listing(name, files, need_weights=True)
-    description = {file: size for file, size in files.items() if hub.is_description(file) and "/" not in file}
+    if not listed or not _has_safetensors(listed):
+        raise ModelError(f"{name} has no safetensors or GGUF weights, and pickles are never loaded; choose another")
+    description = {file: size for file, size in listed.items() if hub.is_description(file) and "/" not in file}
     return SafetensorsCheckpoint(name, hub.download(name, description, progress))
 
 
-def _means_gguf(files: Collection[str], tag: str) -> bool:
-    return bool(tag) or (not _has_safetensors(files) and any(map(is_gguf, files)))
+def _ask_hub(place: str, tag: str, cache: Path | None, held: set[str]) -> dict[str, int] | None:
+    """The repository's files, unless those that are `held` in the cache will do."""
+    is_described = {"config.json", "tokenizer.json"} <= held  # Another library may have fetched only the model.
+    if cache and not tag and is_described and SafetensorsCheckpoint(place, cache).local_file:
+        return None
+    has_gguf = False
+    with suppress(ModelError):
+        has_gguf = held >= set(_parts_of(choose_gguf(place, held, tag)))
+    try:  # Without a tag, only the Hub can say whether the cached file is the only one.
+        return None if has_gguf and tag else hub.list_files(place)
+    except ModelError:
+        if has_gguf:
+            return None
+        raise
 
 
 def _has_safetensors(files: Collection[str]) -> bool:
     return safetensors.SINGLE_FILE in files or safetensors.SHARD_INDEX in files
 
 
-def _cached_gguf(place: str, folder: Path | None, held: list[str], tag: str) -> Path | None:
-    try:
-        first = choose_gguf(place, held, tag)
-    except ModelError:
-        return None
-    return folder / first if folder and set(parts_of(first)) <= set(held) else None
-
-
 def _local_gguf(name: str, path: Path) -> GgufCheckpoint:
-    paths = [path.with_name(part) for part in parts_of(path.name)]
+    paths = [path.with_name(part) for part in _parts_of(path.name)]
     if missing := [part for part in paths if not part.exists()]:
         raise ModelError(
             f"{name} comes in {len(paths)} parts, and {missing[0].name} is missing; put it beside the rest"
@@ -124,12 +131,9 @@ def _local_gguf(name: str, path: Path) -> GgufCheckpoint:
     return GgufCheckpoint(name, _joined([gguf_file.read_local(part) for part in paths], name), paths[0])
 
 
-def _remote_gguf(name: str, repository: str, files: dict[str, int], first: str, cache: Path | None) -> GgufCheckpoint:
-    parts = parts_of(first)
+def _remote_gguf(name: str, repository: str, files: dict[str, int], parts: list[str]) -> GgufCheckpoint:
     if missing := [part for part in parts if part not in files]:
         raise ModelError(f"{repository} lacks the part {missing[0]}; choose another quantisation or repository")
-    if cache is not None and all((cache / part).exists() for part in parts):
-        return _local_gguf(name, cache / first)
     headers = []
     for part in parts:
         with hub.streamed(repository, part) as chunks:
@@ -143,8 +147,48 @@ def _joined(parts: list[gguf_file.Header], name: str) -> gguf_file.Header:
     return replace(header, metadata=ollama.as_llama_cpp(header.metadata))
 
 
-def _check_listing(name: str, files: Collection[str], need_weights: bool) -> None:
-    if "config.json" not in files:
-        raise ModelError(f"{name} has no config.json; give a GGUF file, or a model in the transformers layout")
-    if need_weights and not _has_safetensors(files):
-        raise ModelError(f"{name} has no safetensors or GGUF weights, and pickles are never loaded; choose another")
+def _is_gguf(file: str) -> bool:
+    return file.lower().endswith(".gguf")
+
+
+def split_tag(name: str) -> tuple[str, str]:
+    """The repository or folder, and what follows its colon."""
+    if Path(name).expanduser().exists():
+        return name, ""
+    place, tag = _TAGGED.findall(_HUB_ADDRESS.sub("", name))[0]
+    return place, tag
+
+
+def _parts_of(file: str) -> list[str]:
+    """The names of all the files that this one is a part of."""
+    part = _PART.search(file)
+    if part is None or not int(part[2]):
+        return [file]
+    return [_PART.sub(f"-{number:05}-of-{part[2]}", file) for number in range(1, int(part[2]) + 1)]
+
+
+def choose_gguf(place: str, files: Iterable[str], tag: str) -> str:
+    """The first part of the one model that `tag` names, by its quantisation or its file. No tag names them all."""
+    every = [file for file in files if _is_gguf(file)]
+    models = sorted({_parts_of(file)[0] for file in every if not _NOT_A_MODEL.search(file)})
+    if not models:
+        held = "only a vision projector or other aids, and no GGUF model" if every else "no GGUF file"
+        raise ModelError(f"{place} holds {held}; give the repository or the file of the language model")
+    labels = {file: _label(file) for file in models}
+    wanted = tag.lower()
+    matches = [file for file in models if wanted in ("", labels[file].lower(), file.lower())]
+    matches = matches or [file for file in models if labels[file].lower() == f"ud-{wanted}"]
+    matches = [file for file in matches if not (tag and _MAY_BE_A_HEAD.search(file))] or matches
+    if len(matches) == 1:
+        return matches[0]
+    options = matches or models
+    distinct = len({labels[file].lower() for file in options}) == len(options)
+    names = [labels[file] if distinct else file for file in options]
+    example = next((name for name in names if "q4_k_m" in name.lower()), names[0])
+    problem = "holds several models" if matches else f"has no {tag}"
+    raise ModelError(f"{place} {problem}; choose one of {', '.join(names)}, as in {place}:{example}")
+
+
+def _label(file: str) -> str:
+    found = _QUANTIZATION.findall(_PART.sub("", file))
+    return found[-1] if found else file

@@ -191,7 +191,7 @@ block. So one scale serves four times as many values as in Q8_0, and products ar
 
 
 def _with_table(name: str, like: Format, sizes: tuple[int, ...]) -> Format:
-    """Ours, for `recoding.py`: the same blocks, with codes that stand for these sizes and their negatives."""
+    """Ours, for `converting.py`: the same blocks, with codes that stand for these sizes and their negatives."""
     layout: Any = like.layout
     codes = replace(layout.codes, zero=0, table=(*sizes, *(-size for size in sizes)) * (8 // len(sizes)))
     return replace(like, name=name, gguf_id=-2, layout=replace(layout, codes=codes))

@@ -5,7 +5,7 @@ The `gguf` package's reader takes seconds over a large vocabulary, needs the who
 
 import os
 import struct
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -140,15 +140,11 @@ class _Cursor:
         return self.take(int.from_bytes(self.take(8), "little")).decode(errors="replace")
 
     def value(self, kind: int) -> Any:
-        if kind != _ARRAY:
-            return self._reader(kind)()
-        kind, count = self.number("I"), self.count(1)
-        if letter := _NUMBER_LETTERS.get(kind):
-            return list(struct.unpack(f"<{count}{letter}", self.take(count * struct.calcsize(f"<{letter}"))))
-        read = self._reader(kind)
-        return [read() for _ in range(count)]
+        return self._values(self.number("I"), self.count(1)) if kind == _ARRAY else self._values(kind, 1)[0]
 
-    def _reader(self, kind: int) -> Callable[[], Any]:
-        if kind not in _NUMBER_LETTERS and kind != _STRING:
+    def _values(self, kind: int, count: int) -> list[Any]:
+        if kind == _STRING:
+            return [self.string() for _ in range(count)]
+        if not (letter := _NUMBER_LETTERS.get(kind)):
             raise ValueError(f"its header has a value of type {kind}")
-        return self.string if kind == _STRING else partial(self.number, _NUMBER_LETTERS[kind])
+        return list(struct.unpack(f"<{count}{letter}", self.take(count * struct.calcsize(f"<{letter}"))))

@@ -4,13 +4,12 @@ import json
 import os
 import shutil
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ragserve.errors import ModelError, RagserveError, first_line
+from ragserve.errors import ModelError, reading_model
 from ragserve.records import Progress, no_progress
 from ragserve.units import format_size
 
@@ -105,7 +104,7 @@ def download(name: str, files: Mapping[str, int], progress: Progress = no_progre
         )
     # A snapshot is judged by its weights and its list of modules, so those come last.
     for file in sorted(files, key=lambda file: (file == _MODULES, not is_description(file))):
-        bar = _reporting_bar(partial(_report, progress, task, done, lacking.get(file, 0), total))
+        bar = _reporting_bar(progress, task, done, lacking.get(file, 0), total)
         with explained(name):
             path = Path(hf_hub_download(name, file, tqdm_class=bar))
         snapshot, done = path.parents[file.count("/")], done + lacking.get(file, 0)
@@ -130,11 +129,7 @@ def streamed(name: str, file: str) -> Iterator[Iterator[bytes]]:
         yield response.iter_bytes()
 
 
-def _report(progress: Progress, task: str, earlier: int, size: int, total: int, received: int) -> None:
-    progress(task, earlier + min(received, size), total)
-
-
-def _reporting_bar(report: Callable[[int], None]) -> Any:
+def _reporting_bar(progress: Progress, task: str, earlier: int, size: int, total: int) -> Any:
     """A silent tqdm class for one file. Xet counts the file twice, as received and as written, so the furthest wins."""
     from tqdm import tqdm  # type: ignore[import-untyped]
 
@@ -150,7 +145,7 @@ def _reporting_bar(report: Callable[[int], None]) -> Any:
             with lock:
                 self.n: int = self.n + int(n or 0)
                 furthest = max(furthest, self.n)
-                report(furthest)
+                progress(task, earlier + min(furthest, size), total)
 
     return Bar
 
@@ -160,29 +155,20 @@ def explained(name: str) -> Iterator[None]:
     """Turns the Hub client's errors into ones that name the cure."""
     from huggingface_hub import errors
 
-    try:
-        yield
-    except RagserveError:
-        raise
-    except errors.GatedRepoError as error:
-        raise ModelError(
-            f"{name} is gated: accept its licence at https://huggingface.co/{name}, then set HF_TOKEN to your token"
-        ) from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise ModelError(
-            f"{name} is neither a folder nor a model on the Hub; check the spelling, and set HF_TOKEN if it is private"
-        ) from error
-    except Exception as error:  # The client lets its HTTP library's own errors through.
-        responses = (getattr(cause, "response", None) for cause in (error, error.__cause__))
-        if any(response is not None and response.status_code in (401, 403) for response in responses):
-            raise ModelError(
-                f"the Hub refused access to {name}; if it is gated, accept its licence at "
-                f"https://huggingface.co/{name}, and set HF_TOKEN to a token that may read it"
-            ) from error
-        cause = first_line(error)
-        raise ModelError(
-            f"could not fetch {name} ({cause}); check the name and the network, or give a local folder"
-        ) from error
+    licence = f"accept its licence at https://huggingface.co/{name}, and set HF_TOKEN to a token that may read it"
+    with reading_model(f"could not fetch {name}", "check the name and the network, or give a local folder"):
+        try:
+            yield
+        except errors.GatedRepoError as error:
+            raise ModelError(f"{name} is gated: {licence}") from error
+        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            cure = "check the spelling, and set HF_TOKEN if it is private"
+            raise ModelError(f"{name} is neither a folder nor a model on the Hub; {cure}") from error
+        except Exception as error:  # The client lets its HTTP library's own errors through.
+            responses = (getattr(cause, "response", None) for cause in (error, error.__cause__))
+            if any(response is not None and response.status_code in (401, 403) for response in responses):
+                raise ModelError(f"the Hub refused access to {name}; if it is gated, {licence}") from error
+            raise
 
 
 def cache_folder() -> Path:

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ragserve.errors import ModelError, first_line
+from ragserve.errors import ModelError, reading_model
 from ragserve.weights.go_template import to_jinja
 
 PREFIX = "ollama:"
@@ -38,7 +38,7 @@ def find(name: str) -> tuple[Path, dict[str, Any]]:
     """The model's file, and the metadata that its manifest adds."""
     stores = [Path(os.environ["OLLAMA_MODELS"])] if os.environ.get("OLLAMA_MODELS") else list(map(Path, _STORES))
     wanted = name.removeprefix(PREFIX)
-    try:
+    with reading_model(f"cannot read {name}", "check its permissions, or pull it again"):
         paths = (path for store in stores[::-1] for path in store.expanduser().glob("manifests/*/*/*/[!.]*"))
         held = {_short("/".join(path.parts[-4:-1]) + f":{path.name}"): path for path in paths}
         if _short(wanted) not in held:
@@ -47,10 +47,6 @@ def find(name: str) -> tuple[Path, dict[str, Any]]:
                 f"; run `ollama pull {wanted}`, or set OLLAMA_MODELS to its folder of models"
             )
         return _read_manifest(held[_short(wanted)], name)
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise ModelError(
-            f"cannot read {name} ({first_line(error)}); check its permissions, or pull it again"
-        ) from error
 
 
 def _short(name: str) -> str:

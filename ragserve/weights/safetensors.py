@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from ragserve.errors import ModelError
+from ragserve.errors import reading_model
 from ragserve.units import MIB
 from ragserve.weights.formats import PLAIN, Format
 from ragserve.weights.stored import StoredTensor, WeightFile
@@ -25,22 +25,16 @@ def weight_files(folder: Path) -> list[str]:
     index = folder / SHARD_INDEX
     if not index.exists():
         return [SINGLE_FILE]
-    try:
+    with reading_model(f"{index} is not a safetensors index", "download the model again"):
         return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ModelError(f"{index} is not a safetensors index; download the model again") from error
 
 
 def read_headers(paths: Iterable[Path]) -> dict[str, StoredTensor]:
     """Every tensor in these files, by name, except those of a dtype that no weight has."""
     tensors = {}
     for path in paths:
-        try:
+        with reading_model(f"{path} is cut short, unreadable or not a safetensors file", "download it again"):
             tensors.update(_read_header(path))
-        except OSError as error:
-            raise ModelError(f"cannot read {path}: {error.strerror}; download the model again") from error
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ModelError(f"{path} is cut short or is not a safetensors file; download it again") from error
     return tensors
 
 

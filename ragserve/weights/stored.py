@@ -44,6 +44,11 @@ class TensorSpec:
     def size_bytes(self) -> int:
         return self.format.size_bytes(math.prod(self.shape))
 
+    @property
+    def row_bytes(self) -> int:
+        """Of one row of a matrix, or one member of a stack."""
+        return self.size_bytes // self.shape[0]
+
     def matrix(self, data: Tensor) -> Matrix:
         """`data`, seen as this tensor. A vector is one row."""
         return Matrix(self.format, data, math.prod(self.shape[:-1]), self.shape[-1], self.transposed)
@@ -62,8 +67,8 @@ class StoredTensor(TensorSpec):
         return Extent(self.file, self.offset, self.size_bytes)
 
     def rows(self, start: int, stop: int) -> Self:
-        return replace(super().rows(start, stop), offset=self.offset + start * (self.size_bytes // self.shape[0]))
+        return replace(super().rows(start, stop), offset=self.offset + start * self.row_bytes)
 
     def member(self, index: int) -> Self:
         """One matrix of a stack."""
-        return replace(self, shape=self.shape[1:], offset=self.offset + index * (self.size_bytes // self.shape[0]))
+        return replace(self, shape=self.shape[1:], offset=self.offset + index * self.row_bytes)

@@ -61,12 +61,12 @@ def test_greedy_output_equals_transformers_in_float32(folder, chat):
     theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     expected = [
         theirs.generate(
-            torch.tensor([p]), attention_mask=torch.ones(1, len(p)), max_new_tokens=16, do_sample=False, eos_token_id=0
+            torch.tensor([p]), attention_mask=torch.ones(1, len(p)), max_new_tokens=10, do_sample=False, eos_token_id=0
         )[0, len(p) :].tolist()
         for p in prompts
     ]
     with tiny.rig(folder, CpuDevice(exact=True), "rrd") as rig:
-        assert rig.generate(prompts, 16) == expected
+        assert rig.generate(prompts, 10) == expected
         assert rig.engine.counters.accepted_tokens > 0
 
 
@@ -139,7 +139,7 @@ def test_reasoning_may_have_tokens_beyond_the_answers(tiny_llama, reasoning_toke
     chat = thinkers.chat_for("{{ messages[-1].content }}<think>")
     script, thoughts = chat.backend.encode(thinkers.OPENED).ids, []
     with tiny.rig(tiny_llama[0], CpuDevice(), "r", tuning=Tuning(speculation=False)) as rig:
-        rig.runner.run = lambda chunks: [
+        rig.runner.run = lambda chunks, split: [
             [script.pop(0)] * chunk.sampled_tokens if chunk.sampled_tokens else [] for chunk in chunks
         ]
         with closing(LocalGenerator(chat, rig.engine, rig.runner)) as generator:

@@ -39,6 +39,24 @@ def test_reasoning_comes_apart_from_the_answer(kind, markers):
     assert_parses(chat_for(template, markers), *written)
 
 
+@pytest.mark.parametrize("markers", ["special", "spelt"])
+@pytest.mark.parametrize(
+    ("template", "begun"),
+    [
+        (KINDS["model opens"][0], "<think>\n"),
+        (KINDS["gemma"][0], "<|channel>thought\n"),
+        (KINDS["template opens"][0], ""),
+        (KINDS["channels"][0], ""),
+        (SAID + "<think></think>", ""),
+        (SAID + "{# <think> #}", ""),
+    ],
+)
+def test_reasoning_that_is_asked_for_is_begun_where_the_model_could_skip_it(template, begun, markers):
+    chat = chat_for(template, markers)
+    assert chat.prompt(TURNS, "low") == chat.encode(TURNS, "low") + chat.backend.encode(begun).ids
+    assert chat.prompt(TURNS, "none") == chat.encode(TURNS)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_reply_cut_off_anywhere_never_gives_reasoning_as_the_answer(kind):
     template, written, _ = KINDS[kind]

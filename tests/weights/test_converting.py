@@ -8,11 +8,10 @@ from ragserve.models.sizes import model_shape
 from ragserve.models.source import ModelSource
 from ragserve.records import no_progress
 from ragserve.weights import converting
-from ragserve.weights.converting import converted
+from ragserve.weights.converting import converted, runnable
 from ragserve.weights.fetching import open_checkpoint
 from ragserve.weights.formats import F32, FORMATS, IQ1_TABLE, Q8_0, gguf_format
 from ragserve.weights.reader import read_matrix
-from ragserve.weights.recoding import runnable
 from ragserve.weights.stored import StoredTensor, WeightFile
 from tests import tiny
 from tests.simulated import SimulatedDevice

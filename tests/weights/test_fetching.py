@@ -11,8 +11,7 @@ from ragserve.errors import ModelError
 from ragserve.models.source import ModelSource, chat_format
 from ragserve.records import no_progress
 from ragserve.weights import hub
-from ragserve.weights.fetching import open_checkpoint
-from ragserve.weights.gguf_names import choose_gguf, split_tag
+from ragserve.weights.fetching import choose_gguf, open_checkpoint, split_tag
 from tests.models import thinkers
 from tests.tiny_gguf import plain_llama, write_gguf
 from tests.weights.mock_hub import serving

@@ -5,34 +5,19 @@ Two waits order the work. The host reads nothing before its download has finishe
 host has written it. A buffer is free to be written by then, as the download was queued behind its last upload.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, replace
-from itertools import accumulate
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ragserve.device.base import Device
+from ragserve.generation.running.packing import laid_out
 from ragserve.kernels.table import Activation, ExpertBiases, ExpertWeights, Routes
-from ragserve.memory.buffers import HostBuffer
-from ragserve.units import round_up
 from ragserve.weights.matrix import Matrix
-
-_ALIGNMENT = 64
-
-
-@dataclass(frozen=True)
-class _Staged:
-    """Room for a tensor in host memory that the device copies at full speed."""
-
-    data: HostBuffer
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-    def tensor(self) -> Tensor:
-        return torch.from_numpy(self.data).view(self.dtype).view(self.shape)
 
 
 class HostExecutor:
@@ -48,7 +33,7 @@ class HostExecutor:
 
     def start_experts(
         self, x: Tensor, experts: ExpertWeights, biases: ExpertBiases, routes: Routes, activation: Activation
-    ) -> Callable[[Tensor], None]:
+    ) -> Callable[[Tensor], object]:
         """As `feed_experts`, for experts in RAM. What it returns waits, and sets those rows of a device tensor."""
         for bias in biases:  # They never change, so each is downloaded once.
             if id(bias) not in self._biases:
@@ -57,22 +42,17 @@ class HostExecutor:
         routes, biases = Routes(routes.weights, *indices), [self._biases[id(bias)] for bias in biases]
         at_hand = experts.addresses.numpy()[:, 0] != 0
         pairs = np.flatnonzero(at_hand[routes.experts.numpy()])
-        self.multiplied_bytes += int(at_hand.sum()) * sum(
-            m.format.size_bytes(m.rows * m.columns) for m in experts.forms
-        )
-        staged = self._stage("up", [((len(pairs), x.shape[1]), x.dtype), (pairs.shape, torch.int64)])
+        expert_bytes = sum(form.format.size_bytes(form.rows * form.columns) for form in experts.forms)
+        self.multiplied_bytes += int(at_hand.sum()) * expert_bytes
+        rows, places = self._stage("up", [((len(pairs), x.shape[1]), x.dtype), (pairs.shape, torch.int64)])
 
         def compute() -> None:
             out = torch.empty(len(routes.pairs), x.shape[1])
             self._device.host_kernels.feed_experts(x.float(), experts, biases, routes, activation, out)
-            staged[0].tensor().copy_(out[staged[1].tensor().copy_(torch.from_numpy(pairs))])
-
-        def finish(outputs: Tensor) -> None:
-            rows, places = self._upload(computing, staged)
-            outputs.index_copy_(0, places, rows)
+            rows.copy_(out[places.copy_(torch.from_numpy(pairs))])
 
         computing = self._start(compute)
-        return finish
+        return lambda outputs: outputs.index_copy_(0, *self._upload(computing, [places, rows]))
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -88,7 +68,7 @@ class HostExecutor:
 
         def compute() -> None:
             for room, output in zip(staged, self._device.host_kernels.products(inputs.float(), matrices), strict=True):
-                room.tensor().copy_(output)
+                room.copy_(output)
 
         return self._upload(self._start(compute), staged)
 
@@ -100,21 +80,25 @@ class HostExecutor:
         self.settle()
         staged, stream = self._stage("down", [(tuple(t.shape), t.dtype) for t in tensors]), self._device.compute
         for room, tensor in zip(staged, tensors, strict=True):
-            stream.download(room.data, tensor.contiguous().view(-1).view(torch.uint8))
+            stream.download(_bytes(room).numpy(), _bytes(tensor.contiguous()))
         stream.record().synchronize()
-        return [room.tensor() for room in staged]
+        return staged
 
-    def _upload(self, computing: Future[None], staged: list[_Staged]) -> list[Tensor]:
+    def _upload(self, computing: Future[None], staged: list[Tensor]) -> list[Tensor]:
         computing.result()
         tensors = [torch.empty(room.shape, dtype=room.dtype, device=self._device.torch_device) for room in staged]
         for room, tensor in zip(staged, tensors, strict=True):
-            self._device.compute.upload(tensor.view(-1).view(torch.uint8), room.data)
+            self._device.compute.upload(_bytes(tensor), _bytes(room).numpy())
         return tensors
 
-    def _stage(self, way: str, forms: list[tuple[tuple[int, ...], torch.dtype]]) -> list[_Staged]:
-        sizes = [int(np.prod(shape)) * dtype.itemsize for shape, dtype in forms]
-        *starts, size_bytes = accumulate((round_up(size, _ALIGNMENT) for size in sizes), initial=0)
-        if size_bytes > len(self._buffers[way]):
-            self._buffers[way] = self._device.allocate_host(2 * size_bytes)
-        buffer = self._buffers[way]
-        return [_Staged(buffer[at : at + size], *form) for at, size, form in zip(starts, sizes, forms, strict=True)]
+    def _stage(self, way: str, forms: list[tuple[tuple[int, ...], torch.dtype]]) -> list[Tensor]:
+        """Room for such tensors in host memory that the device copies at full speed."""
+        places = laid_out([math.prod(shape) * dtype.itemsize for shape, dtype in forms])
+        if places[-1].stop > len(self._buffers[way]):
+            self._buffers[way] = self._device.allocate_host(2 * places[-1].stop)
+        rooms = (torch.from_numpy(self._buffers[way][place]) for place in places)
+        return [room.view(dtype).view(shape) for room, (shape, dtype) in zip(rooms, forms, strict=True)]
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.view(-1).view(torch.uint8)

@@ -33,9 +33,11 @@ class KvCache:
         device, self.tensors, self.pages = self._device, {}, pages
         device.settle()
         self._ram = {place: page for place, page in self._ram.items() if place is None or place < ram_pages}
-        for index in range(len(self._bytes)):
-            if len(self._bytes[index]) != pages:
-                self._bytes[index] = self._resized(self._bytes[index], pages)
+        for index, size_bytes in enumerate(self._part_bytes):
+            if (held := len(self._bytes[index])) != pages:
+                resized = device.allocate(pages * size_bytes).view(pages, size_bytes)
+                resized[:held].copy_(self._bytes[index][:pages])
+                self._bytes[index] = resized
                 device.settle()
         for (name, (shape, dtype)), layer in zip(self._parts.items(), self._bytes, strict=True):
             self.tensors[name] = layer.view(dtype).view(pages, *shape)
@@ -59,14 +61,6 @@ class KvCache:
         if self._file is not None:
             with suppress(OSError):
                 self._file.close()
-
-    def _resized(self, layer: Tensor, pages: int) -> Tensor:
-        resized, kept = (
-            self._device.allocate(pages * layer.shape[1]).view(pages, layer.shape[1]),
-            min(pages, len(layer)),
-        )
-        resized[:kept].copy_(layer[:kept])
-        return resized
 
     def _move(self, source: Place, target: Place) -> None:
         """Every move passes through one host page: the RAM tier's own if it is either end, or else the staging page."""

@@ -1,7 +1,13 @@
-"""Carries out passes on a device: one upload, the model, one download, one wait. The generation thread owns it."""
+"""Carries out passes on a device: one upload, the model, one download, one wait. The generation thread owns it.
 
-from collections.abc import Iterator
+It gives the decoder each block and expert, with whatever is to compute it in this pass. Only weights that stay where
+they are on the device can be part of a graph. All others are used outside it, but for experts: the graph finds those
+by a table, which is brought up to date just before.
+"""
+
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -11,28 +17,28 @@ from torch import Tensor
 
 from ragserve.device.base import Device, is_out_of_memory
 from ragserve.generation.engine import DeviceFullError
-from ragserve.generation.running.dispatch import Dispatcher
 from ragserve.generation.running.graphs import Graphs
+from ragserve.generation.running.host import HostExecutor
 from ragserve.generation.running.kv_cache import KvCache
 from ragserve.generation.running.packing import Packed, pack
 from ragserve.generation.running.sampling import sample
 from ragserve.generation.scheduling.pages import Move
 from ragserve.generation.scheduling.sequence import Chunk
+from ragserve.kernels.table import ExpertBiases, Routes
 from ragserve.models.architecture import Architecture
-from ragserve.models.config import HEAD, LAYER_TABLE, TABLE
-from ragserve.models.decoder import Decoder, Inputs
+from ragserve.models.config import HEAD, TABLE
+from ragserve.models.decoder import BlockWork, Decoder, Inputs
 from ragserve.placement.layout import MOST_GRAPH_ROWS, MOST_GRAPH_TOKENS, Placement, Split, StateKind
 from ragserve.prefetch.blocks import Block
 from ragserve.prefetch.experts import ExpertCache
 from ragserve.prefetch.streamer import WeightStreamer
 from ragserve.records import Progress
-from ragserve.units import round_up
 from ragserve.weights.hub import cache_folder
 from ragserve.weights.matrix import Matrix
 from ragserve.weights.reader import read_rows
 from ragserve.weights.stored import StoredTensor
 
-_ALIGNMENT = 256
+_ALL_ON_DEVICE = Split()
 
 
 class DeviceRunner:
@@ -47,13 +53,12 @@ class DeviceRunner:
             table = list(blocks.values())[len(config.layers) :]
         self.draft: DeviceRunner | None = None
         self.graphs = graphs or Graphs(device)
-        self._device, self._dtype = device, precision.activations
-        self._head_keys = list(blocks)[len(config.layers) :]
-        self._tables = [model.tensors[name] for name in (TABLE, LAYER_TABLE) if name in model.tensors]
-        self._long_rope_offset = model.max_context
+        self._device, self._kernels, self._dtype = device, device.kernels, precision.activations
+        self._tables, self._activation, self._long_rope_offset = model.tables, config.activation, model.max_context
         self._streamer = WeightStreamer(device, blocks, table)
         self._experts = ExpertCache(device, {layer: list(map(Block, own)) for layer, own in model.experts.items()})
-        self._weights = Dispatcher(device, self.graphs, self._streamer, self._experts, config.activation)
+        self._host, self._split = HostExecutor(device), _ALL_ON_DEVICE
+        self._hosted: Callable[[Tensor], object] | None = None
         self._staging = device.allocate_host(0)
         self._decoder = Decoder.load(model, device)
         with device.computing():
@@ -67,14 +72,14 @@ class DeviceRunner:
             "expert_hits": experts.hits,
             "expert_misses": experts.misses,
             "graph_replays": self.graphs.replays,
-            "host_bytes": self._weights.host.multiplied_bytes,
+            "host_bytes": self._host.multiplied_bytes,
             "gpu_energy_j": self._device.energy_j(),
         }
 
     def apply(self, placement: Placement, progress: Progress) -> None:
         """Frees before it allocates, so that no moment between two plans needs more than either."""
         with self._computing():
-            self._weights.let_go()
+            self._let_go()
             self._streamer.shed(placement)
             self._experts.shed(placement)
             for kind in sorted(StateKind, key=lambda kind: placement.capacity(kind)[0] > self._caches[kind].pages):
@@ -87,10 +92,9 @@ class DeviceRunner:
             for kind, cache in self._caches.items():
                 cache.move([move for own, move in moves if own is kind])
 
-    def divide(self, split: Split) -> None:
-        self._weights.divide(split)
-
-    def run(self, chunks: list[Chunk]) -> list[list[int]]:
+    def run(self, chunks: list[Chunk], split: Split = _ALL_ON_DEVICE) -> list[list[int]]:
+        self._split = split
+        self._streamer.leave_in_ram(split.blocks)
         with self._computing():
             logits, arrays = self.forward(chunks)
             tokens = sample(logits, chunks, arrays)
@@ -110,27 +114,48 @@ class DeviceRunner:
 
     def forward(self, chunks: list[Chunk]) -> tuple[Tensor, dict[str, Tensor]]:
         """Queues a pass. Returns the logits of the chunks' rows, and the pass's arrays on the device."""
-        packed = pack(chunks, self._long_rope_offset)
-        data, places = self._upload(packed)
-        tokens, arrays = len(packed.tokens), dict(zip(packed.arrays, places[len(self._tables) :], strict=True))
+        packed = pack(chunks, self._tables, self._long_rope_offset)
+        data, tokens = self._upload(packed), len(packed.tokens)
         state = {name: tensor for cache in self._caches.values() for name, tensor in cache.tensors.items()}
 
         def layers(data: Tensor, sampled: Tensor | None = None) -> Tensor:
-            rows = (Matrix(t.format, data[at], tokens, t.shape[1]) for t, at in zip(self._tables, places, strict=False))
-            embeddings, *beside = (self._device.kernels.dequantize(matrix, self._dtype) for matrix in rows)
-            batches = packed.batches(packed.views(data, arrays))
-            return self._decoder.layers(Inputs(embeddings, next(iter(beside), None), *batches, sampled), state, weights)
+            rows = (Matrix(table.format, data[place], tokens, table.shape[1]) for table, place in packed.rows)
+            embeddings, *beside = (self._kernels.dequantize(matrix, self._dtype) for matrix in rows)
+            inputs = Inputs(embeddings, next(iter(beside), None), *packed.batches(data), sampled)
+            return self._decoder.layers(inputs, state, self)
 
-        weights, on_device = self._weights, packed.views(data, arrays)
-        if tokens <= MOST_GRAPH_TOKENS and self._device.kernels.replayable:
-            x = self.graphs.run((id(self), packed.kind), data[: arrays["sampled"].start], layers)
+        on_device = packed.views(data)
+        if tokens <= MOST_GRAPH_TOKENS and self._kernels.replayable:
+            x = self.graphs.run((id(self), packed.kind), data[: packed.places["sampled"].start], layers)
             x = x.index_select(0, on_device["sampled"])
         else:
             x = layers(data, on_device["sampled"])
         # The head has graphs of its own, and few, since each keeps its logits.
-        if len(x) <= MOST_GRAPH_ROWS and all(map(self._streamer.is_resident, self._head_keys)):
-            return self.graphs.run((id(self), len(x)), x, lambda x: self._decoder.logits(x, weights)), on_device
-        return self._decoder.logits(x, weights), on_device
+        if len(x) <= MOST_GRAPH_ROWS and all(map(self._streamer.is_resident, self._decoder.head_keys)):
+            return self.graphs.run((id(self), len(x)), x, lambda x: self._decoder.logits(x, self)), on_device
+        return self._decoder.logits(x, self), on_device
+
+    def use(self, key: str, work: BlockWork) -> None:
+        def acquired() -> None:
+            with self._streamer.acquire(key) as matrices:
+                work(self._host.kernels if self._streamer.is_left_in_ram(key) else self._kernels, matrices)
+
+        if self._streamer.is_resident(key):
+            acquired()
+        else:
+            self.graphs.outside(acquired)
+
+    def feed_experts(self, layer: int, x: Tensor, biases: ExpertBiases, routes: Routes) -> Tensor:
+        # Each pair has its own row, so the order in which experts arrive changes no rounding.
+        outputs, is_whole = x.new_empty(len(routes.pairs), x.shape[1]), self._experts.holds_all(layer)
+        if not is_whole:
+            outputs, x, *kept = self.graphs.kept(outputs, x, *vars(routes).values())
+            routes = Routes(*kept)
+            self.graphs.outside(partial(self._fetch, layer, x, biases, routes, routes.experts.view(-1)))
+        self._kernels.feed_experts(x, self._experts.at_hand(layer), biases, routes, self._activation, outputs)
+        if not is_whole:
+            self.graphs.outside(partial(self._feed_the_rest, layer, x, biases, routes, outputs))
+        return outputs
 
     def interrupt(self) -> None:
         """Makes the pass under way, and any later one, raise `CancelledError`. Any thread may call it."""
@@ -140,31 +165,45 @@ class DeviceRunner:
         if self.draft:
             self.draft.close()
         with self._device.computing():
-            self._weights.let_go()
-            self._weights.host.close()
+            self._let_go()
+            self._host.close()
             for cache in self._caches.values():
                 cache.close()
             self._experts.close()
             self._streamer.shed(None)
 
-    def _upload(self, packed: Packed) -> tuple[Tensor, list[slice]]:
-        """Bytes on the device, and where they hold the tokens' rows of each table of embeddings and then each array."""
-        tokens, places, size_bytes = len(packed.tokens), [], 0
-        sizes = [tokens * table.size_bytes // table.shape[0] for table in self._tables]
-        for size in sizes + [array.nbytes for array in packed.arrays.values()]:
-            start = round_up(size_bytes, _ALIGNMENT)
-            places.append(slice(start, size_bytes := start + size))
+    def _let_go(self) -> None:
+        """Afterwards nothing here uses any weight or cache, and they may move."""
+        self._host.settle()
+        self.graphs.clear()
+
+    def _fetch(self, layer: int, x: Tensor, biases: ExpertBiases, routes: Routes, chosen: Tensor) -> None:
+        """The host's share starts first, and the device's is launched while it computes."""
+        routed, self._hosted = list(set(chosen.tolist())), None
+        if hosted := self._experts.for_host(layer, routed, self._split.experts):
+            weights = self._experts.in_ram(layer, hosted)
+            self._hosted = self._host.start_experts(x, weights, biases, routes, self._activation)
+        self._experts.fetch(layer, routed, hosted)
+
+    def _feed_the_rest(self, layer: int, x: Tensor, biases: ExpertBiases, routes: Routes, outputs: Tensor) -> None:
+        for experts in self._experts.arrivals(layer):
+            self._kernels.feed_experts(x, experts, biases, routes, self._activation, outputs)
+        if self._hosted:
+            self._hosted(outputs)
+
+    def _upload(self, packed: Packed) -> Tensor:
+        tokens, size_bytes = packed.tokens, packed.size_bytes
         if size_bytes > len(self._staging):
             self._staging = self._device.allocate_host(2 * size_bytes)
-        self._streamer.look_up(packed.tokens, self._staging[places[0]].reshape(tokens, -1))
-        for table, place in zip(self._tables[1:], places[1:], strict=False):  # Large, and so left on disk.
-            read_rows(table, dict(enumerate(packed.tokens)), self._staging[place].reshape(tokens, -1))
-        for array, place in zip(packed.arrays.values(), places[len(sizes) :], strict=True):
-            self._staging[place] = array.ravel().view(np.uint8)
-
+        (_, embeddings), *beside = packed.rows
+        self._streamer.look_up(tokens, self._staging[embeddings].reshape(len(tokens), -1))
+        for table, place in beside:  # Large, and so left on disk.
+            read_rows(table, dict(enumerate(tokens)), self._staging[place].reshape(len(tokens), -1))
+        for name, array in packed.arrays.items():
+            self._staging[packed.places[name]] = array.ravel().view(np.uint8)
         data = torch.empty(size_bytes, dtype=torch.uint8, device=self._device.torch_device)
         self._device.compute.upload(data, self._staging[:size_bytes])
-        return data, places
+        return data
 
     @contextmanager
     def _computing(self) -> Iterator[None]:

@@ -15,22 +15,31 @@ from torch import Tensor
 
 from ragserve.generation.scheduling.sequence import Chunk, Sequence
 
+Arrays = dict[str, npt.NDArray[np.int64] | npt.NDArray[np.float32]]
+
 _ROWS_AT_ONCE = 8
 
 
-def sampling_arrays(chunks: list[Chunk]) -> dict[str, npt.NDArray[np.int64] | npt.NDArray[np.float32]]:
+def sampling_arrays(chunks: list[Chunk]) -> Arrays:
     """What `sample` needs on the device: each row's `draws` and `masks`, and what penalised sequences have `seen`."""
-    draws = [_draw(chunk.sequence, row) for chunk in chunks for row in range(chunk.sampled_tokens)]
-    seen = [token for chunk in chunks if _is_penalised(chunk) for token in _seen(chunk)]
-    masks = _masks(chunks)
-    return {"draws": np.array(draws or [(0, 1, 0, 0)], np.float32), "seen": np.array(seen or [0], np.int64), **masks}
+    draws, seen, masks = [], [], []
+    for chunk in (chunk for chunk in chunks if chunk.sampled_tokens):
+        sequence, guesses = chunk.sequence, [guess.token for guess in chunk.guesses]
+        draws += [_draw(sequence, row) for row in range(chunk.sampled_tokens)]
+        if _is_penalised(sequence):
+            seen += sequence.tokens + guesses
+        if sequence.grammar:  # A row of bits for each, padded to whole words.
+            masks += [np.frombuffer(mask + bytes(-len(mask) % 8), np.int64) for mask in sequence.grammar.masks(guesses)]
+    arrays: Arrays = {"draws": np.array(draws or [(0, 1, 0, 0)], np.float32), "seen": np.array(seen or [0], np.int64)}
+    return arrays | {"masks": np.stack(masks)} if masks else arrays
 
 
 def sample(logits: Tensor, chunks: list[Chunk], arrays: Mapping[str, Tensor]) -> Tensor:
     """A token for each row of `logits`. `arrays` holds `sampling_arrays(chunks)` on the device."""
+    chunks = [chunk for chunk in chunks if chunk.sampled_tokens]
     if "masks" in arrays:
         _forbid(logits, chunks, arrays["masks"])
-    all_greedy = not any(chunk.sequence.sampling.temperature for chunk in chunks if chunk.sampled_tokens)
+    all_greedy = not any(chunk.sequence.sampling.temperature for chunk in chunks)
     penalised = {row: (sequence, seen) for row, sequence, seen in _penalised_rows(chunks, arrays["seen"])}
     if all_greedy and not penalised:
         return logits.argmax(-1)
@@ -42,17 +51,6 @@ def sample(logits: Tensor, chunks: list[Chunk], arrays: Mapping[str, Tensor]) ->
             _penalise(part[row - first], *penalised[row])
         tokens.append(part.argmax(-1) if all_greedy else _invert(part, arrays["draws"][rows]))
     return torch.cat(tokens)
-
-
-def _masks(chunks: list[Chunk]) -> dict[str, npt.NDArray[np.int64]]:
-    """A row of bits for each sampled row that has a grammar, padded to whole words."""
-    masks = [
-        np.frombuffer(mask + bytes(-len(mask) % 8), np.int64)
-        for chunk in chunks
-        if chunk.sampled_tokens and chunk.sequence.grammar
-        for mask in chunk.sequence.grammar.masks([guess.token for guess in chunk.guesses])
-    ]
-    return {"masks": np.stack(masks)} if masks else {}
 
 
 def _forbid(logits: Tensor, chunks: list[Chunk], masks: Tensor) -> None:
@@ -77,23 +75,16 @@ def _draw(sequence: Sequence, row: int) -> tuple[float, float, float, float]:
     return sampling.temperature, sampling.top_p, sampling.min_p, int.from_bytes(digest) / 2**24
 
 
-def _is_penalised(chunk: Chunk) -> bool:
-    sampling = chunk.sequence.sampling
-    return bool(
-        chunk.sampled_tokens
-        and (sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1)
-    )
-
-
-def _seen(chunk: Chunk) -> list[int]:
-    return chunk.sequence.tokens + [guess.token for guess in chunk.guesses]
+def _is_penalised(sequence: Sequence) -> bool:
+    sampling = sequence.sampling
+    return bool(sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1)
 
 
 def _penalised_rows(chunks: list[Chunk], seen: Tensor) -> Iterator[tuple[int, Sequence, Tensor]]:
     """Each such row with the tokens before it, guesses among them: the row is used only if those are right."""
     first_row = start = 0
     for chunk in chunks:
-        if _is_penalised(chunk):
+        if _is_penalised(chunk.sequence):
             known = len(chunk.sequence.tokens)
             for row in range(chunk.sampled_tokens):
                 yield first_row + row, chunk.sequence, seen[start : start + known + row]

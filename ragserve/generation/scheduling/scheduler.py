@@ -5,7 +5,7 @@ Background work gets the room that is then left idle, and gives up its pages to 
 """
 
 import secrets
-from dataclasses import replace
+from collections import Counter
 
 from ragserve.generation.scheduling.batching import Remaining, due_at, idle_tokens, long_prompt_slice, prefill_budget
 from ragserve.generation.scheduling.sequence import Chunk, Sequence
@@ -15,7 +15,7 @@ from ragserve.generation.speculation.guessing import Guessing
 from ragserve.generation.speculation.prompt_lookup import Odds
 from ragserve.placement.costs import PassCosts
 from ragserve.placement.layout import ModelShape, Placement, Tuning
-from ragserve.records import Counters, FinishReason
+from ragserve.records import FinishReason
 
 _LONGEST_DRAFT = 16
 LONG_PROMPT_TOKENS = 1024
@@ -29,7 +29,7 @@ class Scheduler:
     ) -> None:
         self.states = SequenceStates(model)
         self.sequences: list[Sequence] = []
-        self.counters = Counters()
+        self.counts: Counter[str] = Counter()  # By the names in `Counters`.
         self.max_context = model.max_context
         self._long_rope_after = long_rope_after or model.max_context
         self._model, self._tuning, self._draft_model = model, tuning, draft_model
@@ -126,7 +126,7 @@ class Scheduler:
                 break
             if not sequence.pages:
                 self.states.reuse(sequence)
-                self._count(prefix_hit_tokens=sequence.cached)
+                self.counts["prefix_hit_tokens"] += sequence.cached
                 waiting_tokens -= sequence.cached
             if is_long:
                 room = long_prompt_slice(sequence.cached, room, costs)
@@ -153,7 +153,7 @@ class Scheduler:
                 break
             right_guesses += 1
         self.states.commit(chunk, right_guesses)
-        self._count(pass_tokens=chunk.size, drafted_tokens=len(chunk.guesses), accepted_tokens=right_guesses)
+        self.counts.update(pass_tokens=chunk.size, drafted_tokens=len(chunk.guesses), accepted_tokens=right_guesses)
         for token in sequence.forced() if sampled and not finish_reason else ():
             if finish_reason := self._take(sequence, token):
                 break
@@ -179,7 +179,7 @@ class Scheduler:
             in_the_way += sum(bool(sequence.pages) for sequence in self.sequences[len(sequences) :])
         is_full = False
         for sequence in sequences:
-            likely_end = len(sequence.tokens) + min(self._room(sequence), self._likely_rest(sequence, typical_output))
+            likely_end = len(sequence.tokens) + self._likely_rest(sequence, typical_output)
             for kind, count in self.states.lacking(sequence, likely_end, 1).items():
                 spare[kind] -= count
             if not sequence.pages:
@@ -200,13 +200,12 @@ class Scheduler:
         return len(sequence.tokens) > LONG_PROMPT_TOKENS and not sequence.decoding and not self._tuning.batch
 
     def _job(self, sequence: Sequence, typical_output: float) -> Remaining:
-        tokens = min(self._room(sequence), self._likely_rest(sequence, typical_output))
-        passes = max(1.0, tokens * self._decode_passes / self._decoded)
+        passes = max(1.0, self._likely_rest(sequence, typical_output) * self._decode_passes / self._decoded)
         return Remaining(0 if sequence.decoding else sequence.outstanding, passes)
 
-    @staticmethod
-    def _likely_rest(sequence: Sequence, typical_output: float) -> float:
-        return max(typical_output - sequence.output_tokens, sequence.output_tokens / 4, 1.0)
+    def _likely_rest(self, sequence: Sequence, typical_output: float) -> float:
+        """How many more tokens the sequence will probably generate."""
+        return min(self._room(sequence), max(typical_output - sequence.output_tokens, sequence.output_tokens / 4, 1.0))
 
     def _room(self, sequence: Sequence) -> int:
         """How many more tokens the sequence may generate."""
@@ -227,12 +226,7 @@ class Scheduler:
 
     def _longest_draft(self, chunk: Chunk) -> int:
         sequence = chunk.sequence
+        if not sequence.decoding or not chunk.sampled_tokens:
+            return 0
         before_long_rope = _LONGEST_DRAFT if sequence.long_rope else self._long_rope_after - len(sequence.tokens)
-        return (
-            max(0, min(_LONGEST_DRAFT, self._room(sequence) - 1, before_long_rope))
-            if sequence.decoding and chunk.sampled_tokens
-            else 0
-        )
-
-    def _count(self, **increments: int) -> None:
-        self.counters = replace(self.counters, **{k: getattr(self.counters, k) + v for k, v in increments.items()})
+        return max(0, min(_LONGEST_DRAFT, self._room(sequence) - 1, before_long_rope))

@@ -40,10 +40,12 @@ class SequenceStates:
             RECURRENT: int(self.recurrent and sequence.slot is None),
         }
 
+    def has_room(self, lacking: dict[StateKind, int]) -> bool:
+        return all(count <= self._pools[kind].available for kind, count in lacking.items())
+
     def grow(self, sequence: Sequence, end: int) -> bool:
         """Gives the sequence room up to `end`, or nothing if there is not enough."""
-        lacking = self.lacking(sequence, end, end)
-        if any(count > self._pools[kind].available for kind, count in lacking.items()):
+        if not self.has_room(lacking := self.lacking(sequence, end, end)):
             return False
         sequence.pages += [self._pools[PAGES].allocate() for _ in range(lacking[PAGES])]
         sequence.window_pages += [self._pools[WINDOW].allocate() for _ in range(lacking[WINDOW])]

@@ -6,6 +6,7 @@ the sequence, and keeps those that the small model would have chosen, so a quota
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
@@ -39,7 +40,7 @@ class DraftModel:
 
     def __init__(self, run: Likeliest, costs: PassCosts, vocabulary: int) -> None:
         self._run, self._costs, self._vocabulary = run, costs, vocabulary
-        self._shadows: dict[Sequence, Sequence] = {}
+        self._shadows: dict[Sequence, Sequence] = defaultdict(lambda: Sequence([], Sampling(), lambda _: False))
         self._states = SequenceStates(costs.model)
         self._states.resize(costs.placement, may_grow=True)
 
@@ -47,9 +48,8 @@ class DraftModel:
         """The time to guess once more for each chunk. That of reading a prompt is shared by the passes left."""
         unread = sum(len(c.sequence.tokens) for c in chunks if c.sequence not in self._shadows)
         tokens, context = sum(c.size for c in chunks), sum(c.end for c in chunks)
-        return (
-            self._costs.pass_s(Work(tokens, len(chunks), context, context)) + unread * self._costs.token_s / passes_left
-        )
+        reading_s = unread * self._costs.token_s / passes_left
+        return self._costs.pass_s(Work(tokens, len(chunks), context, context)) + reading_s
 
     def guess(self, chunks: list[Chunk]) -> list[list[Guess]]:
         """What follows each chunk's guesses: nothing where there is no room for it."""
@@ -64,9 +64,8 @@ class DraftModel:
         guesses: list[list[Guess]] = [[] for _ in chunks]
         for index, step in steps.items():
             tried = [guess.token for guess in step.guesses[len(step.guesses) - step.copies :]]
-            for (token, probability), copied in zip(
-                list(islice(choices, step.sampled_tokens)), [*tried, None], strict=True
-            ):
+            chosen = list(islice(choices, step.sampled_tokens))
+            for (token, probability), copied in zip(chosen, [*tried, None], strict=True):
                 if token < self._vocabulary:
                     guesses[index].append(Guess.by_model(token, probability))
                 if token != copied:
@@ -79,24 +78,17 @@ class DraftModel:
 
     def _caught_up(self, sequence: Sequence, guesses: int) -> Sequence | None:
         """The sequence's shadow, with at most a few tokens left to read."""
-        placement, shadow = self._costs.placement, self._shadows.get(sequence)
-        new = sequence.tokens[len(shadow.tokens) if shadow else 0 :]
-        if len(sequence.tokens) + guesses >= placement.longest_tokens or max(new, default=0) >= self._vocabulary:
-            self.forget(sequence)
-            return None
-        shadow = shadow or Sequence([], Sampling(), lambda _: False)
+        placement, states, shadow = self._costs.placement, self._states, self._shadows[sequence]
+        new = sequence.tokens[len(shadow.tokens) :]
         shadow.tokens += new
-        shadow.salt, self._shadows[sequence] = sequence.salt, shadow
-        lacking, available = (
-            self._states.lacking(shadow, len(shadow.tokens), placement.pass_tokens),
-            self._states.available(),
-        )
-        if any(lacking[kind] > available[kind] for kind in lacking):
+        shadow.salt = sequence.salt
+        can_follow = len(shadow.tokens) + guesses < placement.longest_tokens and max(new, default=0) < self._vocabulary
+        if not can_follow or not states.has_room(states.lacking(shadow, len(shadow.tokens), placement.pass_tokens)):
             self.forget(sequence)
             return None
         while shadow.outstanding > placement.pass_tokens // 4:
             step = _Step(shadow, min(shadow.outstanding - 1, placement.pass_tokens), [])
-            self._states.grow(shadow, step.end)
+            states.grow(shadow, step.end)
             self._pass([step])
         return shadow
 

@@ -37,13 +37,13 @@ def generate(folder, device, pattern, splits):
     """Takes the splits in turn, as (every nth block in RAM, share of experts), whatever the cost model says."""
     with tiny.rig(folder, device, pattern, tuning=Tuning(speculation=False, batch=2)) as rig:
         in_ram = [block for block, tier in enumerate(rig.engine.adapter.placement.tiers) if tier is Tier.RAM]
-        turns, divide = itertools.cycle(splits), rig.runner.divide
+        turns, run = itertools.cycle(splits), rig.runner.run
 
-        def in_turn(_):
+        def in_turn(chunks, _):
             step, share = next(turns)
-            divide(Split(tuple(in_ram[::step] if step else ()), share))
+            return run(chunks, Split(tuple(in_ram[::step] if step else ()), share))
 
-        rig.runner.divide = in_turn
+        rig.runner.run = in_turn
         return rig.generate(PROMPTS, TOKENS), rig.runner.counters
 
 
@@ -113,5 +113,5 @@ def test_the_planners_own_splits_and_graphs_stay_within_both_budgets(model, monk
 
 def test_the_probe_times_the_host_only_beside_a_gpu(tiny_llama):
     model = ModelSource.of(open_checkpoint(str(tiny_llama[0]), no_progress), 256, None).architecture
-    assert len(rates := probe._host_rates(make_device("simulated"), model)) == 3 and min(rates) > 0
-    assert not probe._host_rates(make_device("cpu"), model)
+    assert len(rates := probe._Bench(make_device("simulated"), model).host()) == 3 and min(rates.values()) > 0
+    assert not probe._Bench(make_device("cpu"), model).host()

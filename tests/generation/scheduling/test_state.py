@@ -65,8 +65,8 @@ def test_a_pass_that_fails_after_changing_the_state_is_retried_with_the_same_out
     with tiny.rig(folder, SimulatedDevice(), "g") as rig:
         run, failures = rig.runner.run, iter([False, True, False, False, False, True])
 
-        def failing(chunks):
-            sampled = run(chunks)
+        def failing(chunks, split):
+            sampled = run(chunks, split)
             if next(failures, False):
                 raise DeviceFullError(2**30)
             return sampled
