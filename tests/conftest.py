@@ -1,8 +1,15 @@
+import gc
 from pathlib import Path
 
 import pytest
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+def pytest_collection_finish():
+    """Or every full collection of garbage would go over all that torch and transformers hold."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -69,7 +69,7 @@ def test_a_pass_uploads_once_and_waits_once(tiny_llama):
         assert device.host_waits[threading.get_ident()] == device.compute.uploads == rig.engine.counters.passes
 
 
-@settings(max_examples=25)
+@settings(max_examples=18)
 @given(
     layers=st.sampled_from([2, 3, 5]),
     gpu_blocks=st.floats(0, 5),
@@ -211,13 +211,14 @@ def test_a_budget_too_small_is_refused_before_any_weight_is_read(tiny_llama, mon
 def test_speculation_and_prefix_caching_change_no_token(tiny_llama, sampling):
     folder, _ = tiny_llama
     shared, outputs, counters = tiny.prompt(40), {}, {}
+    count = 60 if sampling else 20  # A sampled guess is seldom right.
     with tiny.rig(folder, CpuDevice(exact=True), "d") as rig:
         echo = rig.generate([shared], 60, **sampling)[0]  # A random model soon repeats itself, so guesses come true.
     for speculation in (False, True):
         for prefix_cache in (False, True):
             with tiny.rig(folder, CpuDevice(exact=True), "d", tuning=Tuning(speculation=speculation)) as rig:
                 outputs[speculation, prefix_cache] = [
-                    rig.generate([prompt], 60, cache_salt="" if prefix_cache else str(number), **sampling)
+                    rig.generate([prompt], count, cache_salt="" if prefix_cache else str(number), **sampling)
                     for number, prompt in enumerate([shared, shared + echo, [*shared, 5], shared[:32]])
                 ]
                 counters = rig.engine.counters

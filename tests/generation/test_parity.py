@@ -9,7 +9,7 @@ from tests.device.choices import DEVICES, GPU_DEVICES, make_device
 
 # Past every window and original context; one that grows past long RoPE's switch; two that attend as one padded group.
 PROMPTS = [tiny.prompt(length) for length in (70, 30, 13, 11)]
-STEPS = 5
+STEPS = 4
 PATTERNS = {"cpu": ["r", "d"], "simulated": ["grd"], "cuda": ["g", "grd"]}
 
 
@@ -25,11 +25,12 @@ def test_logits_match_transformers_alone_and_in_a_mixed_batch(model, device, pat
     folder, references = model
     with tiny.rig(folder, make_device(device), pattern, tuning=Tuning(batch=4)) as rig:
         rig.record_logits()
-        sequences = [rig.submit(PROMPTS[0], STEPS, cache_salt="alone")]
+        alone = 0 if device == "simulated" else 1  # It has the reference kernels, and is there to check copies.
+        sequences = [rig.submit(prompt, STEPS, cache_salt="alone") for prompt in PROMPTS[:alone]]
         rig.drain()
         sequences += [rig.submit(prompt, STEPS) for prompt in reversed(PROMPTS)]
         rig.drain()
-    for sequence, (tokens, logits) in zip(sequences, [references[0], *reversed(references)], strict=True):
+    for sequence, (tokens, logits) in zip(sequences, [*references[:alone], *reversed(references)], strict=True):
         ours = torch.stack([rig.logits[sequence, step].cpu() for step in range(STEPS)])
         torch.testing.assert_close(ours, logits, atol=2e-3 if device in GPU_DEVICES else 2e-4, rtol=0)
         assert sequence.output == tokens

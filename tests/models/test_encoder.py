@@ -80,14 +80,21 @@ def test_a_copy_on_a_card_agrees_and_keeps_to_the_bytes_that_it_states(case):
     assert device.used_bytes == 0
 
 
+@pytest.fixture(scope="module")
+def tried():
+    """The trials that have passed, since families share some."""
+    return set()
+
+
 @pytest.mark.parametrize("case", ["bert", "modernbert"], indirect=True)
-def test_tritons_kernels_run_an_encoder_and_pass_its_trials(case):
+def test_tritons_kernels_run_an_encoder_and_pass_its_trials(case, tried):
     encoder, texts, (firsts, _, _) = case
     device = open_device("auto")
     device.kernels = make_table("triton")[0]
     assert torch.cosine_similarity(encoder.on(device).pooled(texts[4:], mean=False), firsts[4:]).min() > 0.995
     trials, dtype = encoder.trials(device)
-    assert all(agrees(device.kernels, trial, device.torch_device, dtype) for trial in trials)
+    assert all(agrees(device.kernels, trial, device.torch_device, dtype) for trial in set(trials) - tried)
+    tried.update(trials)
 
 
 def test_a_copy_on_a_card_leaves_no_tensor_on_the_host(case):

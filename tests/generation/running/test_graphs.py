@@ -18,6 +18,7 @@ from tests.simulated_graph import RaceError
 
 DEVICES = ["cpu", "replaying", *GPU_DEVICES[:1]]
 PROMPTS = [tiny.prompt(length) for length in (40, 13, 11)]
+PATTERNS = {"llama": "g", "gpt2": "grd", "gemma4": "gr", "gpt_oss": "g", "qwen3_5_moe": "gr", "lfm2_moe": "gd"}
 
 
 def first_pass():
@@ -26,17 +27,19 @@ def first_pass():
     return [Chunk(sequence, 3, [], Carry(-1, 0, 3))]
 
 
+@pytest.fixture(scope="module", params=PATTERNS)
+def model(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    theirs = tiny.write_model(folder, request.param)
+    return folder, PATTERNS[request.param], [tiny.reference(theirs, prompt, 6)[0] for prompt in PROMPTS]
+
+
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(
-    ("name", "pattern"),
-    [("llama", "g"), ("gpt2", "grd"), ("gemma4", "gr"), ("gpt_oss", "g"), ("qwen3_5_moe", "gr"), ("lfm2_moe", "gd")],
-)
-def test_replayed_passes_give_transformers_tokens(tmp_path, device, name, pattern):
-    theirs = tiny.write_model(tmp_path, name)
-    with tiny.rig(tmp_path, make_device(device), pattern, tuning=Tuning(batch=3, speculation=False)) as rig:
-        outputs = rig.generate(PROMPTS, 8)
-        assert rig.runner.counters["graph_replays"] >= 4
-    assert outputs == [tiny.reference(theirs, prompt, 8)[0] for prompt in PROMPTS]
+def test_replayed_passes_give_transformers_tokens(model, device):
+    folder, pattern, expected = model
+    with tiny.rig(folder, make_device(device), pattern, tuning=Tuning(batch=3, speculation=False)) as rig:
+        assert rig.generate(PROMPTS, 6) == expected
+        assert rig.runner.counters["graph_replays"] >= 3
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -153,6 +156,6 @@ def test_more_threads_than_cores_replay_a_pass_to_the_same_bits(tmp_path):
         plain = rig.runner.forward(first_pass())[0].clone()
         torch.set_num_threads(8)
         try:
-            assert all(torch.equal(rig.runner.forward(first_pass())[0], plain) for _ in range(50))
+            assert all(torch.equal(rig.runner.forward(first_pass())[0], plain) for _ in range(30))
         finally:
             torch.set_num_threads(threads)

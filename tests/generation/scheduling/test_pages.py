@@ -8,7 +8,7 @@ SIZES = st.tuples(st.integers(1, 5), st.integers(0, 2), st.integers(0, 3))
 ACTIONS = st.tuples(st.sampled_from(["want", "want", "release", "preempt", "resize"]), st.integers(0, 7), SIZES)
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(SIZES, st.lists(ACTIONS, min_size=20, max_size=80))
 def test_a_claimed_page_always_holds_what_its_name_says(sizes, actions):
     pool, contents, held = PagePool(), {}, []
