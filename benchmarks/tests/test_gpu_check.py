@@ -8,12 +8,19 @@ from pathlib import Path
 from benchmarks.gpu_check import Report, run_jobs, watching_memory
 
 ROOT = Path(__file__).parents[2]
+# With no card to spoil a fork, the jobs can share one import of the peer's libraries.
+SITE = """
+import sys
+sys.modules.update(faiss=None, pydantic=None, gguf=None, pynvml=None, llguidance=None)
+if "benchmarks.gpu_check" in sys.orig_argv:
+    import accelerate, transformers.models.llama.modeling_llama
+"""
 
 
 def test_the_gpu_check_runs_end_to_end_with_no_network_and_only_the_engines_libraries(tmp_path):
-    lacking = "faiss=None, pydantic=None, gguf=None, pynvml=None, llguidance=None"
-    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update({lacking})\n")
+    (tmp_path / "sitecustomize.py").write_text(SITE)
     environment = os.environ | {"PYTHONPATH": str(tmp_path), "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
+    environment["CUDA_VISIBLE_DEVICES"] = ""
     # One family of each way of loading: as stored, transposed, and rearranged first.
     families = "test_parity and (olmo2 or gpt2 or gpt_oss)"
     options = f"""--tiny --output {tmp_path}/report.json --tests='-k "{families}"'"""

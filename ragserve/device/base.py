@@ -15,10 +15,8 @@ from ragserve.memory.buffers import HostBuffer
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Only torch's allocator has a type for it. cuBLAS and the driver say it in words."""
-    words = ("out of memory", "ALLOC_FAILED")
-    return isinstance(error, torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and any(w in str(error) for w in words)
-    )
+    says_so = isinstance(error, RuntimeError) and ("out of memory" in str(error) or "ALLOC_FAILED" in str(error))
+    return says_so or isinstance(error, torch.OutOfMemoryError)
 
 
 @dataclass(frozen=True)

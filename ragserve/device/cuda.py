@@ -5,7 +5,7 @@ import math
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -105,25 +105,18 @@ class CudaDevice:
         self._reference_only = kernels == "reference"
         self.kernels = REFERENCE
         self.host_kernels = REFERENCE if self._reference_only else cpu_kernels(kernels)
-        try:
+        with _explained(f"the {self.name} cannot be opened", "stop the programs that nvidia-smi lists"):
             self._compute, weights, kv = (CudaStream(self.torch_device) for _ in range(3))
-        except RuntimeError as error:
-            if is_out_of_memory(error):
-                raise
-            raise DeviceError(
-                f"the {self.name} cannot be opened ({first_line(error)}); stop the programs that nvidia-smi lists"
-            ) from error
         self.compute: Stream = self._compute
         self.weights: Stream = weights
         self.kv: Stream = kv
-        self._launch_one_kernel()
         properties, (major, minor) = torch.cuda.get_device_properties(index), torch.cuda.get_device_capability(index)
         self.card = Card(self.name, 10 * major + minor, properties.multi_processor_count)
+        self._launch_one_kernel()
         self.uuid = str(properties.uuid)
         # The data sheet's figure. The clock is in kHz, and carries two words a cycle.
-        self.memory_bytes_per_s = (
-            2e3 * getattr(properties, "memory_clock_rate", 0) * getattr(properties, "memory_bus_width", 0) / 8
-        )
+        clock, bus_bits = (getattr(properties, name, 0) for name in ("memory_clock_rate", "memory_bus_width"))
+        self.memory_bytes_per_s = 2e3 * clock * bus_bits / 8
         self._meter = EnergyMeter(self.uuid)
         torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each shape, and every pass has new ones.
         # The driver does not say whose the used memory is. On an idle card it is all our context's.
@@ -132,19 +125,11 @@ class CudaDevice:
 
     def _launch_one_kernel(self) -> None:
         """torch counts a card as available even if its build has no code for it."""
-        try:
-            with self.computing():
-                torch.ones(1, device=self.torch_device).add_(1)
+        problem = f"torch {torch.__version__} cannot run on the {self.name}, which is sm_{self.card.capability}"
+        build = "the CUDA 12.6 build of torch 2.14" if self.card.capability < 75 else "the newest torch and driver"
+        with _explained(problem, f"install {build} (see https://pytorch.org/get-started/locally/)"), self.computing():
+            torch.ones(1, device=self.torch_device).add_(1)
             torch.cuda.synchronize(self.torch_device)
-        except RuntimeError as error:
-            if is_out_of_memory(error):
-                raise
-            major, minor = torch.cuda.get_device_capability(self.torch_device)
-            build = "the CUDA 12.6 build of torch 2.14" if (major, minor) < (7, 5) else "the newest torch and driver"
-            raise DeviceError(
-                f"torch {torch.__version__} cannot run on the {self.name} (sm_{major}{minor}: {first_line(error)}); "
-                f"install {build} (see https://pytorch.org/get-started/locally/)"
-            ) from error
 
     def choose_kernels(self, trials: Sequence[Trial], dtype: torch.dtype) -> None:
         if not self._reference_only:
@@ -201,10 +186,8 @@ class CudaDevice:
         with self.computing():
             torch.cuda.cudart().cudaHostUnregister(address)
 
-    @contextmanager
-    def computing(self) -> Iterator[None]:
-        with self._compute.current():
-            yield
+    def computing(self) -> AbstractContextManager[None]:
+        return self._compute.current()
 
     def capture(self, beside: Graph | None) -> Graph:
         return CudaGraph(self.torch_device, cast(CudaGraph | None, beside))
@@ -222,3 +205,13 @@ class CudaDevice:
         if dtype == torch.bfloat16 and torch.cuda.get_device_capability(self.torch_device) < (8, 0):
             dtype = torch.float32 if overflows_float16 else torch.float16
         return Precision(dtype, dtype)
+
+
+@contextmanager
+def _explained(problem: str, cure: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        raise DeviceError(f"{problem}: {first_line(error)}; {cure}") from error

@@ -165,10 +165,8 @@ def feed_experts(
     for number, addresses in enumerate(experts.addresses.tolist()):
         if addresses[0] and len(pairs := routes.pairs[bounds[number] : bounds[number + 1]]):
             matrices = [experts.matrix(part, address) for part, address in enumerate(addresses)]
-            own, added = (
-                x.index_select(0, pairs // used),
-                [biases[part][number] if biases else 0.0 for part in range(3)],
-            )
+            own = x.index_select(0, pairs // used)
+            added = [biases[part][number] if biases else 0.0 for part in range(3)]
             wide = gate(product(own, matrices[0]).add_(added[0]), product(own, matrices[1]).add_(added[1]), activation)
             out.index_copy_(0, pairs, product(wide, matrices[2]).add_(added[2]))
 

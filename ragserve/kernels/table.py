@@ -167,8 +167,3 @@ def head_size_of(cache: Tensor) -> int:
 
 def page_shape(kv_heads: int, page_tokens: int, head_size: int, dtype: torch.dtype) -> tuple[int, ...]:
     return kv_heads, 2, page_tokens, head_size + (SCALE_BYTES if dtype == torch.int8 else 0)
-
-
-def partners(head_size: int, size: int, interleaved: bool) -> list[int]:
-    rotated = [at ^ 1 if interleaved else (at + size // 2) % size for at in range(size)]
-    return rotated + list(range(size, head_size))

@@ -5,13 +5,12 @@ shrinks late, and cannot oscillate.
 """
 
 import logging
-import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ragserve.placement.costs import Machine, PassCosts, Work
+from ragserve.placement.costs import Machine, PassCosts, Work, surprise_at
 from ragserve.placement.forecast import Workload
 from ragserve.placement.layout import ModelShape, Placement
 from ragserve.placement.planner import Planner
@@ -29,7 +28,6 @@ _PASS_WEIGHT = 0.15
 _LEARNING_INTERVAL_S = 0.1  # Learning from every pass would take a twentieth of a small model's time.
 _REQUEST_WEIGHT = 0.1
 _TELLING_STALL = 0.1  # A pass that waits for less of its time than this says little of the disk.
-_LARGEST_SURPRISE = 3.0
 _INSTANT_BYTES_PER_S = 1e18
 _FITTING_ROUNDS = 20
 
@@ -48,9 +46,9 @@ class Adapter:
     costs: PassCosts
     plan: Plan
 
-    def __init__(self, planner: Planner, workload: Workload | None = None) -> None:
+    def __init__(self, planner: Planner) -> None:
         self.planner = planner
-        self.workload = workload or Workload(longest_tokens=min(LENGTH_STEP, planner.model.max_context))
+        self.workload = Workload(longest_tokens=min(LENGTH_STEP, planner.model.max_context))
         self.context_limit = planner.context_limit()
         self.changes: tuple[PlanChange, ...] = ()
         self.passes: deque[TimedPass] = deque(maxlen=512)
@@ -136,9 +134,8 @@ class Adapter:
         self._adopt(placement)
         self.on_change(placement)
         after = _summary(placement, self.plan)
-        change = ", ".join(
-            f"{name} {before[name]} to {value}" for name, value in after.items() if value != before[name]
-        )
+        changed = [name for name in after if after[name] != before[name]]
+        change = ", ".join(f"{name} {before[name]} to {after[name]}" for name in changed)
         log.info("Plan: %s, because %s", change, reason)
         self.changes = (*self.changes[-31:], PlanChange(time.time(), change, reason))
 
@@ -189,8 +186,7 @@ def learn(costs: PassCosts, timed: TimedPass, weight: float) -> PassCosts:
     predicted_s = costs.pass_s(work)
     if max(timed.stall_s, predicted_s - costs.compute_s(work)) < _TELLING_STALL * timed.duration_s:
         return costs
-    surprise = min(max(timed.duration_s / predicted_s, 1 / _LARGEST_SURPRISE), _LARGEST_SURPRISE)
-    return _with_disk(costs, disk_bytes_per_s / math.pow(surprise, weight))
+    return _with_disk(costs, disk_bytes_per_s / surprise_at(timed.duration_s, predicted_s) ** weight)
 
 
 def fit(model: ModelShape, machine: Machine, passes: Sequence[TimedPass]) -> Machine:

@@ -55,8 +55,13 @@ def host_memory(root: Path = Path("/")) -> tuple[int, int]:
     """All the RAM, and what this process could hold in all. Container limits count, and page cache counts as free."""
     memory = psutil.virtual_memory()
     total, free = memory.total, memory.available
-    for limit, used in _cgroup_limits(root):
-        total, free = min(total, limit), min(free, limit - used)
+    for controller, limit_file, usage_file, prefix in _CGROUP_FILES:
+        for folder in _cgroup_folders(root, controller):
+            with suppress(OSError, ValueError):  # Not mounted here, or "max".
+                limit, used = int((folder / limit_file).read_text()), int((folder / usage_file).read_text())
+                stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                cache = sum(int(stat.get(f"{prefix}{state}_file", 0)) for state in ("active", "inactive"))
+                total, free = min(total, limit), min(free, limit - used + cache)
     return total, min(total, free + rss_bytes())
 
 
@@ -81,16 +86,6 @@ def watch_others() -> Callable[[], float]:
 
     started, before_s = time.perf_counter(), others_s()
     return lambda: max(0.0, (others_s() - before_s) / (time.perf_counter() - started) / (os.cpu_count() or 1))
-
-
-def _cgroup_limits(root: Path) -> Iterator[tuple[int, int]]:
-    """Each limit on memory, with the usage apart from page cache."""
-    for controller, limit_file, usage_file, prefix in _CGROUP_FILES:
-        for folder in _cgroup_folders(root, controller):
-            with suppress(OSError, ValueError):  # Not mounted here, or "max".
-                stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                cache = sum(int(stat.get(f"{prefix}{state}_file", 0)) for state in ("active", "inactive"))
-                yield int((folder / limit_file).read_text()), int((folder / usage_file).read_text()) - cache
 
 
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:

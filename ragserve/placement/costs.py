@@ -13,7 +13,7 @@ _NUDGE = 1.05
 _TRIPS_A_LAYER = 4
 _LOCALITY = 2.0
 _CPU_OVERLAP, _GPU_OVERLAP = 1.2, 2.0  # The first is fitted to passes of 1 to 300 tokens, and the second assumed.
-_LARGEST_SURPRISE = 3.0  # One pass that met a busy machine must not teach too much.
+_LARGEST_SURPRISE = 3.0
 
 
 @dataclass(frozen=True)
@@ -100,25 +100,19 @@ class PassCosts:
     def _splits(self) -> list[Split]:
         """With half of the work each, the host and the link both stay busy."""
         machine, placement = self.machine, self.placement
-        if not (self._on_gpu and machine.host_memory_bytes_per_s and machine.host_flops and machine.host_trips_per_s):
+        host_rates = machine.host_memory_bytes_per_s, machine.host_flops, machine.host_trips_per_s
+        if placement.home is not Tier.GPU or not all(host_rates):
             return [Split()]
         in_ram = tuple(block for block, tier in enumerate(placement.tiers) if tier is Tier.RAM)
         shares = (0.0, 0.5, 1.0) if placement.ram_experts else (0.0,)
         return [Split(blocks, share) for blocks in dict.fromkeys([(), in_ram[::2], in_ram]) for share in shares]
 
-    @property
-    def _on_gpu(self) -> bool:
-        return bool(self.placement.gpu_slots) or Tier.GPU in self.placement.tiers
-
     def _host_s(self, size_bytes: float, operations: float, trips: float) -> float:
-        memory_bytes_per_s, flops, rate = (
-            self.machine.host_memory_bytes_per_s,
-            self.machine.host_flops,
-            self.machine.host_trips_per_s,
-        )
-        if not (size_bytes and memory_bytes_per_s and flops and rate):
+        machine = self.machine
+        if not (size_bytes and machine.host_memory_bytes_per_s and machine.host_flops and machine.host_trips_per_s):
             return 0.0
-        return _overlapped(size_bytes / memory_bytes_per_s, 2 * operations / flops, _CPU_OVERLAP) + trips / rate
+        load_s, arithmetic_s = size_bytes / machine.host_memory_bytes_per_s, 2 * operations / machine.host_flops
+        return _overlapped(load_s, arithmetic_s, _CPU_OVERLAP) + trips / machine.host_trips_per_s
 
     def _pass_s(self, work: Work, split: Split) -> float:
         """Uploads hide behind compute, and disk reads behind both, as far as the slots let them run ahead."""
@@ -137,9 +131,8 @@ class PassCosts:
         pairs = experts.used * work.tokens / max(experts.touched(work.tokens) * experts.count, 1)  # To an expert.
         operations = routed_bytes / experts.rank_bytes * experts.rank_weights * pairs
         host_s = self._host_s(routed_bytes, operations, len(experts.expert_bytes))
-        load_s = max(
-            (uploaded_bytes - routed_bytes) / self.machine.link_bytes_per_s, read_bytes / self.machine.disk_bytes_per_s
-        )
+        upload_s = (uploaded_bytes - routed_bytes) / self.machine.link_bytes_per_s
+        load_s = max(upload_s, read_bytes / self.machine.disk_bytes_per_s)
         slots = self.placement.expert_slots
         overlap = experts.touched(work.tokens) * slots / (slots + experts.count / 16)
         return pass_s + max(load_s - overlap * min(load_s, compute_s), host_s)
@@ -148,18 +141,17 @@ class PassCosts:
         model, machine = self.model, self.machine
 
         def products_s(size_bytes: float, operations: float) -> float:
-            order = _GPU_OVERLAP if self._on_gpu else _CPU_OVERLAP
+            order = _GPU_OVERLAP if self.placement.home is Tier.GPU else _CPU_OVERLAP
             return _overlapped(size_bytes / machine.memory_bytes_per_s, 2 * operations / machine.flops, order)
 
-        home = Tier.GPU if self._on_gpu else Tier.RAM
         replays = model.graph_bytes and work.tokens <= MOST_GRAPH_TOKENS
-        replayed = self.placement.tiers[: model.layers].count(home) / model.layers if replays else 0.0
+        replayed = self.placement.tiers[: model.layers].count(self.placement.home) / model.layers if replays else 0.0
         layer_s, routed_s = replayed / machine.replayed_layers_per_s + (1 - replayed) / machine.layers_per_s, 0.0
         if experts := model.experts:
             used_bytes = experts.touched(work.tokens) * experts.count * experts.rank_bytes
             routed_s = products_s(used_bytes, experts.used * experts.rank_weights * work.tokens)
             routed_s += len(experts.expert_bytes) * layer_s + self._missed_bytes(work)[1] / machine.stolen_bytes_per_s
-            if (self.placement.gpu_experts if self._on_gpu else self.placement.ram_experts) < experts.count:
+            if self.placement.home_experts < experts.count:
                 routed_s += len(experts.expert_bytes) / machine.fetches_per_s
         return (
             model.layers * layer_s
@@ -182,11 +174,8 @@ class PassCosts:
     def token_s(self) -> float:
         """What one more token costs a pass that is already limited by arithmetic."""
         experts = self.model.experts
-        return (
-            2
-            * (self.model.layer_weights + (experts.used * experts.rank_weights if experts else 0))
-            / self.machine.flops
-        )
+        weights = self.model.layer_weights + (experts.used * experts.rank_weights if experts else 0)
+        return 2 * weights / self.machine.flops
 
     def _missed_bytes(self, work: Work) -> tuple[float, float]:
         """The experts that a pass uploads, and those that it reads.
@@ -202,9 +191,8 @@ class PassCosts:
             lacking = max(0.0, 1 - held / experts.count)
             return float(touched * experts.count * experts.rank_bytes * lacking ** (1 + _LOCALITY * (1 - touched)))
 
-        return missed(placement.gpu_experts) if self._on_gpu else 0.0, missed(
-            placement.gpu_experts + placement.ram_experts
-        )
+        uploaded_bytes = missed(placement.gpu_experts) if placement.home is Tier.GPU else 0.0
+        return uploaded_bytes, missed(placement.gpu_experts + placement.ram_experts)
 
     @cached_property
     def _transfers(self) -> tuple["_Transfer", "_Transfer"]:
@@ -214,8 +202,7 @@ class PassCosts:
         """Moves each rate towards explaining an observed pass, in proportion to that rate's part in the pass."""
         split = self.split(work)
         predicted_s = self._pass_s(work, split)
-        surprise = min(max(observed_s / predicted_s, 1 / _LARGEST_SURPRISE), _LARGEST_SURPRISE)
-        rates, parts = self.machine.rates, {}
+        rates, parts, surprise = self.machine.rates, {}, surprise_at(observed_s, predicted_s)
         for name, rate in rates.items():
             slower = replace(self, machine=replace(self.machine, **{name: rate / _NUDGE}))
             parts[name] = math.log(slower._pass_s(work, split) / predicted_s, _NUDGE)
@@ -224,6 +211,11 @@ class PassCosts:
             parts["link_bytes_per_s"] = 0.0
         rates = {name: rate / surprise ** (weight * parts[name]) for name, rate in rates.items()}
         return replace(self, machine=Machine(**rates))
+
+
+def surprise_at(observed_s: float, predicted_s: float) -> float:
+    """Their ratio, within bounds: one pass that met a busy machine must not teach too much."""
+    return min(max(observed_s / predicted_s, 1 / _LARGEST_SURPRISE), _LARGEST_SURPRISE)
 
 
 @dataclass(frozen=True)
@@ -258,11 +250,10 @@ def _transfers(model: ModelShape, placement: Placement, hosted: tuple[int, ...] 
         cover = tuple((span / ahead / total, count) for span, count in spans.items())
         return _Transfer(sum(model.block_bytes[block] for block in moved), len(moved), cover)
 
-    uploaded = [i for i, tier in enumerate(placement.tiers) if tier is not Tier.GPU and placement.gpu_slots]
+    streamed = [i for i, tier in enumerate(placement.tiers) if tier is not Tier.GPU and placement.gpu_slots]
+    uploaded = [block for block in streamed if block not in hosted]
     read = [i for i, tier in enumerate(placement.tiers) if tier is Tier.DISK]
-    return transfer([block for block in uploaded if block not in hosted], placement.gpu_slots), transfer(
-        read, placement.host_slots
-    )
+    return transfer(uploaded, placement.gpu_slots), transfer(read, placement.host_slots)
 
 
 def _overlapped(load_s: float, arithmetic_s: float, order: float) -> float:

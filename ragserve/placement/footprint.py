@@ -10,12 +10,10 @@ from ragserve.units import MIB, round_up
 def footprint(model: ModelShape, budget: Budget, placement: Placement) -> tuple[dict[str, int], dict[str, int]]:
     """The items in GPU memory, and those in RAM."""
 
-    def held(tier: Tier, blocks: slice) -> int:
-        return sum(
-            size for size, at in zip(model.block_bytes[blocks], placement.tiers[blocks], strict=True) if at is tier
-        )
+    def held(tier: Tier) -> dict[str, int]:
+        sizes = [size if at is tier else 0 for size, at in zip(model.block_bytes, placement.tiers, strict=True)]
+        return {"layers": sum(sizes[: model.layers]), "output_head": sum(sizes[model.layers :])}
 
-    layers, head = slice(model.layers), slice(model.layers, None)
     slot_bytes, page_bytes = max(model.block_bytes), PAGE_TOKENS * model.kv_token_bytes
     context = placement.longest_tokens
 
@@ -31,11 +29,11 @@ def footprint(model: ModelShape, budget: Budget, placement: Placement) -> tuple[
         + context * model.context_scratch_bytes,
     }
     working |= {"graphs": model.graph_bytes} if model.graph_bytes else {}
-    shared_with_head = held(Tier.RAM, head) if model.table_is_head else 0
+    in_ram = held(Tier.RAM)
+    shared_with_head = in_ram["output_head"] if model.table_is_head else 0
     ram = {
         "runtime_and_helper_models": budget.reserved_ram_bytes,
-        "layers": held(Tier.RAM, layers),
-        "output_head": held(Tier.RAM, head),
+        **in_ram,
         "embedding_table": model.table_bytes - shared_with_head if placement.table_in_ram else 0,
         "prefetch_slots": placement.host_slots * slot_bytes,
         "index_partitions": placement.index_bytes,
@@ -50,8 +48,7 @@ def footprint(model: ModelShape, budget: Budget, placement: Placement) -> tuple[
         return {}, ram | working
     gpu = {
         "cuda_context_and_slack": budget.reserved_gpu_bytes,
-        "layers": held(Tier.GPU, layers),
-        "output_head": held(Tier.GPU, head),
+        **held(Tier.GPU),
         "prefetch_slots": placement.gpu_slots * slot_bytes,
     }
     return gpu | on_gpu | working, ram | {"host_activations": model.host_scratch_bytes}

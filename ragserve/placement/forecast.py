@@ -59,7 +59,12 @@ def forecast(costs: PassCosts, retrieval: RetrievalCosts, index: IndexShape, wor
         return search_s / questions + workload.scored_tokens * retrieval.score_token_s
 
     retrieving_s, alone_s = retrieve_s(math.isqrt(workload.requests)), retrieve_s(1) + generate_s
-    on_cpu = not placement.gpu_slots and Tier.GPU not in placement.tiers
+    on_cpu = placement.home is Tier.RAM
+
+    def reading(cohort: float) -> Work:
+        """A pass that holds only prompts."""
+        tokens = min(cohort * prompt, placement.pass_tokens)
+        return Work(tokens, 1, prompt, tokens * prompt)
 
     def limits_s(cohort: float) -> dict[str, float]:
         """What an answer takes of each resource, as passes of some kinds and the number of each.
@@ -72,12 +77,8 @@ def forecast(costs: PassCosts, retrieval: RetrievalCosts, index: IndexShape, wor
         mixed = Work(tokens, decoding * _tried(gained) + 1, (decoding + 1) * context, tokens * context)
         ways = [[(mixed, 1 / finished)]]
         if costs.model.experts:
-            tokens = min(cohort * prompt, placement.pass_tokens)
-            reading, writing = (
-                Work(tokens, 1, prompt, tokens * prompt),
-                Work(rows, rows, cohort * context, rows * context),
-            )
-            ways.append([(reading, prompt / tokens), (writing, passes / cohort)])
+            writing = Work(rows, rows, cohort * context, rows * context)
+            ways.append([(reading(cohort), prompt / reading(cohort).tokens), (writing, passes / cohort)])
         all_s, way = min(((_total_s(costs.pass_s, way), way) for way in ways), key=lambda priced: priced[0])
         compute_s = _total_s(costs.compute_s, way)
         return {
@@ -99,14 +100,12 @@ def forecast(costs: PassCosts, retrieval: RetrievalCosts, index: IndexShape, wor
     for cohort in (size for size in (largest, largest / 2, largest / 4) if size > 1):
         answer_s, ahead = limits_s(cohort)["all"], (cohort + 1) / 2 * prompt
         started_s = retrieve_s(1) + (workload.requests - cohort) / 2 * answer_s
-        tokens = min(cohort * prompt, placement.pass_tokens)
-        reading_s = max(ahead / tokens * costs.pass_s(Work(tokens, 1, prompt, tokens * prompt)), prefill_s)
+        reading_s = max(ahead / reading(cohort).tokens * costs.pass_s(reading(cohort)), prefill_s)
         first_s = started_s + reading_s + (cohort - 1) / 2 * retrieving_s
         outcomes.append((max(started_s + cohort * answer_s, first_s + decode_s(gained)), first_s))
     mean_s, first_s = min(outcomes)
-    return Forecast(
-        alone_s, interval_s, max(limits, key=limits.__getitem__), mean_s, first_s, (mean_s - first_s) / output
-    )
+    bottleneck = max(limits, key=limits.__getitem__)
+    return Forecast(alone_s, interval_s, bottleneck, mean_s, first_s, (mean_s - first_s) / output)
 
 
 def _total_s(cost_s: Callable[[Work], float], passes: list[tuple[Work, float]]) -> float:

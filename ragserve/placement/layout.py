@@ -119,14 +119,25 @@ class Placement:
 
     def capacity(self, kind: StateKind) -> tuple[int, int, int]:
         """Pages or states where compute reads them, then in RAM and on disk."""
-        if kind is StateKind.RECURRENT or (kind is StateKind.WINDOW and not self.window_pages):
-            return self.states if kind is StateKind.RECURRENT else 0, 0, 0
+        if kind is StateKind.RECURRENT:
+            return self.states, 0, 0
+        if kind is StateKind.WINDOW and not self.window_pages:
+            return 0, 0, 0
         return self.kv_pages if kind is StateKind.PAGES else self.window_pages, self.kv_ram_pages, self.kv_disk_pages
+
+    @property
+    def home(self) -> Tier:
+        """The tier that compute reads."""
+        return Tier.GPU if self.gpu_slots or Tier.GPU in self.tiers else Tier.RAM
+
+    @property
+    def home_experts(self) -> int:
+        return self.gpu_experts if self.home is Tier.GPU else self.ram_experts
 
     @property
     def pass_rows(self) -> int:
         """The most tokens that one pass may sample."""
-        return rows_for(self.pass_tokens)
+        return min(self.pass_tokens, max(32, self.pass_tokens // 4))
 
     @property
     def kv_tokens(self) -> int:
@@ -147,10 +158,6 @@ class Tuning:
 
     batch: int | None = None
     speculation: bool = True
-
-
-def rows_for(pass_tokens: int) -> int:
-    return min(pass_tokens, max(32, pass_tokens // 4))
 
 
 def pages_for(tokens: float) -> int:

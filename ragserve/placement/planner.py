@@ -1,9 +1,9 @@
 """Divides GPU memory, RAM and disk among layers, slots, KV pages and partitions, for the least predicted latency."""
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import product
 
 from ragserve.errors import BudgetError
 from ragserve.placement.budget import Budget
@@ -47,7 +47,8 @@ class Planner:
         """The whole model beside a full backlog, if that fits. Then nothing is traded, and the plan never changes."""
         busy = replace(workload, requests=max(workload.requests, BUSY_REQUESTS), longest_tokens=self.model.max_context)
         roomy = self._filled(next(self._candidates(busy)))
-        return roomy if roomy and set(roomy.tiers) == {self._home} and self._holds_all_experts(roomy) else None
+        experts = self.model.experts.count if self.model.experts else 0
+        return roomy if roomy and set(roomy.tiers) == {self._home} and roomy.home_experts == experts else None
 
     def forecast(self, placement: Placement, workload: Workload) -> Forecast:
         return forecast(PassCosts(self.model, self.machine, placement), self.retrieval, self.index, workload)
@@ -70,9 +71,8 @@ class Planner:
 
     def describe(self, placement: Placement, workload: Workload) -> Plan:
         gpu_bytes, ram_bytes = footprint(self.model, self.budget, placement)
-        cached = (
-            self.index.partitions * min(placement.index_bytes, self.index.size_bytes) // (self.index.size_bytes or 1)
-        )
+        cached_bytes = min(placement.index_bytes, self.index.size_bytes)
+        cached = self.index.partitions * cached_bytes // (self.index.size_bytes or 1)
         kv_pages = {Tier.GPU: 0, Tier.RAM: placement.kv_ram_pages, Tier.DISK: placement.kv_disk_pages}
         kv_pages[self._home] += placement.kv_pages
         busy = replace(workload, requests=max(workload.requests, BUSY_REQUESTS))
@@ -94,10 +94,6 @@ class Planner:
         """The tier that compute reads."""
         return Tier.RAM if self.budget.gpu_bytes is None else Tier.GPU
 
-    def _holds_all_experts(self, placement: Placement) -> bool:
-        held = placement.gpu_experts if self._home is Tier.GPU else placement.ram_experts
-        return self.model.experts is None or held == self.model.experts.count
-
     def _experts_by_tier(self, placement: Placement) -> dict[str, int]:
         if (experts := self.model.experts) is None:
             return {}
@@ -114,13 +110,9 @@ class Planner:
         # Where all state is pages, cohorts that need as many tokens need the same.
         counts = bool(self.model.state_bytes or self.model.window_tokens)
         sizes = sorted({(max(longest, int(c * typical)), c if counts else 1) for c in cohorts} | {(longest, 1)})[::-1]
-        for pass_tokens, slots, (kv_tokens, sequences), index_share in itertools.product(
-            self.pass_sizes,
-            _SLOTS,
-            sizes,
-            _INDEX_SHARES if self.index.size_bytes > _SMALL_INDEX_BYTES else [0.0],
-        ):
-            yield self.model.with_state(self._candidate(pass_tokens, slots, kv_tokens, longest, index_share), sequences)
+        index_shares = _INDEX_SHARES if self.index.size_bytes > _SMALL_INDEX_BYTES else [0.0]
+        for pass_tokens, slots, (kv_tokens, sequences), share in product(self.pass_sizes, _SLOTS, sizes, index_shares):
+            yield self.model.with_state(self._candidate(pass_tokens, slots, kv_tokens, longest, share), sequences)
 
     def _candidate(self, pass_tokens: int, slots: int, kv_tokens: int, longest: int, index_share: float) -> Placement:
         return Placement(

@@ -45,6 +45,12 @@ class _Slot:
     shelf: int | None
     addresses: Sequence[int] = ()
 
+    def stretch(self, size_bytes: int) -> Any:
+        return self.memory[self.start : self.start + size_bytes]
+
+    def follows(self, first: "_Slot", distance: int) -> bool:
+        return self.memory is first.memory and self.start == first.start + distance
+
 
 class _Tier:
     """Memory comes in ranks, each with one slot for every layer, so that a tier grows and shrinks with no copy.
@@ -168,16 +174,11 @@ class ExpertCache:
         """
         if not share:
             return []
-        use, in_ram, on_gpu, coming = (
-            self._use[layer],
-            self._ram.kept[layer],
-            self._gpu.kept[layer],
-            self._coming(layer),
-        )
+        use, in_ram, on_gpu = self._use[layer], self._ram.kept[layer], self._gpu.kept[layer]
+        coming = self._coming(layer)
         missed = sorted((e for e in routed if e in in_ram and e not in on_gpu and e not in coming), key=use.__getitem__)
-        earns_place = bool(missed and on_gpu) and use[missed[-1]] > use @ (self._gpu.tables[layer][:, 0] > 0) / len(
-            on_gpu
-        )
+        use_on_gpu = use @ (self._gpu.tables[layer][:, 0] > 0)
+        earns_place = bool(missed and on_gpu) and use[missed[-1]] > use_on_gpu / len(on_gpu)
         return missed[: min(math.ceil(share * len(missed)), len(missed) - earns_place)]
 
     def in_ram(self, layer: int, experts: list[int]) -> ExpertWeights:
@@ -293,16 +294,14 @@ class ExpertCache:
         for expert, target in lot.uploaded.items():
             source = lot.read.get(expert) or in_ram[expert]
             target.addresses = [address + target.address - source.address for address in source.addresses]
-            if runs and _follows(source, runs[-1][0], runs[-1][2]) and _follows(target, runs[-1][1], runs[-1][2]):
+            if runs and source.follows(runs[-1][0], runs[-1][2]) and target.follows(runs[-1][1], runs[-1][2]):
                 runs[-1] = runs[-1][0], runs[-1][1], runs[-1][2] + size
             else:
                 runs.append((source, target, size))
         assert lot.last_use is not None
         stream.wait(lot.last_use)  # Rule 2.
         for source, target, size in runs:
-            stream.upload(
-                target.memory[target.start : target.start + size], source.memory[source.start : source.start + size]
-            )
+            stream.upload(target.stretch(size), source.stretch(size))
         lot.last_use = stream.record()
 
     def _arrived(self, lot: _Lot) -> dict[int, _Slot]:
@@ -334,10 +333,6 @@ class ExpertCache:
         if tier is self._gpu:
             table = table.to(self._device.torch_device, non_blocking=True, copy=True)
         return ExpertWeights(self._forms[layer], table, tier.memory)
-
-
-def _follows(slot: _Slot, first: _Slot, distance: int) -> bool:
-    return slot.memory is first.memory and slot.start == first.start + distance
 
 
 def _read(block: Block, slot: _Slot, uploads: Event | None = None) -> None:

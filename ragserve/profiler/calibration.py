@@ -1,11 +1,12 @@
 """Times a loaded pipeline: its parts one at a time, to fit the cost model, and then load under one configuration."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import wait
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean, median
-from typing import TypeVar
+from timeit import timeit
 
 from ragserve.errors import GeneratorError, UsageError
 from ragserve.evaluation.load import replay
@@ -22,8 +23,6 @@ from ragserve.placement.planner import Planner
 from ragserve.profiler.simulation import Exchange, simulate
 from ragserve.records import EVERYTHING, Progress, Task, no_progress
 
-T = TypeVar("T")
-U = TypeVar("U")
 _ALONE = 3
 
 
@@ -51,25 +50,23 @@ def calibrate(rag: RagPipeline, questions: Sequence[str], progress: Progress) ->
     generator, stage = local_generator(rag), parts.start(create_index=False)
     adapter, knowledge = generator.engine.adapter, parts.knowledge()
     generator.restart(adapter.planner)
-    found = [question for question in questions if rag.context(question)]
-    if not found:
+    contexts = {question: context for question in questions if (context := rag.explain(question)).sources}
+    if not contexts:
         raise UsageError("none of the questions finds a passage; ingest documents first, or give other questions")
 
     knowledge.cache.resize(0)
-    cold_s = median(_timed(rag.search, question)[1] for question in questions)
+    cold_s = median(_seconds(rag.search, questions))
     knowledge.cache.resize(adapter.placement.index_bytes)
-    hot_s = median(_timed(rag.search, question)[1] for question in questions)
-    dense_s = median(_timed(lambda question: rag.search(question, mode="dense"), question)[1] for question in questions)
+    hot_s = median(_seconds(rag.search, questions))
+    dense_s = median(_seconds(partial(rag.search, mode="dense"), questions))
 
     forget_texts()  # A server seldom meets the same passages twice in a row.
-    contexts, context_s = zip(*(_timed(rag.explain, question) for question in found), strict=True)
-    score_s = [max(seconds - hot_s, seconds / 100) for seconds in context_s]
+    score_s = [max(seconds - hot_s, seconds / 100) for seconds in _seconds(rag.explain, contexts)]
     prior, index = RetrievalCosts(), adapter.planner.index
     searching = prior.slower(hot_s / prior.search_s(1, index, index.size_bytes, 1.0), 1.0)
     retrieval = replace(searching, score_token_s=fmean(score_s) / Workload().scored_tokens)
 
-    requests = [Request(question, [], settings, EVERYTHING) for question in found]
-    prompts = [stage.prompt_for(*pair).messages for pair in zip(requests, contexts, strict=True)]
+    prompts = [stage.prompt_for(Request(q, [], settings, EVERYTHING), contexts[q]).messages for q in contexts]
     adapter.passes.clear()
     futures, started = [], time.perf_counter()
     for number, messages in enumerate(prompts):
@@ -104,7 +101,7 @@ def calibrate(rag: RagPipeline, questions: Sequence[str], progress: Progress) ->
         "Hybrid search, none cached": _ms(cold_s),
         "Scoring sentences": _ms(fmean(score_s)),
     }
-    return Calibration(planner, found, exchanges, measured)
+    return Calibration(planner, list(contexts), exchanges, measured)
 
 
 def questions_from_index(rag: RagPipeline, count: int) -> list[str]:
@@ -115,10 +112,8 @@ def questions_from_index(rag: RagPipeline, count: int) -> list[str]:
     return [f"What is said about: {' '.join(text.split()[:8])[:80]}?" for text in passages][:count]
 
 
-def _timed(work: Callable[[T], U], argument: T) -> tuple[U, float]:
-    started = time.perf_counter()
-    result = work(argument)
-    return result, time.perf_counter() - started
+def _seconds(work: Callable[[str], object], questions: Iterable[str]) -> list[float]:
+    return [timeit(partial(work, question), number=1) for question in questions]
 
 
 def _ms(seconds: float) -> str:

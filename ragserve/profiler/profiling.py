@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import stat
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -29,7 +30,11 @@ from ragserve.records import Plan, Progress, Task
 log = logging.getLogger(__name__)
 
 DEFAULTS = Tuning()
-CANDIDATES = (DEFAULTS, *(Tuning(batch=batch) for batch in (1, 2, 4, 8, 16)), Tuning(speculation=False))
+_CANDIDATES = {
+    "the defaults": DEFAULTS,
+    **{f"batch of {batch}": Tuning(batch=batch) for batch in (1, 2, 4, 8, 16)},
+    "no speculation": Tuning(speculation=False),
+}
 _QUESTIONS, _CHALLENGERS, _ROUNDS = 16, 2, 4
 _TRIAL_S, _LEAST_ARRIVALS = 15.0, 3
 _BACKLOG = 32
@@ -102,7 +107,7 @@ def profile(
         busy_share = max(busy_share, others_share())
     chosen = next(candidate for candidate in candidates if candidate.chosen)
 
-    planner, verdict = calibration.planner, _verdict(candidates)
+    planner, verdict = calibration.planner, _verdict(chosen, candidates)
     made = Profile(subject=Setup.of(settings, open_device(settings.device).name, planner.index), tuning=chosen.tuning)
     if busy_share > _BUSY_SHARE:
         verdict += f" Other programs used {busy_share:.0%} of the cores, so the measured rates are not saved."
@@ -136,9 +141,9 @@ def choose(candidates: Sequence[Candidate]) -> tuple[Candidate, ...]:
 def _explore(calibration: Calibration, rounds: Rounds, progress: Progress) -> list[Candidate]:
     """The configurations, the most promising first."""
     candidates = []
-    for done, tuning in enumerate(CANDIDATES, start=1):
-        candidates.append(Candidate(_name(tuning), tuning, _predicted_s(calibration, tuning, rounds)))
-        progress("Simulating configurations", done, len(CANDIDATES))
+    for done, (name, tuning) in enumerate(_CANDIDATES.items(), start=1):
+        candidates.append(Candidate(name, tuning, _predicted_s(calibration, tuning, rounds)))
+        progress("Simulating configurations", done, len(_CANDIDATES))
     return sorted(candidates, key=lambda candidate: candidate.predicted_s)
 
 
@@ -148,22 +153,21 @@ def _race(
     """Runs the defaults and those predicted to beat them on the same arrivals, in an order that turns each round."""
     defaults = next(candidate for candidate in candidates if candidate.tuning == DEFAULTS)
     challengers = [c for c in candidates if c.predicted_s < _WORTHWHILE * defaults.predicted_s][:_CHALLENGERS]
-    means_s: dict[Tuning, list[float]] = {candidate.tuning: [] for candidate in [defaults, *challengers]}
-    turns = [(tuning, own) for n, own in enumerate(rounds) for tuning in list(means_s)[:: -1 if n % 2 else 1]]
+    means_s: dict[Candidate, list[float]] = {racer: [] for racer in [defaults, *challengers]}
+    turns = [(racer, arrivals) for n, arrivals in enumerate(rounds) for racer in list(means_s)[:: -1 if n % 2 else 1]]
     lengths_s = [arrivals[-1] + defaults.predicted_s for _, arrivals in turns]
     questions = [Question(text) for text in calibration.questions]
-    for done, (tuning, arrivals) in enumerate(turns):
-        show = _counting_down(progress, _name(tuning), done, len(turns), sum(lengths_s[done:]))
-        latencies_s = trial(rag, replace(calibration.planner, tuning=tuning), questions, arrivals, show)
-        means_s[tuning].append(fmean(latencies_s))
+    for done, (racer, arrivals) in enumerate(turns):
+        show = _counting_down(progress, racer.name, done, len(turns), sum(lengths_s[done:]))
+        latencies_s = trial(rag, replace(calibration.planner, tuning=racer.tuning), questions, arrivals, show)
+        means_s[racer].append(fmean(latencies_s))
     progress("Running trials", 1, 1)
 
-    def measured(candidate: Candidate) -> Candidate:
-        own_s = means_s[candidate.tuning]
-        ratio = None if candidate is defaults else paired_ratio(own_s, means_s[DEFAULTS])
-        return replace(candidate, measured_s=fmean(own_s), against_defaults=ratio)
+    def measured(racer: Candidate) -> Candidate:
+        ratio = None if racer is defaults else paired_ratio(means_s[racer], means_s[defaults])
+        return replace(racer, measured_s=fmean(means_s[racer]), against_defaults=ratio)
 
-    return [measured(candidate) if candidate.tuning in means_s else candidate for candidate in candidates]
+    return [measured(candidate) if candidate in means_s else candidate for candidate in candidates]
 
 
 def _counting_down(progress: Progress, name: str, done: int, total: int, left_s: float) -> Progress:
@@ -184,8 +188,7 @@ def _plan(calibration: Calibration, tuning: Tuning, saturation: float) -> Plan:
     return replace(plan, predicted=replace(plan.predicted, answer_s=alone_s, requests_per_min=60 * saturation))
 
 
-def _verdict(candidates: Sequence[Candidate]) -> str:
-    chosen = next(candidate for candidate in candidates if candidate.chosen)
+def _verdict(chosen: Candidate, candidates: Sequence[Candidate]) -> str:
     if ratio := chosen.against_defaults:
         return (
             f"Chose {chosen.name}: its latency is {1 - ratio.mean:.0%} below the defaults' "
@@ -196,12 +199,6 @@ def _verdict(candidates: Sequence[Candidate]) -> str:
     return f"The defaults are as good: no other configuration is predicted to gain {1 - _WORTHWHILE:.0%}."
 
 
-def _name(tuning: Tuning) -> str:
-    if tuning.batch:
-        return f"batch of {tuning.batch}"
-    return "the defaults" if tuning.speculation else "no speculation"
-
-
 def _recorded(settings: Settings) -> dict[str, Any]:
     names = {*_RECORDED_SETTINGS, *settings.model_fields_set.intersection(_RECORDED_IF_SET)}
     values = settings.model_dump(mode="json", include=names, exclude_none=True)
@@ -209,9 +206,12 @@ def _recorded(settings: Settings) -> dict[str, Any]:
 
 
 def _write(path: Path, text: str) -> None:
-    partial = path.with_name(f"{path.name}.partial")
+    """At one stroke. A settings file may hold keys, so it stays as private as it was, and a link stays a link."""
+    target = path.resolve()
+    partial = target.with_name(f"{target.name}.partial")
     try:
+        partial.touch(target.stat().st_mode | stat.S_IWUSR if target.exists() else 0o666)
         partial.write_text(text, encoding="utf-8")
-        partial.replace(path)
+        partial.replace(target)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}; choose another file with --output") from error

@@ -79,19 +79,15 @@ class VirtualRunner:
         before = self._costs.placement.tiers if self._costs else placement.tiers
         for size_bytes, old, new in zip(self._model.block_bytes, before, placement.tiers, strict=True):
             if new not in (old, Tier.DISK):
-                self.now += size_bytes / (
-                    self._machine.link_bytes_per_s if old is Tier.RAM else self._machine.disk_bytes_per_s
-                )
+                self._copy(size_bytes, uses_disk=old is not Tier.RAM)
         self._costs = PassCosts(self._model, self._machine, placement)
 
     def move(self, moves: list[tuple[StateKind, Move]]) -> None:
         for kind, move in moves:
-            rate = (
-                self._machine.disk_bytes_per_s
-                if Store.DISK in (move.source[0], move.target[0])
-                else self._machine.link_bytes_per_s
-            )
-            self.now += self._model.slot_bytes(kind) / rate
+            self._copy(self._model.slot_bytes(kind), uses_disk=Store.DISK in (move.source[0], move.target[0]))
+
+    def _copy(self, size_bytes: int, uses_disk: bool) -> None:
+        self.now += size_bytes / (self._machine.disk_bytes_per_s if uses_disk else self._machine.link_bytes_per_s)
 
     def run(self, chunks: list[sequence.Chunk], split: Split) -> list[list[int]]:
         """The cost of a pass is already that of its best split."""

@@ -14,13 +14,21 @@ from ragserve.kernels.cpu import cpu_kernels, instructions, jit
 from ragserve.kernels.reference import REFERENCE
 from ragserve.kernels.samples import random_matrix
 from ragserve.kernels.table import Routing
-from ragserve.weights.formats import F32, FORMATS, Q4_0, Q4_K, Q8_0, QUANTIZED, RECODED
+from ragserve.weights.formats import F16, F32, FORMATS, IQ4_NL, Q4_0, Q4_K, Q6_K, Q8_0, QUANTIZED, RECODED
 from ragserve.weights.matrix import Matrix, in_8_bits
 
 gguf = pytest.importorskip("gguf")
 PATHS = [option.name for option in instructions.supported()]
 every_path = pytest.mark.parametrize("path", PATHS)
 every_format = pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
+
+
+def on_every_path(formats):
+    """Beside a faster path, the portable one is tried on what it has of its own: byte products, tables and float16."""
+    portable = (F16, Q8_0, Q4_K, Q6_K, IQ4_NL)
+    whole = PATHS[:-1] or PATHS
+    pairs = [(path, format) for path in PATHS for format in formats if path in whole or format in portable]
+    return pytest.mark.parametrize(("path", "format"), pairs, ids=lambda own: getattr(own, "name", own))
 
 
 def by_gguf(matrix):
@@ -48,8 +56,7 @@ def test_plain_dequantisation_is_the_gguf_packages(format):
     assert torch.equal(matrix.dense(torch.float32), by_gguf(matrix))
 
 
-@every_path
-@pytest.mark.parametrize("format", FORMATS + RECODED[1:3], ids=lambda format: format.name)
+@on_every_path(FORMATS + RECODED[1:3])
 @settings(max_examples=12)
 @given(tokens=st.sampled_from([1, 2, 3, 7, 10, 300]), rows=st.integers(16, 150), blocks=st.sampled_from([1, 2, 9, 17]))
 def test_products_agree_with_gguf_on_random_bytes_and_ragged_sizes(path, format, tokens, rows, blocks):
@@ -64,8 +71,7 @@ def test_products_agree_with_gguf_on_random_bytes_and_ragged_sizes(path, format,
     assert torch.equal(kernels.products(rough[-1:], [matrix])[0], rounded[-1:]), "a batch must change no result"
 
 
-@every_path
-@pytest.mark.parametrize("format", QUANTIZED, ids=lambda format: format.name)
+@on_every_path(QUANTIZED)
 @pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
 def test_extreme_codes_and_inputs_overflow_nothing(path, format, byte):
     blocks = torch.full((16 * 256 // format.block_weights, format.block_bytes), byte, dtype=torch.uint8)

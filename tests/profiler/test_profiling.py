@@ -7,7 +7,7 @@ from ragserve.evaluation.arrivals import steady
 from ragserve.evaluation.metrics import paired_ratio
 from ragserve.placement.budget import watch_others
 from ragserve.placement.layout import Tuning
-from ragserve.profiler.profiling import DEFAULTS, Candidate, choose
+from ragserve.profiler.profiling import DEFAULTS, Candidate, _write, choose
 
 DEFAULTS_S = [1.0, 2.0, 1.5, 3.0]
 
@@ -36,3 +36,10 @@ def test_another_programs_work_is_noticed():
     others_share = watch_others()
     subprocess.run([sys.executable, "-c", "import time\nwhile time.process_time() < 0.2: pass"], check=True)
     assert others_share() > 0
+
+
+def test_a_settings_file_that_is_written_again_stays_private_and_behind_its_link(tmp_path):
+    (private := tmp_path / "private.toml").touch(0o600)
+    (link := tmp_path / "ragserve.toml").symlink_to(private)
+    _write(link, 'api_key = "secret"')
+    assert link.is_symlink() and private.read_text() == 'api_key = "secret"' and private.stat().st_mode & 0o777 == 0o600

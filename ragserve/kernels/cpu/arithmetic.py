@@ -5,7 +5,6 @@ rows, fit in the L1 cache; records are ordered by slab, then token, then group, 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
 from ragserve.kernels.cpu.blocks import BlockColumn
 from ragserve.kernels.cpu.instructions import InstructionSet
@@ -16,32 +15,9 @@ Operands = Callable[[int], Value]
 """A group of weights, for one vector of rows, as numbered vectors of I32."""
 
 
-class Arithmetic(Protocol):
-    block_weights: int
-    block_bytes: int
-    group_weights: int
-    slab_weights: int
-    operands: int
-    record_bytes: int
-    tile: tuple[int, int]
-
-    def write_records(self, inputs: Value, records: Value) -> None:
-        """Turns one block of a token's inputs into records."""
-
-    def unpack(self, column: BlockColumn, group: int) -> Operands: ...
-
-    def multiply(self, weights: Sequence[Operands], records: Sequence[Value], totals: list[list[Variable]]) -> None:
-        """Adds one group's products to `totals[vector][token]`."""
-
-    def finish(self, total: Value, first_record: Value, earlier: Value) -> Value:
-        """Adds a slab's total to that of the slabs before."""
-
-
-def arithmetic_for(instructions: InstructionSet, format: Format) -> Arithmetic:
-    return Integers(instructions, format, format.layout) if format.layout else Floats(instructions, format)
-
-
 class Floats:
+    """`Integers` has the same parts."""
+
     group_weights = operands = 8
     block_weights, slab_weights, record_bytes = 32, 64, 32
 
@@ -50,6 +26,7 @@ class Floats:
         self._instructions, self._format = instructions, format
 
     def write_records(self, inputs: Value, records: Value) -> None:
+        """Turns one block of a token's inputs into records."""
         inputs.code.store(records, inputs.code.load(inputs, F32, self.block_weights))
 
     def unpack(self, column: BlockColumn, group: int) -> Operands:
@@ -63,6 +40,7 @@ class Floats:
         return operand
 
     def multiply(self, weights: Sequence[Operands], records: Sequence[Value], totals: list[list[Variable]]) -> None:
+        """Adds one group's products to `totals[vector][token]`."""
         code = records[0].code
         for index in range(self.group_weights):
             vectors = [operands(index).view(F32) for operands in weights]
@@ -72,6 +50,7 @@ class Floats:
                     own[token].value = code.multiply_add(vector, value, own[token].value)
 
     def finish(self, total: Value, first_record: Value, earlier: Value) -> Value:
+        """Adds a slab's total to that of the slabs before."""
         return earlier + total
 
 
@@ -83,11 +62,8 @@ class Integers:
     """
 
     def __init__(self, instructions: InstructionSet, format: Format, layout: Layout) -> None:
-        self.block_weights, self.block_bytes, self.tile = (
-            format.block_weights,
-            format.block_bytes,
-            instructions.integer_tile,
-        )
+        self.block_weights, self.block_bytes = format.block_weights, format.block_bytes
+        self.tile = instructions.integer_tile
         self.group_weights = size = layout.group_weights
         self.slab_weights = max(256, 4 * size)
         self._instructions, self._layout, self._quads = instructions, layout, size // 4
@@ -112,10 +88,8 @@ class Integers:
         scale = largest.value.fold(code.max) * (1 / 127)
         inverse = code.constant(1, F32) / scale
         with code.loop(0, self.block_weights // size) as group:
-            record, codes = (
-                records + group * self.record_bytes,
-                rounded(code.load(inputs + group * 4 * size, F32, size) * inverse),
-            )
+            record = records + group * self.record_bytes
+            codes = rounded(code.load(inputs + group * 4 * size, F32, size) * inverse)
             total = codes.sum()
             code.store(record, codes.to(I8))
             code.store(record + self._start_at, total * -self._zero)
@@ -167,3 +141,10 @@ class Integers:
         if self._one_scale_a_slab:
             return total.code.multiply_add(total, total.code.load(first_record + self._scale_at, F32), earlier)
         return earlier + total
+
+
+Arithmetic = Floats | Integers
+
+
+def arithmetic_for(instructions: InstructionSet, format: Format) -> Arithmetic:
+    return Integers(instructions, format, format.layout) if format.layout else Floats(instructions, format)

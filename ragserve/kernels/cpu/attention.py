@@ -1,6 +1,7 @@
 """Attention on the CPU, which writes and reads KV pages where they lie."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 from itertools import pairwise
@@ -11,12 +12,16 @@ from torch import Tensor
 from ragserve.kernels.cpu.instructions import InstructionSet
 from ragserve.kernels.cpu.ir import F16, F32, I8, I16, I32, I64, Code, Value, Variable, divide_up, exp, joined, rounded
 from ragserve.kernels.cpu.jit import compiled
-from ragserve.kernels.table import SCALE_BYTES, Batch, Rotation, Scores, head_size_of, partners
+from ragserve.kernels.table import SCALE_BYTES, Batch, Rotation, Scores, head_size_of
 
 _JOB_TOKENS = 16
 _TILES = (1, 4, 6)  # Their queries. The largest is for prompts.
 _STRETCH_PAGES = 16  # Scores are held for this many pages at a time.
 _MASKED = -3e38
+
+Pairing = tuple[int, bool] | None
+"""A `Rotation`'s size, and whether it is interleaved."""
+_Seen = tuple[Value, Value]
 
 
 @dataclass(frozen=True)
@@ -83,35 +88,36 @@ def rotate_and_store(
     tokens, kv_heads, sharing = queries.shape[0], cache.shape[1], queries.shape[1] // keys.shape[1]
     pairing = rotation and (rotation.size, rotation.interleaved)
     kernel = compiled(_rotate_and_store, instructions, _Pages.of(cache), pairing)
-    addresses = (x.data_ptr() for x in (queries, keys, values, cache, batch.slots, batch.rotations))
-    kernel(tokens > 2, *addresses, rotation.table.data_ptr() if rotation else 0, tokens, kv_heads, sharing)
+    places = batch.slots, batch.rotations, rotation.table if rotation else None
+    kernel(tokens > 2, queries, keys, values, cache, *places, tokens, kv_heads, sharing)
     return queries
 
 
-def _rotate_and_store(
-    code: Code, instructions: InstructionSet, pages: _Pages, pairing: tuple[int, bool] | None
-) -> None:
+def rotated(head: Value, angles: Value, size: int, pairing: Pairing) -> Value:
+    """The head at one address, turned by the row of a `Rotation`'s table at another."""
+    code, x = head.code, head.code.load(head, F32, size)
+    if pairing is None:
+        return x
+    turning, interleaved = pairing
+    partners = [at ^ 1 if interleaved else (at + turning // 2) % turning for at in range(turning)]
+    cos, sin = code.load(angles, F32, size), code.load(angles + size * 4, F32, size)
+    return code.multiply_add(x, cos, x.pick([*partners, *range(turning, size)]) * sin)
+
+
+def _rotate_and_store(code: Code, instructions: InstructionSet, pages: _Pages, pairing: Pairing) -> None:
     queries, keys, values, cache, slots, rotations, table, tokens, kv_heads, sharing = code.integers(10)
     size, item_bytes = pages.head_size, pages.dtype.itemsize
     with code.jobs(divide_up(tokens, _JOB_TOKENS) * kv_heads) as (job, _):
         head, first = job % kv_heads, job // kv_heads * _JOB_TOKENS
         with code.loop(first, code.min(first + _JOB_TOKENS, tokens)) as token:
             angles = table + code.load(rotations + token * 8, I64) * 2 * size * 4
-
-            def rotated(address: Value) -> Value:
-                x = code.load(address, F32, size)
-                if pairing is None:
-                    return x
-                cos, sin = code.load(angles, F32, size), code.load(angles + size * 4, F32, size)
-                return code.multiply_add(x, cos, x.pick(partners(size, *pairing)) * sin)
-
             own = (token * kv_heads + head) * size * 4
             with code.loop(0, sharing) as member:
                 query = queries + own * sharing + member * size * 4
-                code.store(query, rotated(query))
+                code.store(query, rotated(query, angles, size, pairing))
             slot = code.load(slots + token * 8, I64)
             sheet, place = pages.keys(cache, slot // pages.page_tokens, kv_heads, head), slot % pages.page_tokens
-            key = pages.narrowed(rotated(keys + own), sheet, place)
+            key = pages.narrowed(rotated(keys + own, angles, size, pairing), sheet, place)
             for index in range(size):
                 code.store(sheet + place * item_bytes + index * pages.page_tokens * item_bytes, key.lane(index))
             value = pages.narrowed(code.load(values + own, F32, size), sheet + pages.sheet_bytes, place)
@@ -127,18 +133,9 @@ def attend(instructions: InstructionSet, queries: Tensor, cache: Tensor, batch: 
     step = _TILES[2] if most_queries > 4 * _TILES[1] else _TILES[1]
     shares = min(-(-most_queries // step), -(-8 * torch.get_num_threads() // kv_heads))
     kernel = compiled(_attend, instructions, _Pages.of(cache), scores.softcap is not None, sinks is not None)
-    addresses = (x.data_ptr() for x in (queries, out, cache, batch.span_table, batch.pages))
-    sizes = (
-        len(batch.spans),
-        batch.pages.shape[1],
-        kv_heads,
-        sharing,
-        shares,
-        step,
-        scores.window or 2**40,
-        scores.ahead,
-    )
-    kernel(True, *addresses, 0 if sinks is None else sinks.data_ptr(), *sizes, scores.scale, scores.softcap or 0.0)
+    sizes = len(batch.spans), batch.pages.shape[1], kv_heads, sharing, shares, step
+    seen = scores.window or 2**40, scores.ahead
+    kernel(True, queries, out, cache, batch.span_table, batch.pages, sinks, *sizes, *seen, scores.scale, scores.softcap)
     return out
 
 
@@ -148,8 +145,15 @@ def _attend(code: Code, instructions: InstructionSet, pages: _Pages, capped: boo
     scale, softcap = code.floats(2)
     with code.jobs(sequences * kv_heads * shares) as (job, _):
         share, head, sequence = job % shares, job // shares % kv_heads, job // shares // kv_heads
-        first_token, tokens, position = (code.load(spans + sequence * 24 + 8 * field, I64) for field in range(3))
-        own = _Head(pages, cache, tables + sequence * table_pages * 8, kv_heads, head)
+        first_token, tokens, position = code.row(spans, sequence, 3)
+        table = tables + sequence * table_pages * 8
+
+        def keys_of(page: Value) -> Value:
+            return pages.keys(cache, code.load(table + page * 8, I64), kv_heads, head)
+
+        def seen_from(at: Value) -> _Seen:
+            return code.max(at - window + 1, 0), code.min(at + ahead, position + tokens - 1)
+
         # The heads that share these keys are so many more queries.
         count = tokens * sharing
         with code.loop(share * step, count, shares * step) as first:
@@ -160,38 +164,23 @@ def _attend(code: Code, instructions: InstructionSet, pages: _Pages, capped: boo
                     heads = [((first_token + m // sharing) * kv_heads + head) * sharing + m % sharing for m in members]
                     offsets = [index * pages.head_size * 4 for index in heads]
                     positions = [position + m // sharing for m in members]
-                    seen = [
-                        (code.max(at - window + 1, 0), code.min(at + ahead, position + tokens - 1)) for at in positions
-                    ]
-                    tile = _Tile(instructions, own, seen)
+                    tile = _Tile(instructions, pages, keys_of, [seen_from(at) for at in positions])
                     if has_sinks:
                         tile.begin_with([code.load(sinks + (head * sharing + m % sharing) * 4, F32) for m in members])
                     tile.attend([queries + at for at in offsets], scale, softcap if capped else None)
                     tile.write([out + at for at in offsets])
 
 
-@dataclass(frozen=True)
-class _Head:
-    """One sequence's pages, for one KV head."""
-
-    pages: _Pages
-    cache: Value
-    table: Value
-    kv_heads: Value
-    head: Value
-
-    def keys(self, page: Value) -> Value:
-        return self.pages.keys(self.cache, page.code.load(self.table + page * 8, I64), self.kv_heads, self.head)
-
-
 class _Tile:
     """A few queries, in order of position. Their softmax is kept running, and rescaled when a larger score comes."""
 
-    def __init__(self, instructions: InstructionSet, head: _Head, seen: list[tuple[Value, Value]]) -> None:
-        """`seen` has the first and the last key of each query."""
-        self._head, self._pages, self._seen = head, head.pages, seen
-        self._code = code = head.cache.code
-        page_tokens, head_size = head.pages.page_tokens, head.pages.head_size
+    def __init__(
+        self, instructions: InstructionSet, pages: _Pages, keys_of: Callable[[Value], Value], seen: list[_Seen]
+    ) -> None:
+        """`keys_of` finds the keys in one of the sequence's pages. `seen` has each query's first and last key."""
+        self._pages, self._keys_of, self._seen = pages, keys_of, seen
+        self._code = code = seen[0][0].code
+        page_tokens, head_size = pages.page_tokens, pages.head_size
         # As many sums as the registers hold, which is also enough to hide the latency of each.
         floats = instructions.lanes * (4 if instructions.lanes == 16 or len(seen) == 1 else 2)
         self._pages_at_once, self._width = floats // page_tokens, math.gcd(floats, head_size)
@@ -222,7 +211,7 @@ class _Tile:
 
     def _score(self, queries: list[Value], start: Value, page: Value, scale: Value, softcap: Value | None) -> None:
         code, pages, page_tokens, at_once = self._code, self._pages, self._pages.page_tokens, self._pages_at_once
-        sheets = [self._head.keys(code.min(start + page + ahead, self._last_page)) for ahead in range(2 * at_once)]
+        sheets = [self._keys_of(code.min(start + page + ahead, self._last_page)) for ahead in range(2 * at_once)]
         sums = [Variable(code.constant(0, F32, at_once * page_tokens)) for _ in queries]
         with code.loop(0, pages.head_size, 2) as pair:
             for index in (pair, pair + 1):
@@ -245,12 +234,8 @@ class _Tile:
 
     def _exponentiate(self, query: int, count: Value) -> Value:
         """Turns the query's scores into weights. Returns the factor by which those before them shrink."""
-        code, lanes, scores, earlier = (
-            self._code,
-            self._pages.page_tokens,
-            self._scores[query],
-            self._largest[query].value,
-        )
+        code, lanes = self._code, self._pages.page_tokens
+        scores, earlier = self._scores[query], self._largest[query].value
         largest, mass = Variable(earlier.spread(lanes)), Variable(code.constant(0, F32, lanes))
         with code.loop(scores, scores + count * lanes * 4, lanes * 4) as address:
             largest.value = code.max(code.load(address, F32, lanes), largest.value)
@@ -266,16 +251,15 @@ class _Tile:
         code, pages, width = self._code, self._pages, self._width
         if pages.scaled:
             with code.loop(0, count) as page:
-                scales = code.load(
-                    pages.scales(self._head.keys(start + page) + pages.sheet_bytes), F32, pages.page_tokens
-                )
+                sheet = self._keys_of(start + page) + pages.sheet_bytes
+                scales = code.load(pages.scales(sheet), F32, pages.page_tokens)
                 for address in (scores + page * pages.page_tokens * 4 for scores in self._scores):
                     code.store(address, code.load(address, F32, pages.page_tokens) * scales)
         with code.loop(0, pages.head_size, width) as column:
             cells = [weighted + column * 4 for weighted in self._weighted]
             sums = [Variable(code.load(cell, F32, width) * shrink) for cell, shrink in zip(cells, shrinks, strict=True)]
             with code.loop(0, count) as page:
-                sheet = self._head.keys(start + page) + pages.sheet_bytes + column * pages.dtype.itemsize
+                sheet = self._keys_of(start + page) + pages.sheet_bytes + column * pages.dtype.itemsize
                 for token in range(pages.page_tokens):
                     values = pages.load(sheet, token * pages.head_size, width)
                     for scores, total in zip(self._scores, sums, strict=True):

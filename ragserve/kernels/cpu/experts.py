@@ -8,21 +8,13 @@ import torch
 from torch import Tensor
 
 from ragserve.kernels import reference
+from ragserve.kernels.cpu import products
 from ragserve.kernels.cpu.arithmetic import arithmetic_for
 from ragserve.kernels.cpu.instructions import InstructionSet
 from ragserve.kernels.cpu.ir import F32, I32, I64, Code, Value, Variable, divide_up, exp
 from ragserve.kernels.cpu.jit import compiled, in_turn
 from ragserve.kernels.cpu.pointwise import GATES, gated
-from ragserve.kernels.cpu.products import (
-    JOB_TOKENS,
-    Panel,
-    Product,
-    Rows,
-    empty_records,
-    expands,
-    records_of,
-    write_records,
-)
+from ragserve.kernels.cpu.products import JOB_TOKENS, Panel, Product, Rows
 from ragserve.kernels.table import Activation, ExpertBiases, ExpertWeights, Routes, Routing
 from ragserve.weights.formats import Format
 
@@ -33,9 +25,9 @@ def route(instructions: InstructionSet, logits: Tensor, routing: Routing, prefer
     logits, (tokens, count), used = logits.contiguous(), logits.shape, routing.used
     weights = torch.empty(tokens, used)
     experts, pairs, bounds = (torch.empty(n, dtype=torch.int64) for n in ((tokens, used), tokens * used, count + 1))
-    addresses = (0 if tensor is None else tensor.data_ptr() for tensor in (logits, preference, weights, experts))
-    compiled(_choose, instructions, count, routing, preference is not None)(tokens > 32, *addresses, tokens)
-    compiled(_sort, instructions)(False, experts.data_ptr(), pairs.data_ptr(), bounds.data_ptr(), len(pairs), count)
+    choose = compiled(_choose, instructions, count, routing, preference is not None)
+    choose(tokens > 32, logits, preference, weights, experts, tokens)
+    compiled(_sort, instructions)(False, experts, pairs, bounds, len(pairs), count)
     return Routes(weights, experts, pairs, bounds)
 
 
@@ -91,28 +83,28 @@ def feed_experts(
     activation: Activation,
     out: Tensor,
 ) -> None:
-    forms, pairs, table = experts.forms, len(routes.pairs), experts.addresses.data_ptr()
-    if activation not in GATES or any(expands(instructions, form) for form in forms):
+    forms, pairs, table = experts.forms, len(routes.pairs), experts.addresses
+    if activation not in GATES or any(products.expands(instructions, form) for form in forms):
         in_turn(reference.feed_experts, x, experts, biases, routes, activation, out)
         return
-    x, at_hand, parallel = x.contiguous(), (table, routes.experts.data_ptr(), pairs), pairs > 2 * _JOB_PAIRS
+    x, at_hand, parallel = x.contiguous(), (table, routes.experts, pairs), pairs > 2 * _JOB_PAIRS
 
     def multiply(part: int, records: Tensor, inputs: int, outputs: Tensor) -> None:
-        form, routed = forms[part], (routes.pairs.data_ptr(), routes.bounds.data_ptr(), pairs // inputs)
+        form, routed = forms[part], (routes.pairs, routes.bounds, pairs // inputs)
         kernel = compiled(_grouped, instructions, form.format, len(experts.addresses), len(x) == 1)
-        sizes = records.data_ptr(), outputs.data_ptr(), inputs, form.rows, form.columns
-        kernel(True, *sizes, table + 8 * part, *routed, independent=part == 1 and not biases)
+        sizes = records, outputs, inputs, form.rows, form.columns
+        kernel(True, *sizes, table.data_ptr() + 8 * part, *routed, independent=part == 1 and not biases)
         if biases:
             kernel = compiled(_add_biases, instructions, math.gcd(form.rows, instructions.lanes))
-            kernel(parallel, outputs.data_ptr(), biases[part].data_ptr(), form.rows * 4, *at_hand)
+            kernel(parallel, outputs, biases[part], form.rows * 4, *at_hand)
 
-    records = {format: records_of(instructions, x, format) for format in {form.format for form in forms[:2]}}
+    records = {format: products.records_of(instructions, x, format) for format in {form.format for form in forms[:2]}}
     gates, values = (torch.empty(pairs, form.rows) for form in forms[:2])
     for part, outputs in enumerate((gates, values)):
         multiply(part, records[forms[part].format], len(x), outputs)
-    wide = empty_records(instructions, forms[2].format, *gates.shape)
+    wide = products.empty_records(instructions, forms[2].format, *gates.shape)
     kernel = compiled(_gate_to_records, instructions, forms[2].format, activation)
-    kernel(parallel, gates.data_ptr(), values.data_ptr(), wide.data_ptr(), forms[2].columns, *at_hand)
+    kernel(parallel, gates, values, wide, forms[2].columns, *at_hand)
     multiply(2, wide, pairs, out)
 
 
@@ -164,4 +156,4 @@ def _gate_to_records(code: Code, instructions: InstructionSet, format: Format, a
     with _pairs_at_hand(code) as (pair, _, pairs):
         with code.loop(pair * columns * 4, (pair + 1) * columns * 4, 64) as at:
             code.store(gates + at, gated(code.load(gates + at, F32, 16), code.load(values + at, F32, 16), activation))
-        write_records(arithmetic_for(instructions, format), gates, records, pair, pairs, columns)
+        products.write_records(arithmetic_for(instructions, format), gates, records, pair, pairs, columns)

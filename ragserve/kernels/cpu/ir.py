@@ -13,6 +13,7 @@ from llvmlite import ir
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 _BYTES = {I8: 1, I16: 2, I32: 4, I64: 8, F16: 2, F32: 4, F64: 8}
+_KERNEL = ir.FunctionType(ir.VoidType(), [I64])
 
 
 def _typed(item: Any, lanes: int) -> Any:
@@ -31,10 +32,8 @@ def _operator(on_integers: str, on_floats: str = "") -> Any:
 def _comparison(sign: str) -> Any:
     def apply(self: "Value", other: "Operand") -> "Value":
         left, right = self.code.matched(self, other)
-        builder = self.code.builder
-        return Value(
-            self.code, (builder.fcmp_ordered if left.item == F32 else builder.icmp_signed)(sign, left.raw, right.raw)
-        )
+        emit = self.code.builder.fcmp_ordered if left.item == F32 else self.code.builder.icmp_signed
+        return Value(self.code, emit(sign, left.raw, right.raw))
 
     return apply
 
@@ -121,7 +120,7 @@ class Code:
 
     def __init__(self) -> None:
         self.module = ir.Module()
-        function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), [I64]), "kernel")
+        function = ir.Function(self.module, _KERNEL, "kernel")
         entry, body = function.append_basic_block(), function.append_basic_block()
         ir.IRBuilder(entry).branch(body)
         self.builder = ir.IRBuilder(body)
@@ -158,19 +157,24 @@ class Code:
 
     def load(self, address: Value, item: Any, lanes: int = 0) -> Value:
         kind = _typed(item, lanes)
-        return Value(self, self.builder.load(self.builder.inttoptr(address.raw, kind.as_pointer()), align=1, typ=kind))
+        return Value(self, self.builder.load(self._pointer(address, kind), align=1, typ=kind))
+
+    def row(self, table: Value, index: Value, width: int) -> list[Value]:
+        """One row of a table of I64."""
+        return [self.load(table + index * (8 * width) + 8 * field, I64) for field in range(width)]
 
     def store(self, address: Value, value: Value) -> None:
-        self.builder.store(value.raw, self.builder.inttoptr(address.raw, value.raw.type.as_pointer()), align=1)
+        self.builder.store(value.raw, self._pointer(address, value.raw.type), align=1)
 
     def atomic(self, operation: str, address: Value, operand: int) -> Value:
         """Changes an I64 that threads share, and gives what it was."""
-        pointer = self.builder.inttoptr(address.raw, I64.as_pointer())
-        return Value(self, self.builder.atomic_rmw(operation, pointer, I64(operand), "acq_rel"))
+        return Value(self, self.builder.atomic_rmw(operation, self._pointer(address, I64), I64(operand), "acq_rel"))
 
     def load_atomic(self, address: Value) -> Value:
-        pointer = self.builder.inttoptr(address.raw, I64.as_pointer())
-        return Value(self, self.builder.load_atomic(pointer, "acquire", 8, typ=I64))
+        return Value(self, self.builder.load_atomic(self._pointer(address, I64), "acquire", 8, typ=I64))
+
+    def _pointer(self, address: Value, kind: Any) -> Any:
+        return self.builder.inttoptr(address.raw, kind.as_pointer())
 
     def scratch(self, size_bytes: int) -> Value:
         """The address of this thread's own memory, on its stack."""
@@ -180,7 +184,7 @@ class Code:
         return Value(self, self.builder.ptrtoint(memory, I64))
 
     def prefetch(self, address: Value, cache_level: int = 2) -> None:
-        pointer = Value(self, self.builder.inttoptr(address.raw, I8.as_pointer()))
+        pointer = Value(self, self._pointer(address, I8))
         read, locality, data = (self.constant(flag, I32) for flag in (0, 4 - cache_level, 1))
         self.call("llvm.prefetch.p0", None, 0, pointer, read, locality, data)
 
@@ -190,8 +194,7 @@ class Code:
         return Value(self, self.builder.call(function, [value.raw for value in arguments]))
 
     def call_at(self, function: Value, argument: Value) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [I64]).as_pointer()
-        self.builder.call(self.builder.inttoptr(function.raw, kind), [argument.raw])
+        self.builder.call(self._pointer(function, _KERNEL), [argument.raw])
 
     def on_floats(self, intrinsic: str, *operands: Operand) -> Value:
         values = self.matched(*operands)

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from llvmlite import binding
+from torch import Tensor
 
 from ragserve.kernels.cpu.instructions import InstructionSet
 from ragserve.kernels.cpu.ir import Code
@@ -41,13 +42,13 @@ class Kernel:
         self._layout = struct.Struct(f"8x{signature}")  # The job counter starts at zero.
         self._buffer_type = ctypes.c_char * self._layout.size
 
-    def __call__(self, parallel: bool, *arguments: float, independent: bool = False) -> None:
+    def __call__(self, parallel: bool, *arguments: Tensor | float | None, independent: bool = False) -> None:
         """Waking other threads costs some microseconds, so small work is not `parallel`.
 
-        An `independent` call may start before the one before it has ended.
+        An `independent` call may start before the one before it has ended. A tensor is passed as its address.
         """
-        buffer = self._buffer_type()
-        self._layout.pack_into(buffer, 0, *arguments)
+        words = (own.data_ptr() if isinstance(own, Tensor) else own or 0 for own in arguments)
+        buffer = self._buffer_type.from_buffer_copy(self._layout.pack(*words))
         if thread.recorder:
             thread.recorder.add_kernel(self._address, buffer.raw, parallel, independent)
         elif parallel:

@@ -22,7 +22,7 @@ def rms_norm(instructions: InstructionSet, x: Tensor, weight: Tensor, epsilon: f
     x, width = x.contiguous(), weight.shape[0]
     out, runs = torch.empty_like(x), x.numel() // width
     kernel = compiled(_rms_norm, instructions, math.gcd(width, _LANES))
-    kernel(runs * width > 4 * _JOB_VALUES, x.data_ptr(), weight.data_ptr(), out.data_ptr(), runs, width, epsilon)
+    kernel(runs * width > 4 * _JOB_VALUES, x, weight, out, runs, width, epsilon)
     return out
 
 
@@ -36,9 +36,8 @@ def _rms_norm(code: Code, instructions: InstructionSet, lanes: int) -> None:
             squares.value = code.multiply_add(values, values, squares.value)
         scale = code.constant(1, F32) / code.on_floats("sqrt", squares.value.sum() / width.to(F32) + epsilon)
         with code.loop(0, width * 4, lanes * 4) as at:
-            code.store(
-                out + start + at, code.load(x + start + at, F32, lanes) * scale * code.load(weight + at, F32, lanes)
-            )
+            values = code.load(x + start + at, F32, lanes)
+            code.store(out + start + at, values * scale * code.load(weight + at, F32, lanes))
 
 
 def gate(instructions: InstructionSet, gates: Tensor, values: Tensor, activation: Activation) -> Tensor:
@@ -75,8 +74,7 @@ def weighted_sum(instructions: InstructionSet, outputs: Tensor, weights: Tensor)
     (tokens, used), width, weights = weights.shape, outputs.shape[1], weights.contiguous()
     out = torch.empty(tokens, width)
     kernel = compiled(_weighted_sum, instructions, math.gcd(width, 4 * _LANES))
-    addresses = outputs.data_ptr(), weights.data_ptr(), out.data_ptr()
-    kernel(outputs.numel() > 4 * _JOB_VALUES, *addresses, tokens, used, width * 4)
+    kernel(outputs.numel() > 4 * _JOB_VALUES, outputs, weights, out, tokens, used, width * 4)
     return out
 
 
@@ -92,7 +90,7 @@ def _weighted_sum(code: Code, instructions: InstructionSet, lanes: int) -> None:
 
 def dot(instructions: InstructionSet, x: Tensor, vector: Tensor) -> Tensor:
     x, out, kernel = x.contiguous(), torch.empty(len(x), 1), compiled(_dot, instructions, math.gcd(len(vector), _LANES))
-    kernel(x.numel() > 4 * _JOB_VALUES, x.data_ptr(), vector.data_ptr(), out.data_ptr(), len(x), vector.nbytes)
+    kernel(x.numel() > 4 * _JOB_VALUES, x, vector, out, len(x), vector.nbytes)
     return out
 
 
@@ -147,7 +145,7 @@ def sweep(instructions: InstructionSet, name: str, out: Tensor, *operands: Any, 
         return False
     number = next((alpha * own for own in operands if not isinstance(own, Tensor)), alpha)
     kernel = compiled(_sweep, instructions, name, math.gcd(out.shape[-1], 2 * _LANES), *(t.stride(2) for t in tensors))
-    places = (value for own in tensors for value in (own.data_ptr(), own.stride(0), own.stride(1)))
+    places = (value for own in tensors for value in (own, own.stride(0), own.stride(1)))
     kernel(out.numel() > 2 * _JOB_VALUES, *tensors[0].shape, *places, number)
     return True
 

@@ -48,8 +48,8 @@ def products(instructions: InstructionSet, x: Tensor, matrices: Sequence[Matrix]
             in_turn(lambda out, x, matrix: out.copy_(reference.product(x, matrix)), out, x, matrix)
         else:
             kernel = compiled(_product, instructions, matrix.format, tokens == 1)
-            sizes = records[matrix.format].data_ptr(), out.data_ptr(), tokens, matrix.rows, columns
-            kernel(parallel, *sizes, matrix.data.data_ptr(), independent=out is not outputs[0])
+            operands = records[matrix.format], out, tokens, matrix.rows, columns, matrix.data
+            kernel(parallel, *operands, independent=out is not outputs[0])
     return outputs
 
 
@@ -58,7 +58,7 @@ def dequantize(instructions: InstructionSet, matrix: Matrix, dtype: torch.dtype)
     if matrix.format.layout is None or matrix.format.layout.mixed or dtype != torch.float32:
         return matrix.dense(dtype)
     out, kernel = torch.empty(matrix.rows, matrix.columns), compiled(_dequantize, instructions, matrix.format)
-    kernel(matrix.rows > 8, matrix.data.data_ptr(), out.data_ptr(), out.numel() // matrix.format.block_weights)
+    kernel(matrix.rows > 8, matrix.data, out, out.numel() // matrix.format.block_weights)
     return out
 
 
@@ -78,7 +78,7 @@ def _dequantize(code: Code, instructions: InstructionSet, format: Format) -> Non
 def records_of(instructions: InstructionSet, x: Tensor, format: Format) -> Tensor:
     """The contiguous `x`, as products with that format read it."""
     records = empty_records(instructions, format, *x.shape)
-    compiled(_records, instructions, format)(len(x) > 8, x.data_ptr(), records.data_ptr(), *x.shape)
+    compiled(_records, instructions, format)(len(x) > 8, x, records, *x.shape)
     return records
 
 

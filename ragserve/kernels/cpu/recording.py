@@ -109,10 +109,8 @@ class Recording(TorchDispatchMode):
         ]
         if rows:
             words = np.frombuffer(b"".join(rows), np.int64).reshape(len(rows), _CALL_BYTES // 8)
-            calls = torch.empty(
-                words.shape, dtype=torch.int64
-            ).numpy()  # Aligned, so that no two counters share a line.
-            calls[:] = words
+            # torch aligns its memory, so no two counters share a line.
+            calls = torch.tensor(words).numpy()
             parallel = any(parallel for parallel, _ in self._stages)
             self._steps.append(partial(_run, jit.compiled(_run_calls, self._instructions), parallel, calls))
         self._stages = []
@@ -136,7 +134,7 @@ def _by_address(tensor: Tensor) -> Tensor:
 def _run(kernel: jit.Kernel, parallel: bool, calls: Any) -> None:
     calls[:, _STATE // 8] = calls[:, _ARGUMENTS // 8] = 0
     first = calls.ctypes.data
-    kernel(parallel, first, first + calls.nbytes, ctypes.c_void_p.from_buffer(_SLEEP).value or 0)
+    kernel(parallel, first, first + calls.nbytes, ctypes.c_void_p.from_buffer(_SLEEP).value)
 
 
 def _run_calls(code: Code, instructions: InstructionSet) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ragserve.kernels.cpu.instructions import InstructionSet
-from ragserve.kernels.cpu.ir import F32, I64, Code, Value, Variable, exp
+from ragserve.kernels.cpu.ir import F32, Code, Value, Variable, exp
 from ragserve.kernels.cpu.jit import compiled
 from ragserve.kernels.table import Batch, DeltaHeads
 
@@ -17,11 +17,9 @@ class _Span:
 
     def __init__(self, code: Code, spans: Value, carries: Value, sequence: Value) -> None:
         self._code = code
-        self.first_token, tokens = (code.load(spans + sequence * 24 + 8 * field, I64) for field in range(2))
+        self.first_token, tokens, _ = code.row(spans, sequence, 3)
         self.end = self.first_token + tokens
-        self.source, target, kept, snapshot, snapshot_tokens = (
-            code.load(carries + sequence * 40 + 8 * field, I64) for field in range(5)
-        )
+        self.source, target, kept, snapshot, snapshot_tokens = code.row(carries, sequence, 5)
         self._saves = (kept, target), (snapshot_tokens, snapshot)
 
     def first_state(self, address: Callable[[Value], Value], lanes: int) -> Value:
@@ -40,8 +38,7 @@ def convolve(instructions: InstructionSet, x: Tensor, taps: Tensor, states: Tens
     x = x.contiguous()
     out, channels = torch.empty_like(x), x.shape[1]
     kernel = compiled(_convolve, instructions, len(taps), math.gcd(channels, 4 * instructions.lanes), silu)
-    addresses = (tensor.data_ptr() for tensor in (x, out, taps, states, batch.span_table, batch.carry_table))
-    kernel(len(x) > 4, *addresses, len(batch.spans), channels * 4)
+    kernel(len(x) > 4, x, out, taps, states, batch.span_table, batch.carry_table, len(batch.spans), channels * 4)
     return out
 
 
@@ -80,8 +77,8 @@ def delta_rule(
     heads: DeltaHeads,
 ) -> Tensor:
     inputs, out = [tensor.contiguous() for tensor in (x, decays, rates)], torch.empty(len(x), heads.widths[2])
-    addresses = (tensor.data_ptr() for tensor in (*inputs, out, states, batch.span_table, batch.carry_table))
-    compiled(_delta_rule, instructions, heads)(True, *addresses, len(batch.spans))
+    kernel = compiled(_delta_rule, instructions, heads)
+    kernel(True, *inputs, out, states, batch.span_table, batch.carry_table, len(batch.spans))
     return out
 
 
@@ -127,9 +124,8 @@ def _delta_rule(code: Code, instructions: InstructionSet, heads: DeltaHeads) -> 
             change = (value - recalled.value * (decay * key_scale)) * (rate * key_scale)
             with code.loop(0, size) as row:
                 held = code.load(state + row * lanes * 4, F32, lanes) * decay
-                code.store(
-                    state + row * lanes * 4, held := code.multiply_add(change, code.load(key + row * 4, F32), held)
-                )
+                held = code.multiply_add(change, code.load(key + row * 4, F32), held)
+                code.store(state + row * lanes * 4, held)
                 result.value = code.multiply_add(held, code.load(query + row * 4, F32), result.value)
             code.store(out + token * heads.widths[2] * 4 + own, result.value * (inverse_length(query) * size**-0.5))
             span.after(token, save)

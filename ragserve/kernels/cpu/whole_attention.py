@@ -5,10 +5,11 @@ import math
 import torch
 from torch import Tensor
 
+from ragserve.kernels.cpu.attention import Pairing, rotated
 from ragserve.kernels.cpu.instructions import InstructionSet
-from ragserve.kernels.cpu.ir import F32, I32, I64, Code, Value, Variable, exp
+from ragserve.kernels.cpu.ir import F32, I32, Code, Value, Variable, exp
 from ragserve.kernels.cpu.jit import compiled
-from ragserve.kernels.table import WHOLE_TOKENS, Batch, Rotation, Scores, partners
+from ragserve.kernels.table import WHOLE_TOKENS, Batch, Rotation, Scores
 
 
 def attend_whole(
@@ -23,36 +24,32 @@ def attend_whole(
     parts = [part.contiguous() for part in parts]
     out, pairing = torch.empty_like(parts[0]), rotation and (rotation.size, rotation.interleaved)
     kernel = compiled(_attend_whole, instructions, out.shape[1] // heads, pairing)
-    addresses = *(x.data_ptr() for x in (*parts, out, batch.span_table)), rotation.table.data_ptr() if rotation else 0
-    kernel(True, *addresses, len(batch.spans), heads, scores.window or WHOLE_TOKENS, scores.ahead, scores.scale)
+    tensors = *parts, out, batch.span_table, rotation.table if rotation else None
+    kernel(True, *tensors, len(batch.spans), heads, scores.window or WHOLE_TOKENS, scores.ahead, scores.scale)
     return out
 
 
-def _attend_whole(code: Code, instructions: InstructionSet, size: int, pairing: tuple[int, bool] | None) -> None:
+def _attend_whole(code: Code, instructions: InstructionSet, size: int, pairing: Pairing) -> None:
     queries, keys, values, out, spans, table, texts, heads, window, ahead = code.integers(10)
     [scale], lanes, row = code.floats(1), 2 * instructions.lanes, 4 * size
     at_once = instructions.lanes // 2  # As many pairs of sums as the registers hold.
     own_keys, own_values = (code.scratch((WHOLE_TOKENS + at_once) * row) for _ in range(2))
     tile, weights = code.scratch(lanes * row), code.scratch((WHOLE_TOKENS + at_once) * lanes * 4)
     with code.jobs(texts * heads) as (job, _):
-        first_token, tokens = (code.load(spans + job // heads * 24 + 8 * field, I64) for field in range(2))
+        first_token, tokens, _ = code.row(spans, job // heads, 3)
 
         def place(token: Value) -> Value:
             return ((first_token + token) * heads + job % heads) * row
 
-        def rotated(tensor: Value, token: Value) -> Value:
-            x = code.load(tensor + place(token), F32, size)
-            if pairing is None:
-                return x
-            cos, sin = (code.load(table + (token * 2 + part) * row, F32, size) for part in range(2))
-            return code.multiply_add(x, cos, x.pick(partners(size, *pairing)) * sin)
+        def turned(tensor: Value, token: Value) -> Value:
+            return rotated(tensor + place(token), table + token * 2 * row, size, pairing)
 
         with code.loop(0, tokens + at_once) as token:
-            code.store(own_keys + token * row, rotated(keys, real := code.min(token, tokens - 1)) * scale)
+            code.store(own_keys + token * row, turned(keys, real := code.min(token, tokens - 1)) * scale)
             code.store(own_values + token * row, code.load(values + place(real), F32, size))
         with code.loop(0, tokens, lanes) as first:
             with code.loop(0, lanes) as lane:
-                query = rotated(queries, code.min(first + lane, tokens - 1))
+                query = turned(queries, code.min(first + lane, tokens - 1))
                 for index in range(size):
                     code.store(tile + lane * 4 + index * lanes * 4, query.lane(index))
             positions = first.to(I32) + code.constant(range(lanes), I32)
@@ -60,12 +57,10 @@ def _attend_whole(code: Code, instructions: InstructionSet, size: int, pairing: 
             start, end = code.max(first - window + 1, 0), code.min(first + lanes + ahead, tokens)
             largest, mass = Variable(code.constant(-1e30, F32, lanes)), Variable(code.constant(0, F32, lanes))
             with code.loop(start, end, at_once) as key:
-                for index, score in enumerate(
-                    _sums(tile, lanes, code.constant(size), own_keys + key * row, row, 4, at_once)
-                ):
-                    score = code.where(
-                        (seen_from < (key + index).to(I32)) & (seen_to >= (key + index).to(I32)), score, -3e38
-                    )
+                scores = _sums(tile, lanes, code.constant(size), own_keys + key * row, row, 4, at_once)
+                for index, score in enumerate(scores):
+                    at = (key + index).to(I32)
+                    score = code.where((seen_from < at) & (seen_to >= at), score, -3e38)
                     largest.value = code.max(score, largest.value)
                     code.store(weights + (key - start + index) * lanes * 4, score)
             with code.loop(weights, weights + (end - start) * lanes * 4, lanes * 4) as address:
@@ -73,9 +68,8 @@ def _attend_whole(code: Code, instructions: InstructionSet, size: int, pairing: 
                 mass.value += weight
             share, columns = code.constant(1, F32) / mass.value, math.gcd(size, at_once)
             with code.loop(0, size, columns) as column:
-                for index, total in enumerate(
-                    _sums(weights, lanes, end - start, own_values + start * row + column * 4, 4, row, columns)
-                ):
+                totals = _sums(weights, lanes, end - start, own_values + start * row + column * 4, 4, row, columns)
+                for index, total in enumerate(totals):
                     code.store(tile + (column + index) * lanes * 4, total * share)
             with code.loop(0, code.min(tokens - first, lanes)) as lane:
                 address = out + place(first + lane)
