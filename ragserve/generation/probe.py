@@ -25,7 +25,7 @@ from ragserve.generation.running.graphs import Graphs
 from ragserve.generation.running.host import HostExecutor
 from ragserve.kernels.samples import scattered_batch
 from ragserve.kernels.table import Kernels, Rotation, page_shape
-from ragserve.kernels.trials import Feeding, Noise, Products
+from ragserve.kernels.trials import Noise
 from ragserve.memory.buffers import HostBuffer, map_pages
 from ragserve.models.architecture import Architecture
 from ragserve.models.config import TABLE
@@ -102,11 +102,11 @@ def warm_up(device: Device, architecture: Model, draft: Model | None = None) -> 
                 device.kernels.products(bench.ones(tokens, spec.shape[1]), [bench.filler(spec, 64)])
         device.kernels.dequantize(bench.filler(architecture.tensors[TABLE], 1), dtype)
         for trial in trials:
-            if not isinstance(trial, Products):
+            if trial.kernel != "products":
                 list(trial.results(device.kernels, Noise(device.torch_device, dtype)))
     if bench.host_can_compute:
         for trial in trials:
-            if isinstance(trial, Products | Feeding):
+            if trial.kernel in ("products", "feed_experts"):
                 list(trial.results(device.host_kernels, Noise(torch.device("cpu"), torch.float32)))
 
 

@@ -19,7 +19,7 @@ from ragserve.device.base import Device
 from ragserve.kernels.cpu import cpu_kernels
 from ragserve.kernels.reference import ACTIVATIONS
 from ragserve.kernels.table import Activation, Batch, Kernels, Rotation, Scores, Span, page_shape
-from ragserve.kernels.trials import Attending, Heads, Storing, Trial
+from ragserve.kernels.trials import Heads, Trial, attend, rotate_and_store
 from ragserve.memory import heap
 from ragserve.models.encoder_tokens import MAX_TOKENS, Tokens
 from ragserve.models.rotary import Rotary
@@ -156,8 +156,8 @@ class Encoder:
         count, dtype = self.config["num_attention_heads"], _dtype_on(device)
         heads = Heads(count, count, self.config["hidden_size"] // count, dtype)
         rotated = heads.size if self._family.pre_norm else 0
-        attending = Attending(heads, windowed=True, capped=False, has_sinks=False, ahead=49)
-        return [Storing(heads, rotated, interleaved=False), attending], dtype
+        attending = attend(heads, windowed=True, capped=False, has_sinks=False, ahead=49)
+        return [rotate_and_store(heads, rotated, interleaved=False), attending], dtype
 
     def on(self, device: Device) -> "Encoder":
         """A copy that computes on a GPU, where plain 16-bit products are the quickest for so many tokens."""

@@ -11,11 +11,11 @@ import torch
 from ragserve.kernels.cuda import check
 from ragserve.kernels.reference import REFERENCE
 from ragserve.kernels.samples import random_matrix
-from ragserve.kernels.trials import Gate, Norm, Products
+from ragserve.kernels.trials import gate, products, rms_norm
 from ragserve.weights.formats import Q4_0, Q8_0
 from tests.kernels.tables import INTERPRETED, make_table
 
-TRIALS = [Gate(50, "silu"), Norm(24), Norm(96), Products(Q4_0, 32), Products(Q8_0, 32)]
+TRIALS = [gate(50, "silu"), rms_norm(24), rms_norm(96), products(Q4_0, 32), products(Q8_0, 32)]
 SABOTAGE = """
 import os
 from ragserve.kernels.cuda import pointwise, products
@@ -56,8 +56,8 @@ def test_a_kernel_that_faults_or_is_wrong_at_one_size_is_replaced_and_named(chec
     assert "Q4_0 cannot be used (its check ended with status 9)" in caplog.text
 
     asked = pass_every_trial(monkeypatch)
-    checked([*TRIALS, Gate(64, "silu")])
-    assert asked == [Norm(96), Products(Q4_0, 32), Gate(64, "silu")], "only what has not passed is checked again"
+    checked([*TRIALS, gate(64, "silu")])
+    assert asked == [rms_norm(96), products(Q4_0, 32), gate(64, "silu")], "only what has not passed is checked again"
 
 
 def test_without_a_c_compiler_the_reference_runs_even_if_the_kernels_once_passed(

@@ -56,19 +56,19 @@ def test_matrices_with_one_input_each_get_their_own_product(capability, dtype, t
 
 
 RAGGED = {
-    "8-bit store": trials.Storing(trials.Heads(3, 1, 48, torch.int8), 24, False),
-    "8-bit pages and sinks": trials.Attending(trials.Heads(3, 1, 48, torch.int8), True, False, True),
-    "softmax router": trials.Choosing(7, Routing(3), False),
-    "sigmoid router": trials.Choosing(33, Routing(2, "sigmoid", False, 2.5), True),
-    "mixed experts": trials.Feeding((Q4_K, Q6_K, Q8_0), 256, 32, "silu", False),
-    "biased experts": trials.Feeding((MXFP4,) * 3, 96, 32, "clamped_silu", True),
-    "plain experts": trials.Feeding((BF16,) * 3, 40, 24, "gelu", False),
-    "norm": trials.Norm(24),
-    "sum": trials.Summing(3, 1030),
-    "convolution": trials.Convolving(4, 70, True),
-    "short convolution": trials.Convolving(3, 24, False),
-    "delta rule": trials.Recurring(DeltaHeads(2, 4, 12, 8)),
-    "tiled delta rule": trials.Recurring(DeltaHeads(2, 4, 8, 24, tiled=True)),
+    "8-bit store": trials.rotate_and_store(trials.Heads(3, 1, 48, torch.int8), 24, False),
+    "8-bit pages and sinks": trials.attend(trials.Heads(3, 1, 48, torch.int8), True, False, True),
+    "softmax router": trials.route(7, Routing(3), False),
+    "sigmoid router": trials.route(33, Routing(2, "sigmoid", False, 2.5), True),
+    "mixed experts": trials.feed_experts((Q4_K, Q6_K, Q8_0), 256, 32, "silu", False),
+    "biased experts": trials.feed_experts((MXFP4,) * 3, 96, 32, "clamped_silu", True),
+    "plain experts": trials.feed_experts((BF16,) * 3, 40, 24, "gelu", False),
+    "norm": trials.rms_norm(24),
+    "sum": trials.weighted_sum(3, 1030),
+    "convolution": trials.convolve(4, 70, True),
+    "short convolution": trials.convolve(3, 24, False),
+    "delta rule": trials.delta_rule(DeltaHeads(2, 4, 12, 8)),
+    "tiled delta rule": trials.delta_rule(DeltaHeads(2, 4, 8, 24, tiled=True)),
 }
 
 
