@@ -13,10 +13,9 @@ from ragserve.weights.stored import TensorSpec
 
 def trials_for(architecture: Architecture[TensorSpec], kv: torch.dtype) -> list[Trial]:
     matrices = [*architecture.tables, *(m for block in architecture.blocks.values() for m in block.values())]
-    found: list[Trial] = [trials.products(m.format, m.shape[1]) for m in matrices if m.format.layout]
-    found += [
-        trials.rms_norm(tensor.shape[0]) for key, tensor in architecture.small.items() if key.endswith("norm.weight")
-    ]
+    norms = [tensor for key, tensor in architecture.small.items() if key.endswith("norm.weight")]
+    found = [trials.products(m.format, m.shape[1]) for m in matrices if m.format.layout]
+    found += [trials.rms_norm(tensor.shape[0]) for tensor in norms]
     for number in range(len(architecture.layers)):
         found += [*_mixing(architecture, number, kv), *_feeding(architecture, number)]
     return list(dict.fromkeys(found))

@@ -1,12 +1,15 @@
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 
+from ragserve.errors import UsageError
 from ragserve.evaluation.arrivals import steady
 from ragserve.evaluation.metrics import paired_ratio
 from ragserve.placement.budget import watch_others
 from ragserve.placement.layout import Tuning
+from ragserve.profiler import calibration
 from ragserve.profiler.profiling import DEFAULTS, Candidate, _write, choose
 
 DEFAULTS_S = [1.0, 2.0, 1.5, 3.0]
@@ -43,3 +46,9 @@ def test_a_settings_file_that_is_written_again_stays_private_and_behind_its_link
     (link := tmp_path / "ragserve.toml").symlink_to(private)
     _write(link, 'api_key = "secret"')
     assert link.is_symlink() and private.read_text() == 'api_key = "secret"' and private.stat().st_mode & 0o777 == 0o600
+
+
+def test_an_index_that_suggests_no_question_is_refused_with_a_cure(monkeypatch):
+    monkeypatch.setattr(calibration, "local_generator", Mock())
+    with pytest.raises(UsageError, match="ingest documents first"):
+        calibration.calibrate(Mock(), [], Mock())
