@@ -55,6 +55,9 @@ def private_environment(tmp_path_factory):
             patch.delenv(name)
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface")))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        if probe := sys.modules.get("ragserve.generation.probe"):
+            # Beside another worker no probe would count as quiet and be kept, so each model's start would make one.
+            patch.setattr(probe, "watch_others", lambda: lambda: 0.0)
         yield
 
 

@@ -1,5 +1,6 @@
 """`serve` runs on the test's own thread, where signals arrive, and the clients on another."""
 
+import gc
 import select
 import signal
 import socket
@@ -14,6 +15,13 @@ from ragserve.errors import UsageError
 from ragserve.server.http import limits
 from ragserve.server.lifecycle import serve
 from tests.server.modelless import EchoPipeline
+
+
+@pytest.fixture(autouse=True)
+def libraries_stay_frozen(monkeypatch):
+    """`serve` would undo the suite's own freeze, and every later test's collections would be slow."""
+    for name in ("freeze", "unfreeze"):
+        monkeypatch.setattr(gc, name, lambda: None)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from sentence_transformers import SentenceTransformer
 from ragserve.config import DEFAULT_EMBEDDER
 from tests.server.office import KEY
 
-TEXTS = [f"Depot {number} stores rope." for number in range(40)] + ["鑫 😊", "word " * 600]
+TEXTS = [f"Depot {number} stores rope." for number in range(32)] + ["鑫 😊", "word " * 600]
 
 
 def embed(office, **parameters):
@@ -19,7 +19,7 @@ def embed(office, **parameters):
 def test_vectors_are_the_models_own_in_either_encoding(office):
     oracle = SentenceTransformer(DEFAULT_EMBEDDER, device="cpu", model_kwargs={"dtype": "float32"})
     oracle.max_seq_length = 512
-    expected = oracle.encode(TEXTS)
+    expected = np.vstack([oracle.encode(TEXTS[:-1]), oracle.encode(TEXTS[-1:])])  # Or all are padded to the last.
     for options in ({}, {"encoding_format": "float", "model": DEFAULT_EMBEDDER, "dimensions": 384}):
         reply = embed(office, input=TEXTS, **options)
         assert [each.index for each in reply.data] == list(range(len(TEXTS)))

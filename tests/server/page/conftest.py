@@ -9,6 +9,13 @@ from harness.client import PATIENCE_S
 from tests.server.modelless import modelless, write_files
 
 QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+# This list takes the place of Playwright's own, so it repeats what matters of that. The address bar's hidden pages
+# would take more time than the page under test.
+UNUSED = (
+    "WebUIOmniboxPopup,WebUIOmniboxAimPopup,WebUIOmniboxFullPopup,InitialWebUI,WebUIReloadButton,PreloadTopChromeWebUI,"
+    "SpareRendererForSitePerProcess,RenderDocument,PaintHolding,AvoidUnnecessaryBeforeUnloadCheckSync,HttpsUpgrades,"
+    "DestroyProfileOnBrowserClose,Translate,MediaRouter,DialMediaRouteProvider,GlobalMediaControls,OptimizationHints"
+)
 
 
 @pytest.fixture(scope="package")
@@ -18,13 +25,14 @@ def browser():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
     expect.set_options(timeout=PATIENCE_S * 1000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=executable, args=QUIET)
+        flags = [*QUIET, "--disable-gpu", f"--disable-features={UNUSED}"]
+        yield playwright.chromium.launch(executable_path=executable, args=flags)
 
 
 @pytest.fixture(scope="package")
 def tab(browser):
     """One for all the tests, since a new one takes longer than most of them."""
-    return browser.new_context(permissions=["clipboard-read"]).new_page()
+    return browser.new_context(permissions=["clipboard-read"], reduced_motion="reduce").new_page()
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ COMMANDS = (
 def test_a_user_uploads_asks_and_opens_the_source_and_markup_stays_text(page, real):
     name, text = "<i>lighthouse.txt", f"The lighthouse keeper is paid in {MARKUP} coins."
     requested = []
-    page.on("request", lambda request: requested.append(request.url))
+    page.on("request", note := lambda request: requested.append(request.url))
     page.goto(real.url)
     pick(page, {name: text})
     expect(page.locator("#documents")).to_contain_text(name)
@@ -32,6 +32,7 @@ def test_a_user_uploads_asks_and_opens_the_source_and_markup_stays_text(page, re
     page.once("dialog", lambda dialog: dialog.accept())
     page.get_by_label(f"Remove {name}").click()
     expect(page.locator("#documents")).not_to_contain_text(name)
+    page.remove_listener("request", note)
     assert all(url.startswith(f"{real.url}/") for url in requested)
 
 

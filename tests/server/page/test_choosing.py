@@ -14,8 +14,8 @@ def tick(page, path):
 def asked(page):
     """The files that the last question was put to."""
     ask(page, "What is the rent?")
-    links = page.locator("article").last.locator(".open").all()
-    return {link.get_attribute("aria-label").removeprefix("Open drive/") for link in links}
+    labels = page.locator("article").last.locator(".open").evaluate_all("(all) => all.map((link) => link.ariaLabel)")
+    return {label.removeprefix("Open drive/") for label in labels}
 
 
 @pytest.mark.parametrize("folders", [["*"], ["drive"]])
