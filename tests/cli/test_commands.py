@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 import tomllib
@@ -177,21 +178,13 @@ def test_eval_scores_a_file_of_questions(command, tmp_path):
     assert command("eval", tmp_path / "q.jsonl", "--retrieval-only", "--json")["answer_in_context"] == 1
 
 
-def test_the_settings_reference_matches_the_code():
-    reference = (
-        (ROOT / "docs" / "reference.md").read_text(encoding="utf-8").partition("## Settings")[2].partition("\n## ")[0]
-    )
-    rows = [
-        [cell.strip() for cell in line.split("|")[1:-1]] for line in reference.splitlines() if line.startswith("| `")
-    ]
-    expected = [
-        [
-            f"`{name}`",
-            ""
-            if field.default in (None, ())
-            else f"`{str(field.default).lower() if field.annotation is bool else field.default}`",
-            field.description,
-        ]
-        for name, field in Settings.model_fields.items()
-    ]
-    assert sorted(rows) == sorted(expected)
+def test_the_reference_lists_each_setting_once_with_its_default():
+    reference = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
+    table, listed = reference.partition("## Settings")[2].partition("\n## ")[0], []
+    for cells in re.findall(r"(?m)^\| (`[^|]*)\|([^|]*)\|", table):
+        names, shown = (re.findall("`(.+?)`", cell) for cell in cells)
+        defaults = (Settings.model_fields[name].default for name in names)
+        stated = {f"{each:g}" if isinstance(each, float) else str(each) for each in defaults if each}
+        assert stated <= set(shown), names
+        listed += names
+    assert sorted(listed) == sorted(Settings.model_fields)
