@@ -17,7 +17,7 @@ from typing import Any
 
 from benchmarks.intervals import paired_interval
 from benchmarks.saved import save_results
-from benchmarks.sets import argument_parser, asked, opened
+from benchmarks.sets import argument_parser, asked, opened, scored_part
 from ragserve.evaluation.metrics import contains_answer
 
 WITH_ANSWERS = {"nq-open": 100, "hotpotqa-100": 50, "tables": 50}
@@ -72,9 +72,7 @@ def main() -> None:
                 group, questions = questions[:AT_ONCE], questions[AT_ONCE:]
                 futures = [rag.submit(question.text, history=question.history) for question, _ in group]
                 for (question, line), future in zip(group, futures, strict=True):
-                    text, tokens = future.result().text, future.result().usage.prompt_tokens
-                    if future.result().explanation.kind == "computed":  # The rest says how, and has numbers of its own.
-                        text = text.partition("\n")[0]
+                    text, tokens = scored_part(future.result()), future.result().usage.prompt_tokens
                     score = (
                         contains_answer(text, question.answers)
                         if name in WITH_ANSWERS

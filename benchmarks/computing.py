@@ -21,7 +21,7 @@ from statistics import median
 from typing import Any
 
 from benchmarks.saved import load_results, save_results
-from benchmarks.sets import argument_parser, asked, opened
+from benchmarks.sets import argument_parser, asked, opened, scored_part
 from ragserve import CancelledError, RagPipeline
 from ragserve.computing.sets import set_form
 from ragserve.evaluation.metrics import contains_answer
@@ -67,7 +67,7 @@ class Run:
             answers = rag.ask_many([each.text for each in questions], max_tokens=ANSWER_TOKENS)
         for question, answer in zip(questions, answers, strict=True):
             is_computed = answer.explanation.kind == "computed"
-            is_right = contains_answer(answer.text.partition("\n")[0] if is_computed else answer.text, question.answers)
+            is_right = contains_answer(scored_part(answer), question.answers)
             print(is_right, question.text[-100:], question.answers, repr(answer.text[:240]))
             for key, is_so in zip(right, (True, is_right, is_computed, is_computed and is_right), strict=True):
                 right[key] += is_so
@@ -102,7 +102,7 @@ class Run:
 
     def law(self) -> dict[str, Any]:
         with self.opened("contracts") as rag:
-            names = sorted(Path(each.source).name for each in rag.documents())[self.given.tuning :: 3][:30]
+            names = sorted(Path(each.source).name for each in rag.documents())[1 if self.given.tuning else 2 :: 3][:30]
             rows = rag.extract({"law": FIELDS["law"]}, where=names[:: self.given.every])
         for row in rows:
             print(row.name, "|", row.values["law"], "|", repr(row.quotes["law"])[:240])

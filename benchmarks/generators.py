@@ -12,7 +12,7 @@ import time
 from typing import Any
 
 from benchmarks.saved import load_results, save_results
-from benchmarks.sets import argument_parser, asked, opened
+from benchmarks.sets import argument_parser, asked, opened, scored_part
 from ragserve.evaluation.metrics import contains_answer
 
 SETS, QUESTIONS, AT_ONCE, MAX_TOKENS = ("nq-open", "hotpotqa-100", "tables"), 50, 8, 40
@@ -48,7 +48,7 @@ def main() -> None:
             rag.load()
             for group in (questions[at : at + AT_ONCE] for at in range(0, len(questions), AT_ONCE)):
                 started_s = time.process_time()
-                texts = [future.result().text for future in [rag.submit(question.text) for question in group]]
+                texts = [scored_part(each) for each in rag.ask_many([question.text for question in group])]
                 costs = {"core_s": (time.process_time() - started_s) / len(group)}
                 costs["rss_kib"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
                 with path.open("a") as file:

@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from ragserve import RagPipeline
+from ragserve import Answer, RagPipeline
 from ragserve.evaluation.questions import Question, read_questions
 
 FIRM = Path(__file__).parent / "firm"
@@ -50,3 +50,8 @@ def asked(name: str, data: Path, reported: bool = True, answerable: bool = True)
         halves[source] = sizes[1] < sizes[0]
         sizes[halves[source]] += counts[source]
     return [(question, line) for question, line in pairs if halves[line["source"]] == reported]
+
+
+def scored_part(answer: Answer) -> str:
+    """Of a computed answer, the first line. The rest says how, and has numbers of its own."""
+    return answer.text.partition("\n")[0] if answer.explanation.kind == "computed" else answer.text
