@@ -21,7 +21,7 @@ from ragserve.records import Answer, Extracted, IngestReport, Plan, Scope, Sourc
 if TYPE_CHECKING:
     from ragserve.pipeline import RagPipeline
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Answer",
     "BudgetError",
