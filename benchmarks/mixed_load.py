@@ -30,10 +30,11 @@ from benchmarks.exchange import (
     exchange,
     fetch,
     left_over,
+    posting,
     settled_status,
     started_on_least,
 )
-from benchmarks.mixed_requests import rounds
+from benchmarks.mixed_requests import QUESTIONS, rounds
 from benchmarks.saved import load_results, save_results
 from harness.servers import MODEL, Child, ragserve, started
 from ragserve.placement.adaptation import DWELL_S
@@ -44,6 +45,9 @@ CLIENTS = 12
 DRIFT = 0.03
 _UNCOUNTED = ("/health", "/status", "/metrics")
 _EXPECTED = {"200", "400", "404", "413", "422", "429", "left", "first text"}
+# The first grammar builds the vocabulary's trie, once, in room that the plan has kept for it. Left to chance, that
+# would come before the first reading of memory in one run, and after it in another.
+_WITH_SCHEMA = posting("light", "/query", {"question": QUESTIONS[0], "max_tokens": 3, "schema": {"type": "boolean"}})
 
 Ends = defaultdict[str, Counter[str]]
 
@@ -76,7 +80,7 @@ def counted(metrics: str, name: str, label: str) -> Counter[str]:
 def run(server: Child, seed: int, requests: int) -> dict[str, Any]:
     window = re.findall(r"holds (\d+) tokens of context", server.log.read_text())
     window_tokens = int(window[0]) if window else 8192
-    work, ends = rounds(seed, requests, window_tokens), Ends(Counter)
+    work, ends = [[_WITH_SCHEMA], *rounds(seed, requests - 1, window_tokens)], Ends(Counter)
     with PeakWatch(server.process.pid) as watch:
         asyncio.run(send_all(server.port, work[:FIRST], ends))
         early = at_rest(server)
