@@ -16,7 +16,7 @@ from ragserve.models.chat import ChatFormat
 
 T = TypeVar("T")
 
-TRIE_TOKEN_BYTES = 400
+TRIE_TOKEN_BYTES = 450
 """What `Grammars` holds for each token of the vocabulary, once a request has had a schema."""
 # Fixed spacing is forced, and so costs no pass. Without the spaces that they are used to, models answer far worse.
 _SPACING = {"whitespace_flexible": False, "key_separator": ": ", "item_separator": ", "}
