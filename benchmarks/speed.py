@@ -9,6 +9,9 @@ that results/speed.json already holds are kept, so a run can be resumed.
 
 import math
 import os
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -26,8 +29,9 @@ from ragserve.evaluation.arrivals import burst
 from ragserve.evaluation.load import Submit, replay
 from ragserve.evaluation.questions import Question
 from ragserve.pipeline.prompt import INSTRUCTIONS, write_messages
-from ragserve.records import Message
+from ragserve.records import Answer, Message
 from ragserve.server.client import Client
+from ragserve.threads import LoopThread
 
 AT_ONCE, MAX_TOKENS, RAM, ROUNDS, SLOT_STEP_TOKENS = 8, 40, "2GiB", 3, 256
 Row = dict[str, Any]
@@ -74,15 +78,15 @@ class Round:
             return prompts, max(len(rag.parts.chat().encode(messages)) for messages in prompts.values())
 
     def _system(self, index: Path, file: Path) -> Row:
-        turns = {each.text: {"history": [*map(asdict, each.history)]} for each in self.questions}
+        turns = {each.text: [*map(asdict, each.history)] for each in self.questions}
         warm_up = asked(self.name, self.given.data, reported=False)[0][0]
-        with (
-            serving(index, warm_up, model=str(file), ram=self.given.ram, max_tokens=MAX_TOKENS) as child,
-            Client(child.url, None) as client,
-        ):
-            return timed(
-                lambda text, on_text: client.submit(text, on_text, turns[text]), self.questions, child.process.pid
-            )
+        settings = {"model": str(file), "ram": self.given.ram, "max_tokens": MAX_TOKENS}
+        with serving(index, warm_up, **settings) as child, closing(LoopThread("the client")) as loop:
+
+            def submit(question: str, on_text: Callable[[str], None]) -> Future[Answer]:
+                return loop.submit(Client(child.url, None).ask(question, on_text, history=turns[question]))
+
+            return timed(submit, self.questions, child.process.pid)
 
 
 def ratios(rounds: list[dict[str, Row]]) -> dict[str, Any]:
