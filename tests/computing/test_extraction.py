@@ -244,9 +244,11 @@ def test_a_run_ends_when_its_key_is_withdrawn(serve, monkeypatch):
     client, hung_up = serve(DRIVE), threading.Event()
     headers = {"Authorization": f"Bearer {add_key(client.pipeline.settings, Grant(name='a', folders='*'))}"}
     until(lambda: client.get("/status", headers).json.get("key_name"))
+    until(lambda: client.get("/documents", headers).json)  # A new key opens nothing until its folders are settled.
     client.parrot.fill = lambda asked: hung_up.wait(PATIENCE_S) and reader(asked)
     body = {"fields": [Field.parse(FIELDS[0]).model_dump()], "stream": True}
     stream = client.send("POST", "/extract", body, headers).getresponse()
+    assert stream.status == 200
     remove_key(client.pipeline.settings, "a")
     with pytest.raises((IncompleteRead, ConnectionError)):
         stream.read()

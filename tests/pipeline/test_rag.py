@@ -161,7 +161,7 @@ def test_a_dead_generator_fails_what_is_pending_and_says_so_and_closing_ends_eve
     with RagPipeline(index=rag.settings.index, model=MODEL) as other:
         other.load()
 
-        def lose_the_weights(runner, chunks):
+        def lose_the_weights(runner, chunks, split):
             raise ModelError("the file has gone")
 
         monkeypatch.setattr("ragserve.generation.running.runner.DeviceRunner.run", lose_the_weights)
