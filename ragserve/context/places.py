@@ -1,6 +1,6 @@
 """What a question names outright: files, pages and clauses; and whether it wants a summary, or the list of documents.
 
-These patterns are all the rules about wording. docs/compression.md gives what each gains.
+These patterns are all the rules about wording. docs/benchmarks.md gives what each gains.
 """
 
 import re
