@@ -15,7 +15,7 @@ from ragserve.threads import relay
 
 
 @contextmanager
-def taking_turns(rag: RagPipeline, batch: int | None) -> Iterator[None]:
+def taking_turns(rag: RagPipeline, batch: int) -> Iterator[None]:
     """Inside, `rag.submit` works in batches of at most so many. Background work still yields to questions."""
     generator, submit = local_generator(rag), rag.submit
     generate = generator.submit
@@ -34,7 +34,7 @@ def taking_turns(rag: RagPipeline, batch: int | None) -> Iterator[None]:
 
     def run() -> None:
         for first in iter(arrived.get, None):
-            others = min(arrived.qsize(), batch - 1) if batch else arrived.qsize()
+            others = min(arrived.qsize(), batch - 1)
             requests = [first, *(arrived.get() for _ in range(others))]
             for future, question, options in requests:
                 relay(submit(question, **options), future, lambda answer: answer)

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 from aiohttp import web
@@ -38,6 +38,10 @@ class Route:
     gives: Any = None
     limited: bool = True
     public: bool = False
+
+    @cached_property
+    def needs(self) -> tuple[str, ...]:
+        return tuple(inspect.signature(self.handler).parameters)
 
     @property
     def takes(self) -> Any:
@@ -105,10 +109,9 @@ async def _admit(route: Route, shared: Service, request: web.Request) -> web.Str
 
 async def _respond(route: Route, service: Service, request: web.Request) -> web.StreamResponse:
     offered: Json = {"service": service, "request": request, **request.match_info}
-    needed = inspect.signature(route.handler).parameters
-    if "body" in needed:
+    if "body" in route.needs:
         offered["body"] = await read_json(request, route.takes, service.hold)
-    result = await route.handler(**{name: offered[name] for name in needed})
+    result = await route.handler(**{name: offered[name] for name in route.needs})
     if isinstance(result, Stream):
         return await result.send(request, service.cover)
     return result if isinstance(result, web.StreamResponse) else json_response(result)
