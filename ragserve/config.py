@@ -23,6 +23,7 @@ from pydantic import (
 )
 
 from ragserve.errors import UsageError
+from ragserve.paths import at_home
 from ragserve.records import Quantization, ReasoningEffort, Sampling, Where
 from ragserve.units import TIB, parse_size
 
@@ -234,6 +235,11 @@ class Settings(QuestionSettings):
 
     profile: dict[str, Any] | None = Field(None, description="The table that `ragserve profile` writes")
 
+    @field_validator("index", "keys_file", "question_log")
+    @classmethod
+    def _at_home(cls, path: Path | None) -> Path | None:
+        return path and at_home(path)
+
     @field_validator("keys")
     @classmethod
     def _distinct(cls, keys: tuple[KeySettings, ...], info: ValidationInfo) -> tuple[KeySettings, ...]:
@@ -249,7 +255,7 @@ class Settings(QuestionSettings):
     @property
     def keys_path(self) -> Path:
         """Not inside the index's folder: deleting a damaged index must not leave the server open."""
-        return Path(self.keys_file or f"{self.index.expanduser().resolve()}.keys").expanduser().resolve()
+        return Path(self.keys_file or f"{self.index.resolve()}.keys").resolve()
 
     @property
     def needs_key(self) -> bool:
@@ -287,7 +293,7 @@ def validated(model: type[Model], values: Mapping[str, Any]) -> Model:
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        raw = path.expanduser().read_bytes()
+        raw = at_home(path).read_bytes()
         return tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from ragserve.paths import at_home
+
 SearchMode = Literal["hybrid", "dense", "keyword"]
 FinishReason = Literal["stop", "length"]
 QuestionKind = Literal["fact", "list", "aggregate", "computed", "summary", "rework", "documents", "greeting", "chat"]
@@ -353,7 +355,7 @@ class Scope:
     @classmethod
     def of(cls, *folders: str | os.PathLike[str]) -> Self:
         """These folders, under each name that they have: any part of the way to one may itself be a link."""
-        paths = [Path(os.path.abspath(Path(folder).expanduser())) for folder in folders]  # noqa: PTH100 (it drops "..")
+        paths = [Path(os.path.abspath(at_home(folder))) for folder in folders]  # noqa: PTH100 (it drops "..")
         names = {
             Path(os.path.realpath(start), path.relative_to(start)) for path in paths for start in (path, *path.parents)
         }

@@ -1,5 +1,6 @@
 import pytest
 
+from ragserve import RagPipeline, Scope
 from ragserve.cli.arguments import parse
 from ragserve.config import Settings
 from ragserve.errors import UsageError
@@ -31,3 +32,18 @@ def test_reasoning_gets_tokens_of_its_own_unless_max_tokens_is_given():
 def test_every_option_of_serve_is_a_setting():
     options = vars(parse(["serve"])).keys() - {"command", "config", "json"}
     assert {"docs", "watch"} <= options <= Settings.model_fields.keys()
+
+
+@pytest.mark.parametrize("name", ["~", "~nobody-here", "~$draft"])
+def test_a_tilde_means_a_home_folder_only_where_there_is_one(monkeypatch, tmp_path, name):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    folder = tmp_path.resolve() / ("home" if name == "~" else name)
+    (folder / "docs").mkdir(parents=True)
+    (folder / "docs/a.txt").write_text("Text.")
+    (folder / "s.toml").write_text(f"index = '{name}/kb'\ndocs = '{name}/docs'\nquestion_log = '{name}/log'")
+    with RagPipeline(f"{name}/s.toml") as rag:
+        settings = rag.settings
+        assert (settings.keys_path, settings.question_log.resolve()) == (folder / "kb.keys", folder / "log")
+        assert rag.ingest(*settings.docs, dry_run=True).added == 1
+    assert Scope.of(*settings.docs) == Scope.of(folder / "docs")

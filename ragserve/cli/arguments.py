@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from ragserve import __version__
 from ragserve.config import QuestionSettings, Settings, suggestion
 from ragserve.errors import UsageError
+from ragserve.paths import at_home
 
 _SERVER_SETTINGS = (
     "docs",
@@ -160,7 +161,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
 
 def _json_in(given: str) -> Any:
     try:
-        return json.loads(given if given.lstrip().startswith("{") else Path(given).expanduser().read_bytes())
+        return json.loads(given if given.lstrip().startswith("{") else at_home(given).read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise argparse.ArgumentTypeError(f"{error}; give a JSON file, or the JSON itself") from error
 

@@ -251,7 +251,7 @@ def _grant(call: Invocation) -> Grant:
     from ragserve.index.database import DATABASE_FILE
     from ragserve.server.http.keys import Places
 
-    folders, has_index = call.arguments.folder, (call.settings.index.expanduser() / DATABASE_FILE).exists()
+    folders, has_index = call.arguments.folder, (call.settings.index / DATABASE_FILE).exists()
     grant = validated(Grant, {"name": call.arguments.name, "folders": folders, "write": call.arguments.write})
     Places(call.rag.documents() if has_index else (), call.settings).caller(grant)
     whole = tuple(str(Path(each).absolute()) if Path(each).is_dir() else each for each in folders)

@@ -14,6 +14,7 @@ from ragserve.errors import KnowledgeBaseError
 from ragserve.index.database import Vectors, get_meta, pack, set_meta, unpack
 from ragserve.index.embedder import Embedder, SentenceEmbedder
 from ragserve.index.words import FUNCTION_WORDS
+from ragserve.paths import at_home
 
 # Part of the format. A model is known by the vector that it gives this text, whatever it is called.
 _PROBE = "The quick brown fox jumps over the lazy dog."
@@ -134,5 +135,5 @@ def stored_name(db: Connection) -> str | None:
 
 def portable_name(name: str) -> str:
     """A Hub name as it is, and a folder as a path that holds from any working directory."""
-    folder = Path(name).expanduser()
+    folder = at_home(name)
     return str(folder.resolve()) if folder.is_dir() else name

@@ -15,6 +15,7 @@ from ragserve.index.embedder import Embedder, load_embedder
 from ragserve.index.partitions import PartitionFiles, Partitioning, encoded_bytes, list_partitions
 from ragserve.index.schema import format_of
 from ragserve.index.sources import Sources, is_missing
+from ragserve.paths import at_home
 from ragserve.records import IndexInfo, IndexShape, Progress, Skipped, no_progress
 
 DEFAULT_LAYOUT = Partitioning()
@@ -55,7 +56,7 @@ class Index:
         cls, folder: Path, *, embedder: str | None = None, create: bool = False, progress: Progress = no_progress
     ) -> Self:
         """The embedder loads at first need, unless it is named otherwise than the index's own and must be compared."""
-        folder = Path(folder).expanduser().resolve()
+        folder = at_home(folder).resolve()
         embedder = embedder and portable_name(embedder)
         if create:
             database.create(folder)

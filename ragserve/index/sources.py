@@ -6,8 +6,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from ragserve.paths import at_home
+
 UPLOADS_FOLDER = "uploads"
-_HOME = re.compile(r"^~[\w.-]*(?=[/\\]|$)")
 _ESCAPED_BYTE = re.compile(r"\\u(dc[89a-f][0-9a-f])")
 
 
@@ -56,28 +57,21 @@ class Sources:
         """An SQL condition for a `source` whose shown path, a tail of it, or a folder on it matches any glob."""
         shown, parameters = self.as_shown(hidden)
         path = f"'/' || ltrim(replace({shown}, '{os.sep}', '/'), '/') || '/'"
-        if not hidden:
-            patterns = list(map(at_home, patterns))
-        globs = dict.fromkeys(glob for pattern in patterns for glob in _globs(pattern))
+        globs = dict.fromkeys(glob for pattern in patterns for glob in _globs(pattern if hidden else at_home(pattern)))
         tests = ", ".join(["path GLOB ?"] * len(globs))  # A chain of ORs would be too deep for SQLite.
         return f"(SELECT 1 IN ({tests}) FROM (SELECT {path} AS path))", (*globs, *parameters)
 
 
-def _globs(pattern: str) -> list[str]:
+def _globs(given: Path | str) -> list[str]:
     """In SQLite's syntax. There are two, since brackets may also be part of a name."""
-    pattern = as_text(pattern).replace(os.sep, "/").removeprefix("./")
+    pattern = as_text(given).replace(os.sep, "/").removeprefix("./")
     anchor, pattern = "" if pattern.startswith("/") else "*/", pattern.rstrip("/").replace("**/", "*")
     return [f"{anchor}{glob}/*" for glob in (pattern.replace("[!", "[^"), pattern.replace("[", "[[]"))]
 
 
-def at_home(path: Path | str) -> str:
-    """With `~` or `~user` spelt out. Any other name that starts so, as those of Office's lock files do, stays."""
-    return _HOME.sub(lambda home: os.path.expanduser(home[0]), os.fspath(path))  # noqa: PTH111 (Path's raises)
-
-
 def resolved(path: Path) -> Path:
     """One spelling for a path, whether or not it exists. A link to a file keeps its own name, as a walk finds it."""
-    path = Path(at_home(path))
+    path = at_home(path)
     return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
 
 

@@ -17,7 +17,7 @@ from ragserve.index import database, schema
 from ragserve.index.binding import NamedEmbedder, portable_name
 from ragserve.index.embedder import loading_bytes
 from ragserve.index.folder import Index
-from ragserve.index.sources import UPLOADS_FOLDER, Sources, at_home, resolved, under
+from ragserve.index.sources import UPLOADS_FOLDER, Sources, resolved, under
 from ragserve.index.writer import Location
 from ragserve.ingest import uploads
 from ragserve.ingest.backup import back_up
@@ -29,6 +29,7 @@ from ragserve.ingest.sync import Sync, SyncOptions
 from ragserve.ingest.watching import Stamps, Watcher
 from ragserve.memory.keeper import RamKeeper
 from ragserve.memory.shares import READERS_BYTES
+from ragserve.paths import at_home
 from ragserve.records import IngestReport, Progress, no_progress
 from ragserve.threads import Check, carry_on
 from ragserve.units import KIB, format_size
@@ -78,7 +79,7 @@ class Editor:
         sources = self._index.sources
         with self.queue.turn() as turn:
             # A folder that was reached through a link is stored under the link's name.
-            names = [name for path in paths for name in (resolved(path), Path(at_home(path)).absolute())]
+            names = [name for path in paths for name in (resolved(path), at_home(path).absolute())]
             db, roots, found = turn.db, Roots(turn.db, sources), set[str]()
             for name in names:
                 stored = (sources.stored(name),)
@@ -153,7 +154,7 @@ class Editor:
 
     def back_up(self, destination: Path, progress: Progress = no_progress) -> None:
         with self.queue.beside(progress) as progress:
-            back_up(self._index.folder, Path(at_home(destination)).resolve(), self._index.layout, progress)
+            back_up(self._index.folder, at_home(destination).resolve(), self._index.layout, progress)
 
     def recover(self) -> None:
         """Clears up after a kill, unless a writer is at work or the folder is read-only. Drafts stay, to be resumed."""

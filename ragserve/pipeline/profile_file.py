@@ -33,7 +33,7 @@ class Setup:
 
     @classmethod
     def of(cls, settings: Settings, device: str, index: IndexShape) -> Self:
-        folder = str(settings.index.expanduser().resolve())
+        folder = str(settings.index.resolve())
         return cls(device, settings.model, settings.quantize or "as stored", folder, index.size_bytes)
 
     def differences(self, now: "Setup") -> list[str]:

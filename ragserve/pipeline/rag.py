@@ -22,10 +22,10 @@ from ragserve.context import Context
 from ragserve.errors import CancelledError, UsageError
 from ragserve.generation.protocol import GeneratorStatus
 from ragserve.index.database import DATABASE_FILE
-from ragserve.index.sources import at_home
 from ragserve.ingest import Editor, SyncOptions, preview
 from ragserve.memory.heap import rss_bytes
 from ragserve.memory.shares import retrieving_bytes
+from ragserve.paths import at_home
 from ragserve.pipeline.extraction import Extraction
 from ragserve.pipeline.lookups import Lookups
 from ragserve.pipeline.parts import Components
@@ -100,12 +100,12 @@ class RagPipeline:
         settings, places = self.settings, _places(paths, must_exist=True)
         options = SyncOptions(settings.exclude, settings.encoding, force, "all" if restore else "named")
         if dry_run:
-            return preview(settings.index.expanduser().resolve(), places, options, self._progress)
+            return preview(settings.index.resolve(), places, options, self._progress)
         return self._bounded_editor(create=bool(places)).ingest(places, options, self._progress)
 
     def watch(self, *paths: PathLike) -> IngestReport:
         """Ingests without `restore`, and then follows the same paths until the pipeline is closed."""
-        has_index = (self.settings.index.expanduser() / DATABASE_FILE).exists()  # A share may be mounted later.
+        has_index = (self.settings.index / DATABASE_FILE).exists()  # A share may be mounted later.
         places = _places(paths, must_exist=not has_index)
         options = SyncOptions(self.settings.exclude, self.settings.encoding, restore="named")
         return self._bounded_editor(create=bool(places)).watch(places, options, self._progress)
@@ -358,7 +358,7 @@ def _scope_in(overrides: dict[str, Any]) -> Scope:
 
 def _places(paths: Sequence[PathLike], must_exist: bool) -> list[Path]:
     """A mistyped path must not make an index."""
-    places = [Path(at_home(path)).absolute() for path in _as_paths(paths)] if paths else []
+    places = [at_home(path).absolute() for path in _as_paths(paths)] if paths else []
     if must_exist and places and not any(map(os.path.lexists, places)):
         raise UsageError(f"{paths[0]} does not exist; check the path, or use remove to drop it from the index")
     return places

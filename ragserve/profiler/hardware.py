@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ragserve.config import Size, read_toml, suggestion, validated
 from ragserve.errors import UsageError
+from ragserve.paths import at_home
 from ragserve.placement.costs import Machine
 from ragserve.units import GIB, TIB, parse_size
 
@@ -142,7 +143,7 @@ def find_hardware(name: str) -> Hardware:
     sized = {f"{key}-{(card.gpu_bytes or 0) // GIB}gb": card for key, card in CARDS.items()}
     if card := (CARDS | sized).get(_key(name)):
         return card
-    if Path(name).suffix.lower() == ".toml" or Path(name).expanduser().exists():
+    if Path(name).suffix.lower() == ".toml" or at_home(name).exists():
         return Hardware.read(Path(name))
     raise UsageError(
         f"{name!r} is neither a known card nor a file{suggestion(_key(name), CARDS) or '.'} "

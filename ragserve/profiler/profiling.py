@@ -202,7 +202,7 @@ def _verdict(chosen: Candidate, candidates: Sequence[Candidate]) -> str:
 def _recorded(settings: Settings) -> dict[str, Any]:
     names = {*_RECORDED_SETTINGS, *settings.model_fields_set.intersection(_RECORDED_IF_SET)}
     values = settings.model_dump(mode="json", include=names, exclude_none=True)
-    return values | {"index": str(settings.index.expanduser().resolve())}
+    return values | {"index": str(settings.index.resolve())}
 
 
 def _write(path: Path, text: str) -> None:

@@ -22,7 +22,7 @@ class QuestionLog:
     """With no `path` it writes nothing. The file is opened for each line, so it can be rotated by renaming it."""
 
     def __init__(self, path: Path | None) -> None:
-        self._path = path and path.expanduser().resolve()
+        self._path = path and path.resolve()
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="ragserve-log")
         self._is_failing = False
         try:

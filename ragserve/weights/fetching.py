@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import cast, get_args
 
 from ragserve.errors import ModelError
+from ragserve.paths import at_home
 from ragserve.records import Progress, Quantization
 from ragserve.weights import gguf_file, hub, ollama, safetensors
 from ragserve.weights.stored import StoredTensor, WeightFile
@@ -75,7 +76,7 @@ def open_checkpoint(name: str, progress: Progress) -> Checkpoint:
         blob, metadata = ollama.find(name)
         header = gguf_file.read_local(blob)
         return GgufCheckpoint(name, _joined([replace(header, metadata=header.metadata | metadata)], name), blob)
-    path = Path(name).expanduser()
+    path = at_home(name)
     if path.is_file():
         return _local_gguf(name, path)
     place, tag = split_tag(name)
@@ -153,7 +154,7 @@ def _is_gguf(file: str) -> bool:
 
 def split_tag(name: str) -> tuple[str, str]:
     """The repository or folder, and what follows its colon."""
-    if Path(name).expanduser().exists():
+    if at_home(name).exists():
         return name, ""
     place, tag = _TAGGED.findall(_HUB_ADDRESS.sub("", name))[0]
     return place, tag

@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ragserve.errors import ModelError, reading_model
+from ragserve.paths import at_home
 from ragserve.records import Progress, no_progress
 from ragserve.units import format_size
 
@@ -59,12 +60,12 @@ def _has_modules(name: str, folder: Path) -> bool:
 
 
 def is_folder(name: str) -> bool:
-    return Path(name).expanduser().is_dir()
+    return at_home(name).is_dir()
 
 
 def find_local(name: str) -> Path | None:
     """The folder that `name` is, or its snapshot in the Hub cache (which may be incomplete). No network is used."""
-    path = Path(name).expanduser()
+    path = at_home(name)
     if path.is_dir():
         return path
     if path.exists() or name.startswith((".", "/", "~")):

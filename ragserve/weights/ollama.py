@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ragserve.errors import ModelError, reading_model
+from ragserve.paths import at_home
 from ragserve.weights.go_template import to_jinja
 
 PREFIX = "ollama:"
@@ -39,7 +40,7 @@ def find(name: str) -> tuple[Path, dict[str, Any]]:
     stores = [Path(os.environ["OLLAMA_MODELS"])] if os.environ.get("OLLAMA_MODELS") else list(map(Path, _STORES))
     wanted = name.removeprefix(PREFIX)
     with reading_model(f"cannot read {name}", "check its permissions, or pull it again"):
-        paths = (path for store in stores[::-1] for path in store.expanduser().glob("manifests/*/*/*/[!.]*"))
+        paths = (path for store in stores[::-1] for path in at_home(store).glob("manifests/*/*/*/[!.]*"))
         held = {_short("/".join(path.parts[-4:-1]) + f":{path.name}"): path for path in paths}
         if _short(wanted) not in held:
             raise ModelError(

@@ -11,6 +11,7 @@ from aiohttp import web
 from ragserve.config import Grant, Settings
 from ragserve.errors import UsageError
 from ragserve.index.sources import UPLOADS_FOLDER
+from ragserve.paths import at_home
 from ragserve.records import EVERYTHING, DocumentInfo, Scope, Source
 from ragserve.server.http.key_file import HashedKey, digest, read_keys
 
@@ -90,11 +91,11 @@ class Places:
     """The folders that the index knows. Its `roots` are those that were ingested, with which documents' paths begin."""
 
     def __init__(self, documents: Sequence[DocumentInfo], settings: Settings) -> None:
-        self._uploads = uploads = settings.index.expanduser().resolve() / UPLOADS_FOLDER
+        self._uploads = uploads = settings.index.resolve() / UPLOADS_FOLDER
         files = [(Path(each.source), each.path.count("/")) for each in documents]
         self._known = {parent for folder in {file.parent for file, _ in files} for parent in (folder, *folder.parents)}
         self.roots = {file.parents[depth - 1] for file, depth in files if depth and uploads not in file.parents}
-        for folder in sorted(Path(each).expanduser().resolve() for each in settings.docs):  # It may be empty as yet.
+        for folder in sorted(at_home(each).resolve() for each in settings.docs):  # It may be empty as yet.
             if folder.is_dir() and self.roots.isdisjoint(folder.parents):
                 self.roots.add(folder)
 
@@ -102,7 +103,7 @@ class Places:
         if ALL_FOLDERS in key.folders:
             return Caller(key.name, EVERYTHING, key.write, None)
         folders, offered, aliases = list[Path](), list[str](), list[str]()
-        for written in (Path(folder).expanduser() for folder in key.folders):
+        for written in map(at_home, key.folders):
             folders += (found := self._find(key, written))
             shown = self._among_uploads(found)
             # A path that starts with an ingested folder's name stands for that folder's uploads, and no other's.

@@ -59,7 +59,7 @@ async def upload(service: Service, request: web.Request, name: str) -> IngestRep
     if not (may_replace := request.headers.get("If-None-Match", "").strip() != "*"):
         await asyncio.to_thread(_refuse_namesake, service, name)
     try:
-        (index := service.pipeline.settings.index.expanduser()).mkdir(parents=True, exist_ok=True)
+        (index := service.pipeline.settings.index).mkdir(parents=True, exist_ok=True)
         # A file with no name, so that neither a lost client nor a crash leaves it behind.
         with tempfile.TemporaryFile(dir=index) as file:
             async for chunk in read_chunks(request, limits.UPLOAD_BYTES):
@@ -82,7 +82,7 @@ async def remove(service: Service, name: str) -> Removal:
 
 def _listed(service: Service, ending: str = "") -> list[Document]:
     """The caller's documents whose paths have this ending."""
-    uploads, listed = service.pipeline.settings.index.expanduser().resolve() / UPLOADS_FOLDER, []
+    uploads, listed = service.pipeline.settings.index.resolve() / UPLOADS_FOLDER, []
     for each in service.pipeline.documents(scope=service.caller.scope):
         if f"/{each.path}".endswith(ending):
             is_upload = each.source.startswith(str(uploads)) and uploads in Path(each.source).parents
