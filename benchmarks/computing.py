@@ -27,7 +27,7 @@ from ragserve.computing.sets import set_form
 from ragserve.evaluation.metrics import contains_answer
 from ragserve.evaluation.quality import facts_in_context
 from ragserve.generation.protocol import unheard
-from ragserve.generation.remote.generator import RemoteGenerator
+from ragserve.generation.remote import RemoteGenerator
 from ragserve.index.cells import CELLS_FILE
 from ragserve.pipeline.prompt import INSTRUCTIONS, write_messages
 from ragserve.pipeline.steps import Steps

@@ -38,8 +38,7 @@ from ragserve.models.architecture import Architecture
 from ragserve.placement.layout import Placement, Tier
 from ragserve.prefetch.blocks import Block
 from ragserve.records import no_progress
-from ragserve.weights.reader import room_for
-from ragserve.weights.stored import StoredTensor, WeightFile
+from ragserve.weights.stored import StoredTensor, WeightFile, room_for
 
 _ON_DEVICE, _FAVOUR, _PROMPT_TOKENS, _PASSES, _ROUNDS = 100, 7.8, 1024, 200, 3
 

@@ -12,7 +12,7 @@ import psutil
 from harness.servers import Child, free_port
 from ragserve.evaluation.load import Submit
 from ragserve.generation.protocol import Completion, Generator
-from ragserve.generation.remote.generator import RemoteGenerator
+from ragserve.generation.remote import RemoteGenerator
 from ragserve.pipeline.prompt import INSTRUCTIONS
 from ragserve.records import Answer, Message, Sampling, Timings, Usage, no_progress
 from ragserve.threads import relay

@@ -18,8 +18,7 @@ from benchmarks.saved import load_results, save_results
 from benchmarks.served import LARGE, parser_for
 from ragserve.device.cpu import CpuDevice
 from ragserve.generation.running.runner import DeviceRunner
-from ragserve.generation.scheduling.sequence import Chunk, Sequence
-from ragserve.generation.speculation.prompt_lookup import Guess
+from ragserve.generation.scheduling.sequence import Chunk, Guess, Sequence
 from ragserve.models.source import ModelSource, chat_format
 from ragserve.placement.layout import Placement, Tier, pages_for
 from ragserve.records import Quantization, Sampling, no_progress

@@ -159,10 +159,10 @@ class Rig:
         forward = self.runner.forward
 
         def recording(chunks):
-            logits, draws = forward(chunks)
+            logits, sample = forward(chunks)
             places = [(c.sequence, c.sequence.output_tokens + row) for c in chunks for row in range(c.sampled_tokens)]
             self.logits.update(zip(places, logits.clone(), strict=False))  # Read later: a wait here would hide races.
-            return logits, draws
+            return logits, sample
 
         self.runner.forward = recording
 

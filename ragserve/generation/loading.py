@@ -9,8 +9,8 @@ from ragserve.device.base import Device
 from ragserve.errors import BudgetError
 from ragserve.generation.engine import DeviceFullError, Engine
 from ragserve.generation.running.runner import DeviceRunner
+from ragserve.generation.scheduling.guessing import DraftModel
 from ragserve.generation.scheduling.scheduler import Scheduler
-from ragserve.generation.speculation.draft_model import DraftModel
 from ragserve.memory import heap
 from ragserve.memory.shares import SLACK_BYTES, headroom_bytes
 from ragserve.models.sizes import model_shape

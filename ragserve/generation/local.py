@@ -7,11 +7,10 @@ from dataclasses import replace
 
 from ragserve.errors import CancelledError, GeneratorError, RagserveError, UsageError
 from ragserve.generation.engine import Engine
-from ragserve.generation.grammar import Grammars
 from ragserve.generation.protocol import Completion, Generator, GeneratorStatus, OnText, unheard
 from ragserve.generation.running.runner import DeviceRunner
 from ragserve.generation.scheduling import sequence
-from ragserve.generation.schema import check_reply, read_schema
+from ragserve.generation.schema import Grammars, check_reply, read_schema
 from ragserve.generation.text import ReplyText, TextStream
 from ragserve.models.chat import ChatFormat
 from ragserve.placement.adaptation import Upstream

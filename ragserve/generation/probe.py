@@ -37,8 +37,7 @@ from ragserve.records import Progress
 from ragserve.units import MIB
 from ragserve.weights.hub import cache_folder
 from ragserve.weights.matrix import Matrix
-from ragserve.weights.reader import read_into, room_for
-from ragserve.weights.stored import Extent, TensorSpec, WeightFile
+from ragserve.weights.stored import Extent, TensorSpec, WeightFile, read_into, room_for
 
 log = logging.getLogger(__name__)
 

@@ -18,8 +18,7 @@ from ragserve.models.architecture import Architecture
 from ragserve.models.config import EXPERT_PARTS, Attention, DeltaNet, ModelConfig
 from ragserve.models.rotary import Floats
 from ragserve.weights.matrix import Matrix
-from ragserve.weights.reader import read_matrix
-from ragserve.weights.stored import StoredTensor
+from ragserve.weights.stored import StoredTensor, read_matrix
 
 BlockWork = Callable[[Kernels, Mapping[str, Matrix]], None]
 

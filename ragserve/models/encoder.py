@@ -27,9 +27,8 @@ from ragserve.placement.layout import PAGE_TOKENS, pages_for
 from ragserve.units import MIB
 from ragserve.weights.formats import PLAIN
 from ragserve.weights.matrix import Matrix, in_8_bits
-from ragserve.weights.reader import read_matrix, read_rows
 from ragserve.weights.safetensors import SINGLE_FILE, read_headers
-from ragserve.weights.stored import StoredTensor
+from ragserve.weights.stored import StoredTensor, read_matrix, read_rows
 
 
 @dataclass(frozen=True)

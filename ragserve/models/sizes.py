@@ -21,8 +21,7 @@ from ragserve.placement.layout import (
     StateKind,
 )
 from ragserve.units import round_up
-from ragserve.weights.reader import room_for
-from ragserve.weights.stored import TensorSpec
+from ragserve.weights.stored import TensorSpec, room_for
 
 GRAPH_LAYER_BYTES = 10 * 1024  # A layer's calls, as the CPU records them.
 _EXPANSION_BYTES = 16  # For each weight that is being dequantised: codes, indices, float32, and the result.

@@ -170,7 +170,7 @@ class Components:
         return open_checkpoint(self._settings.model, self._progress)
 
     def _connect(self) -> tuple[Generator, str]:
-        from ragserve.generation.remote.generator import RemoteGenerator
+        from ragserve.generation.remote import RemoteGenerator
 
         settings = self._settings
         key = settings.generator_key.get_secret_value() if settings.generator_key else None
@@ -194,10 +194,10 @@ class Components:
         settings, progress = self._settings, self._progress
         progress("Starting", 0, 0)
         from ragserve.device import open_device
-        from ragserve.generation.grammar import TRIE_TOKEN_BYTES
         from ragserve.generation.loading import load_engine, measure_budget
         from ragserve.generation.local import LocalGenerator
         from ragserve.generation.probe import probe, warm_up
+        from ragserve.generation.schema import TRIE_TOKEN_BYTES
         from ragserve.models.source import ModelSource, open_draft
 
         device = open_device(settings.device, settings.kernels, settings.gpu_memory is not None)

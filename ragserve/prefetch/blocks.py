@@ -10,8 +10,7 @@ from torch import Tensor
 from ragserve.device.base import Stream
 from ragserve.memory.buffers import HostBuffer
 from ragserve.weights.matrix import Matrix
-from ragserve.weights.reader import ALIGNMENT, read_into, room_for
-from ragserve.weights.stored import Extent, StoredTensor
+from ragserve.weights.stored import ALIGNMENT, Extent, StoredTensor, read_into, room_for
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,7 +28,7 @@ from ragserve.prefetch.blocks import Block
 from ragserve.prefetch.ring import Ring, Slot
 from ragserve.records import Progress, no_progress
 from ragserve.weights.matrix import Matrix
-from ragserve.weights.reader import read_rows
+from ragserve.weights.stored import read_rows
 
 
 class WeightStreamer:

@@ -13,9 +13,9 @@ from ragserve.config import QuestionSettings, Settings
 from ragserve.device import open_device
 from ragserve.device.base import Precision
 from ragserve.errors import BudgetError, KnowledgeBaseError, UsageError
-from ragserve.generation.grammar import TRIE_TOKEN_BYTES
 from ragserve.generation.loading import measure_budget, with_draft, with_gpu
 from ragserve.generation.probe import probe, warm_up
+from ragserve.generation.schema import TRIE_TOKEN_BYTES
 from ragserve.index.folder import Index
 from ragserve.kernels.reference import REFERENCE
 from ragserve.memory.shares import headroom_bytes

@@ -24,8 +24,7 @@ from ragserve.records import Progress
 from ragserve.units import format_size, round_up
 from ragserve.weights.formats import IQ1_TABLE, IQ2_TABLE, IQ3_S_TABLE, IQ3_XXS_TABLE, Q8_0, RECODED, Field, Format
 from ragserve.weights.matrix import Matrix
-from ragserve.weights.reader import read_cached
-from ragserve.weights.stored import StoredTensor, TensorSpec, WeightFile
+from ragserve.weights.stored import StoredTensor, TensorSpec, WeightFile, read_cached
 
 _VERSION = 2
 _WEIGHTS_AT_ONCE, _RECODING_THREADS = 2**18, 4  # Larger pieces take fresh pages from the system each time.

@@ -13,8 +13,7 @@ from hypothesis import strategies as st
 
 from ragserve.device.cpu import CpuDevice
 from ragserve.errors import BudgetError, GeneratorError, ModelError
-from ragserve.generation.scheduling.sequence import Sequence
-from ragserve.generation.speculation.prompt_lookup import Guess
+from ragserve.generation.scheduling.sequence import Guess, Sequence
 from ragserve.models.source import ModelSource
 from ragserve.placement.budget import Budget
 from ragserve.placement.footprint import footprint
@@ -243,7 +242,7 @@ def test_sampled_tokens_follow_the_models_distribution_with_guesses_in_the_pass(
     with tiny.rig(folder, CpuDevice(exact=True), "d", pass_tokens=512, kv_pages=512) as rig:
         sequences = [rig.submit(prompt, 3, temperature=temperature, seed=seed) for seed in range(draws)]
         for sequence in sequences:  # Every request guesses the likeliest second token, right or wrong.
-            sequence.lookup.guesses = lambda most: [Guess(likeliest[1], 4)][:most]
+            sequence.copies = lambda most: [Guess(likeliest[1], 4)][:most]
         rig.drain()
         assert 0 < rig.engine.counters.accepted_tokens < rig.engine.counters.drafted_tokens
     seconds = [sequence.output[1] for sequence in sequences if sequence.output[0] == likeliest[0]]

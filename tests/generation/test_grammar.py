@@ -9,10 +9,9 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 
 from ragserve.device.cpu import CpuDevice
 from ragserve.errors import GeneratorError, UsageError
-from ragserve.generation.grammar import Grammars
 from ragserve.generation.local import LocalGenerator
 from ragserve.generation.protocol import unheard
-from ragserve.generation.schema import check_reply, read_schema
+from ragserve.generation.schema import Grammars, check_reply, read_schema
 from ragserve.models.chat import ChatFormat
 from ragserve.models.vocabulary import Vocabulary
 from ragserve.placement.layout import Tuning

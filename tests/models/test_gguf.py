@@ -12,7 +12,7 @@ from ragserve.errors import ModelError
 from ragserve.models.gguf_vocabulary import gguf_vocabulary
 from ragserve.models.source import ModelSource, chat_format
 from ragserve.records import Message, no_progress
-from ragserve.weights import reader
+from ragserve.weights import stored
 from ragserve.weights.fetching import open_checkpoint
 from ragserve.weights.formats import FORMATS
 from tests import tiny
@@ -67,7 +67,7 @@ def test_quantize_converts_plain_weights_and_leaves_quantised_ones(tmp_path, cap
 
 
 def test_planning_reads_no_weights(file, monkeypatch):
-    monkeypatch.setattr(reader, "io", None)
+    monkeypatch.setattr(stored, "io", None)
     assert opened(file).shape(CpuDevice()).layer_weights == 3 * 32 * (32 + 16 + 16 + 32 + 3 * 64)
 
 

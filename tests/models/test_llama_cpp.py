@@ -21,7 +21,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedToke
 
 from harness.servers import Child, free_port
 from ragserve.device.cpu import CpuDevice
-from ragserve.generation.remote.generator import RemoteGenerator
+from ragserve.generation.remote import RemoteGenerator
 from ragserve.models.chat import ChatFormat
 from ragserve.models.gguf_vocabulary import gguf_vocabulary
 from ragserve.models.source import chat_format

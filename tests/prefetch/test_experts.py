@@ -18,7 +18,7 @@ from ragserve.prefetch.blocks import Block
 from ragserve.records import no_progress
 from ragserve.units import GIB, MIB
 from ragserve.weights.fetching import open_checkpoint
-from ragserve.weights.reader import read_matrix
+from ragserve.weights.stored import read_matrix
 from tests import tiny
 from tests.simulated import SimulatedDevice
 

@@ -16,8 +16,8 @@ from ragserve.prefetch import blocks as blocks_module
 from ragserve.prefetch.blocks import Block
 from ragserve.prefetch.streamer import WeightStreamer
 from ragserve.records import no_progress
-from ragserve.weights.reader import read_matrix
 from ragserve.weights.safetensors import read_headers
+from ragserve.weights.stored import read_matrix
 from tests import tiny
 from tests.placement.shapes import MODEL
 from tests.simulated import SimulatedDevice

@@ -13,7 +13,7 @@ from harness.embedders import WordEmbedder
 from ragserve import GeneratorError, RagPipeline
 from ragserve.context import Context
 from ragserve.generation.protocol import Completion, Generator, GeneratorStatus, estimate_tokens, unheard
-from ragserve.generation.remote.generator import RemoteGenerator
+from ragserve.generation.remote import RemoteGenerator
 from ragserve.generation.schema import check_reply, read_schema
 from ragserve.index import folder as index_folder
 from ragserve.index.words import content_stems

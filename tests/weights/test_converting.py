@@ -11,8 +11,7 @@ from ragserve.weights import converting
 from ragserve.weights.converting import converted, runnable
 from ragserve.weights.fetching import open_checkpoint
 from ragserve.weights.formats import F32, FORMATS, IQ1_TABLE, Q8_0, gguf_format
-from ragserve.weights.reader import read_matrix
-from ragserve.weights.stored import StoredTensor, WeightFile
+from ragserve.weights.stored import StoredTensor, WeightFile, read_matrix
 from tests import tiny
 from tests.simulated import SimulatedDevice
 from tests.tiny_gguf import WIDE, plain_llama, write_gguf

@@ -20,8 +20,7 @@ from ragserve.generation.engine import DeviceFullError
 from ragserve.generation.running.graphs import Graphs
 from ragserve.generation.running.host import HostExecutor
 from ragserve.generation.running.kv_cache import KvCache
-from ragserve.generation.running.packing import Packed, pack
-from ragserve.generation.running.sampling import sample
+from ragserve.generation.running.packing import Packed
 from ragserve.generation.scheduling.pages import Move
 from ragserve.generation.scheduling.sequence import Chunk
 from ragserve.kernels.table import ExpertBiases, Routes
@@ -35,8 +34,7 @@ from ragserve.prefetch.streamer import WeightStreamer
 from ragserve.records import Progress
 from ragserve.weights.hub import cache_folder
 from ragserve.weights.matrix import Matrix
-from ragserve.weights.reader import read_rows
-from ragserve.weights.stored import StoredTensor
+from ragserve.weights.stored import StoredTensor, read_rows
 
 _ALL_ON_DEVICE = Split()
 
@@ -96,8 +94,8 @@ class DeviceRunner:
         self._split = split
         self._streamer.leave_in_ram(split.blocks)
         with self._computing():
-            logits, arrays = self.forward(chunks)
-            tokens = sample(logits, chunks, arrays)
+            logits, sample = self.forward(chunks)
+            tokens = sample(logits)
             # The staging buffer is free again: the same stream has uploaded it by then.
             result = self._staging[: tokens.nbytes]
             self._device.compute.download(result, tokens.view(torch.uint8))
@@ -112,9 +110,9 @@ class DeviceRunner:
             self._device.compute.record().synchronize()  # Rule 3 for the next pass's upload.
             return list(zip(tokens.tolist(), probabilities.tolist(), strict=True))
 
-    def forward(self, chunks: list[Chunk]) -> tuple[Tensor, dict[str, Tensor]]:
-        """Queues a pass. Returns the logits of the chunks' rows, and the pass's arrays on the device."""
-        packed = pack(chunks, self._tables, self._long_rope_offset)
+    def forward(self, chunks: list[Chunk]) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """Queues a pass. Returns the logits of the chunks' rows, and what samples them."""
+        packed = Packed(chunks, self._tables, self._long_rope_offset)
         data, tokens = self._upload(packed), len(packed.tokens)
         state = {name: tensor for cache in self._caches.values() for name, tensor in cache.tensors.items()}
 
@@ -125,6 +123,7 @@ class DeviceRunner:
             return self._decoder.layers(inputs, state, self)
 
         on_device = packed.views(data)
+        sample = partial(packed.sampler.sample, arrays=on_device)
         if tokens <= MOST_GRAPH_TOKENS and self._kernels.replayable:
             x = self.graphs.run((id(self), packed.kind), data[: packed.places["sampled"].start], layers)
             x = x.index_select(0, on_device["sampled"])
@@ -132,8 +131,8 @@ class DeviceRunner:
             x = layers(data, on_device["sampled"])
         # The head has graphs of its own, and few, since each keeps its logits.
         if len(x) <= MOST_GRAPH_ROWS and all(map(self._streamer.is_resident, self._decoder.head_keys)):
-            return self.graphs.run((id(self), len(x)), x, lambda x: self._decoder.logits(x, self)), on_device
-        return self._decoder.logits(x, self), on_device
+            return self.graphs.run((id(self), len(x)), x, lambda x: self._decoder.logits(x, self)), sample
+        return self._decoder.logits(x, self), sample
 
     def use(self, key: str, work: BlockWork) -> None:
         def acquired() -> None:

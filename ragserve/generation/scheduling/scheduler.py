@@ -8,11 +8,9 @@ import secrets
 from collections import Counter
 
 from ragserve.generation.scheduling.batching import Remaining, due_at, idle_tokens, long_prompt_slice, prefill_budget
+from ragserve.generation.scheduling.guessing import DraftModel, Guessing, Odds
 from ragserve.generation.scheduling.sequence import Chunk, Sequence
 from ragserve.generation.scheduling.state import SequenceStates
-from ragserve.generation.speculation.draft_model import DraftModel
-from ragserve.generation.speculation.guessing import Guessing
-from ragserve.generation.speculation.prompt_lookup import Odds
 from ragserve.placement.costs import PassCosts
 from ragserve.placement.layout import ModelShape, Placement, Tuning
 from ragserve.records import FinishReason

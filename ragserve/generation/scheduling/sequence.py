@@ -2,20 +2,37 @@
 
 import hashlib
 import secrets
+import sys
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ragserve.generation.scheduling.pages import Key
-from ragserve.generation.speculation.prompt_lookup import Guess, Lookup
 from ragserve.kernels.carry import Carry
 from ragserve.placement.layout import PAGE_TOKENS
 from ragserve.records import FinishReason, Sampling
 
 if TYPE_CHECKING:  # The GPU check runs the engine where llguidance may be missing.
-    from ragserve.generation.grammar import Grammar
+    from ragserve.generation.schema import Grammar
+
+_LONGEST_MATCH, _SURE_MATCH = 9, 4
+
+
+@dataclass(frozen=True)
+class Guess:
+    """`match` is how many tokens before this one agree with the place that it was copied from.
+
+    For a draft model's guess it is -1 to -5 instead, by the fifth in which its probability lies.
+    """
+
+    token: int
+    match: int
+
+    @classmethod
+    def by_model(cls, token: int, probability: float) -> "Guess":
+        return cls(token, -1 - sum(probability > fifths / 5 for fifths in range(1, 5)))
 
 
 class Sequence:
@@ -31,7 +48,7 @@ class Sequence:
         self.on_token, self.grammar = on_token, grammar
         self._reported = len(prompt)
         self.future: Future[FinishReason] = Future()
-        self.lookup = Lookup(self.tokens)
+        self._spelt = ""  # A character for each token, which makes them quick to search.
         self.forget()
         self.long_rope = False
         self.salt = b""
@@ -63,6 +80,15 @@ class Sequence:
 
     def forced(self) -> list[int]:
         return self.grammar.forced() if self.grammar else []
+
+    def copies(self, most: int, after: Iterable[Guess] = ()) -> list[Guess]:
+        """What followed the first of the longest earlier matches of its end, with `after`: answers copy context."""
+        self._spelt += _spell(self.tokens[len(self._spelt) :])
+        text, match, end = self._spelt + _spell(guess.token for guess in after), 0, 0
+        while match < _LONGEST_MATCH and (at := text.find(text[-match - 1 :], 0, len(self.tokens) - 1)) >= 0:
+            match, end = match + 1, at + match + 1
+        following = text[end : end + most] if match else ""
+        return [Guess(ord(token), min(match + depth, _SURE_MATCH)) for depth, token in enumerate(following)]
 
     @property
     def output(self) -> list[int]:
@@ -116,3 +142,7 @@ class Chunk:
     def sampled_tokens(self) -> int:
         """How many of its last tokens are sampled."""
         return 1 + len(self.guesses) if self.count == self.sequence.outstanding else 0
+
+
+def _spell(tokens: Iterable[int]) -> str:
+    return "".join(chr(token % sys.maxunicode) for token in tokens)

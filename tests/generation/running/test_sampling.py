@@ -7,9 +7,8 @@ import torch
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopPLogitsWarper
 
 from ragserve.device.cpu import CpuDevice
-from ragserve.generation.running.sampling import sample, sampling_arrays
-from ragserve.generation.scheduling.sequence import Chunk, Sequence
-from ragserve.generation.speculation.prompt_lookup import Guess
+from ragserve.generation.running.sampling import Sampler
+from ragserve.generation.scheduling.sequence import Chunk, Guess, Sequence
 from ragserve.placement.layout import Tuning
 from ragserve.records import Sampling
 from tests import tiny
@@ -31,7 +30,7 @@ PROMPTS = [tiny.prompt(10 + 3 * row) for row in range(len(SETTINGS))]
 def uniform(seed, position):
     sequence = Sequence([0], Sampling(seed=seed), None)
     sequence.tokens += [0] * position
-    return float(sampling_arrays([Chunk(sequence, 1 + position, [])])["draws"][0, -1])
+    return float(Sampler([Chunk(sequence, 1 + position, [])], 1).arrays["draws"][0, -1])
 
 
 def plain_answer(model, prompt, sampling):
@@ -69,7 +68,7 @@ def test_each_setting_matches_a_plain_implementation_in_one_batch(tiny_llama, ex
     with tiny.rig(tiny_llama[0], CpuDevice(exact=True), "d", tuning=tuning, pass_tokens=64, kv_pages=64) as rig:
         sequences = [rig.submit(p, TOKENS, seed=1, **s) for p, s in zip(PROMPTS[rows], SETTINGS[rows], strict=True)]
         for sequence, answer in zip(sequences, expected, strict=False):
-            sequence.lookup.guesses = guessing(sequence, answer)
+            sequence.copies = guessing(sequence, answer)
         rig.drain()
         assert (rig.engine.counters.accepted_tokens > TOKENS) == speculation
     assert [sequence.output for sequence in sequences] == expected[rows]
@@ -81,7 +80,7 @@ def test_draws_invert_the_distribution_that_the_settings_leave():
 
     def counts(temperature, top_p=1.0, min_p=0.0):
         draws = torch.tensor([(temperature, top_p, min_p, (n + 0.5) / 1000) for n in range(1000)])
-        return sample(logits, chunks, {"draws": draws, "seen": None}).bincount(minlength=4).tolist()
+        return Sampler(chunks, 4).sample(logits, {"draws": draws}).bincount(minlength=4).tolist()
 
     assert counts(1.0) == [100, 500, 150, 250]
     assert counts(1.0, top_p=0.7) == counts(1.0, min_p=0.4) == [0, 667, 0, 333]

@@ -2,7 +2,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ragserve.generation.scheduling.pages import PagePool, Store
-from ragserve.generation.speculation.prompt_lookup import Lookup
+from ragserve.generation.scheduling.sequence import Sequence
+from ragserve.records import Sampling
 
 SIZES = st.tuples(st.integers(1, 5), st.integers(0, 2), st.integers(0, 3))
 ACTIONS = st.tuples(st.sampled_from(["want", "want", "release", "preempt", "resize"]), st.integers(0, 7), SIZES)
@@ -57,8 +58,14 @@ def test_only_pages_that_were_reused_are_worth_spilling():
 
 
 def test_guesses_follow_the_longest_match_as_the_sequence_grows():
-    tokens = [1, 9, 5, 6, 2, 9, 7, 8, 3]
-    lookup = Lookup(tokens)
-    assert lookup.guesses(2) == []
-    tokens += [2, 9]
-    assert [(guess.token, guess.match) for guess in lookup.guesses(2)] == [(7, 2), (8, 3)]
+    sequence = Sequence([1, 9, 5, 6, 2, 9, 7, 8, 3], Sampling(), None)
+    assert sequence.copies(2) == []
+    sequence.tokens += [2, 9]
+    assert [(guess.token, guess.match) for guess in sequence.copies(2)] == [(7, 2), (8, 3)]
+    assert [(guess.token, guess.match) for guess in sequence.copies(2, sequence.copies(2))] == [(3, 4), (2, 4)]
+
+
+def test_the_longest_match_is_found_however_often_its_last_token_occurs():
+    others = [token for number in range(40) for token in (100 + number, 9)]
+    sequence = Sequence([*others, 200_000, 9, 0xD800, *others, 200_000, 9], Sampling(), None)
+    assert [guess.token for guess in sequence.copies(1)] == [0xD800]

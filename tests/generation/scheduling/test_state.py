@@ -7,7 +7,7 @@ import torch
 
 from ragserve.device.cpu import CpuDevice
 from ragserve.generation.engine import DeviceFullError
-from ragserve.generation.speculation.prompt_lookup import Guess
+from ragserve.generation.scheduling.sequence import Guess
 from ragserve.placement.layout import PAGE_TOKENS, StateKind, Tuning
 from tests import tiny
 from tests.simulated import SimulatedDevice
@@ -31,7 +31,7 @@ def test_guesses_right_and_wrong_change_nothing_and_save_passes(model):
             wrong_from = sequence.passes % 6
             return [Guess((token + (depth >= wrong_from)) % tiny.VOCABULARY, 4) for depth, token in enumerate(coming)]
 
-        sequence.lookup.guesses = guesses
+        sequence.copies = guesses
         rig.drain()
         counters = rig.engine.counters
     assert sequence.output == expected

@@ -9,7 +9,7 @@ from ragserve.cli.arguments import parse
 from ragserve.config import Settings
 from ragserve.server.question_log import QuestionLog
 from ragserve.threads import LoopThread
-from tests.generation.remote.test_generator import Peer
+from tests.generation.test_remote import Peer
 from tests.server.modelless import modelless, write_files
 
 FILES = {"hr/pay.txt": "The salary is 50.", "legal/hr/case.txt": "The salary case.", "sales/a.txt": "The price is 9."}

@@ -5,7 +5,7 @@ from contextlib import closing
 from playwright.sync_api import expect
 
 from ragserve.threads import LoopThread
-from tests.generation.remote.test_generator import Peer
+from tests.generation.test_remote import Peer
 from tests.server.page.steps import ask, button
 
 

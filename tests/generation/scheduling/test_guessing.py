@@ -4,8 +4,8 @@ import pytest
 
 from ragserve.device.cpu import CpuDevice
 from ragserve.errors import ModelError
-from ragserve.generation.speculation.draft_model import DraftModel
-from ragserve.generation.speculation.prompt_lookup import Guess
+from ragserve.generation.scheduling.guessing import DraftModel
+from ragserve.generation.scheduling.sequence import Guess
 from ragserve.models.source import ModelSource, chat_format, open_draft
 from ragserve.placement.costs import PassCosts
 from ragserve.records import no_progress

@@ -11,8 +11,8 @@ from aiohttp import web
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from ragserve.errors import CancelledError, GeneratorError, ModelError, UsageError
-from ragserve.generation.remote import generator as remote
-from ragserve.generation.remote.generator import RemoteGenerator
+from ragserve.generation import remote
+from ragserve.generation.remote import RemoteGenerator
 from ragserve.records import Message, Sampling
 from ragserve.threads import LoopThread
 from tests.models import thinkers
@@ -348,7 +348,7 @@ def test_closing_fails_what_is_pending_and_what_comes_later(peer, connect):
 
 
 def test_it_needs_neither_torch_nor_pydantic():
-    check = "import sys, ragserve.generation.remote.generator; print({'torch', 'pydantic'} & set(sys.modules))"
+    check = "import sys, ragserve.generation.remote; print({'torch', 'pydantic'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", check], capture_output=True, text=True).stdout == "set()\n"
 
 

@@ -1,1 +1,0 @@
-"""Generation on another OpenAI-compatible server."""

@@ -1,1 +1,0 @@
-"""Guesses the next tokens, so that one pass can give several."""
