@@ -141,15 +141,16 @@ class Guessing:
     grow: Callable[[Sequence, int], bool]
     odds: Odds
     costs: PassCosts
+    tokens_per_pass: float
     requests: int
     prefill_waits: bool
 
     def __post_init__(self) -> None:
         self._work = work_of(self.chunks)
 
-    def add(self, model: DraftModel | None, passes_left: float) -> None:
+    def add(self, model: DraftModel | None, typical_output: float) -> None:
         if model is not None:
-            self._ask(model, passes_left)
+            self._ask(model, typical_output / self.tokens_per_pass)
         self._copy()
 
     def _copy(self) -> None:
@@ -194,7 +195,7 @@ class Guessing:
     def _gain_s(self, chance: float) -> float:
         if chance < _LEAST_CHANCE or self._full:
             return 0.0
-        return guess_gain_s(chance, self._work, self.requests, self.prefill_waits, self.costs)
+        return guess_gain_s(chance, self._work, self.tokens_per_pass, self.requests, self.prefill_waits, self.costs)
 
     @property
     def _full(self) -> bool:

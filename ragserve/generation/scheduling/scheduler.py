@@ -85,9 +85,10 @@ class Scheduler:
         if self._tuning.speculation:
             first = asked or behind
             most = {c.sequence: self._longest_draft(c) * (c.sequence in first) for c in chunks}
-            guessing = Guessing(chunks, most, self.states.grow, self._odds, costs, len(first) + upstream, prefill_waits)
+            gained, requests = self._decoded / self._decode_passes, len(first) + upstream
+            guessing = Guessing(chunks, most, self.states.grow, self._odds, costs, gained, requests, prefill_waits)
             try:
-                guessing.add(self._draft_model, typical_output * self._decode_passes / self._decoded)
+                guessing.add(self._draft_model, typical_output)
             except BaseException:
                 self.abandon(chunks)
                 raise
@@ -127,7 +128,7 @@ class Scheduler:
                 self.counts["prefix_hit_tokens"] += sequence.cached
                 waiting_tokens -= sequence.cached
             if is_long:
-                room = long_prompt_slice(sequence.cached, room, costs)
+                room = long_prompt_slice(sequence.cached, room, 1 if upstream is None else len(sequences), costs)
             if self._grow(sequence, count := min(room, sequence.outstanding), chunks):
                 chunks.append(Chunk(sequence, count, []))
                 room, waiting_tokens = room - count, waiting_tokens - count

@@ -6,7 +6,7 @@ import pytest
 
 from ragserve.evaluation.arrivals import poisson
 from ragserve.generation.engine import Engine
-from ragserve.generation.scheduling.batching import Remaining, guess_gain_s, prefill_budget
+from ragserve.generation.scheduling.batching import Remaining, guess_gain_s, long_prompt_slice, prefill_budget
 from ragserve.generation.scheduling.scheduler import Scheduler
 from ragserve.generation.scheduling.sequence import Sequence
 from ragserve.placement.adaptation import Adapter
@@ -37,10 +37,10 @@ def test_a_pass_takes_all_that_fits_when_it_waits_on_weights_and_little_when_com
     assert 0 < prefill_budget(jobs, 0, 1000, COMPUTE_BOUND) <= 48
 
 
-def test_a_longer_backlog_gets_more_of_each_pass():
+def test_a_prompt_goes_whole_once_the_backlog_gains_more_than_the_answers_under_way_lose():
     jobs = [Remaining(0, 10)] * 4 + [Remaining(250, 15)]
-    alone, busy = (prefill_budget(jobs, upstream, 1000, COMPUTE_BOUND) for upstream in (0, 30))
-    assert 0 < 4 * alone < busy
+    alone, busy = (prefill_budget(jobs, upstream, 1000, COMPUTE_BOUND) for upstream in (0, 100))
+    assert alone < 16 and busy >= 250
 
 
 def test_with_experts_a_prompt_goes_whole_and_waits_only_for_answers_that_end_soon():
@@ -51,8 +51,18 @@ def test_with_experts_a_prompt_goes_whole_and_waits_only_for_answers_that_end_so
 
 
 def test_guesses_are_long_when_the_pass_waits_on_weights_and_none_when_compute_is_the_limit():
-    assert guess_gain_s(0.03, Work(100, 100), 16, False, TRANSFER_BOUND) > 0
-    assert guess_gain_s(0.3, Work(16, 16), 16, False, COMPUTE_BOUND) < 0
+    assert guess_gain_s(0.03, Work(100, 100), 2, 16, False, TRANSFER_BOUND) > 0
+    assert guess_gain_s(0.3, Work(16, 16), 1, 16, False, COMPUTE_BOUND) < 0
+
+
+def test_a_guess_is_worth_less_where_each_pass_already_gives_several_tokens():
+    gains_s = [guess_gain_s(0.1, Work(4, 4), tokens, 1, False, COMPUTE_BOUND) for tokens in (1, 4)]
+    assert gains_s[0] > 0 > gains_s[1]
+
+
+def test_a_long_prompt_goes_in_larger_slices_when_others_wait_behind_it():
+    alone, in_a_burst = (long_prompt_slice(2000, 512, requests, COMPUTE_BOUND) for requests in (1, 8))
+    assert alone < in_a_burst
 
 
 def test_short_jobs_go_first():
