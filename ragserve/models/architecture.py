@@ -43,7 +43,7 @@ class Architecture(Generic[Spec]):
         """Refuses tensors that do not match the configuration, and any that the decoder would ignore."""
         config = self.config
         rotated = max((rotary.size for rotary, _ in config.rotaries.values()), default=0)
-        needed = {f"{part}.weight": shape for part, (_, shape) in config.parts().items()}
+        needed = {f"{part}.weight": shape for part, shape in config.parts().items()}
         shapes = {key.removesuffix("weight") + "bias": shape[:1] for key, shape in needed.items()}
         needed |= config.expert_shapes()
         shapes |= needed | dict.fromkeys(_ROTARY_TENSORS, (rotated // 2,))

@@ -8,7 +8,7 @@ from ragserve.models.rotary import Rotary
 
 TABLE, HEAD = "token_embd.weight", "output.weight"
 EXPERT_PARTS = ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
-_MOST_LAYERS, _MOST_EXPERTS = 1024, 2**17
+_MOST_EXPERTS = 2**17
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -176,7 +176,7 @@ class ModelConfig:
         shapes |= dict.fromkeys(("attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"), (hidden,))
         shapes["layer_output_scale"] = (1,)
         if wide:
-            fused = family.gated and "ffn_gate" not in family.layer_parts
+            fused = family.gated and "ffn_gate" not in family.parts
             shapes |= {"ffn_gate": (wide, hidden), "ffn_up": ((1 + fused) * wide, hidden), "ffn_down": (hidden, wide)}
         if layer.experts:
             count = layer.experts.count
@@ -185,22 +185,23 @@ class ModelConfig:
             shapes |= dict.fromkeys(around, (hidden,))
         if size := self.layer_input_size:
             shapes |= {"inp_gate": (size, hidden), "proj": (hidden, size), "post_norm": (hidden,)}
-        return {part: shapes[part] for part in family.layer_parts if part in shapes}
+        return {part: shapes[part] for part in family.parts if part in shapes}
 
-    def parts(self) -> dict[str, tuple[str, tuple[int, ...]]]:
-        """Every part but the experts, with its name in safetensors and the shape of its weight."""
-        family, hidden, inputs = self.family, self.hidden_size, len(self.layers) * self.layer_input_size
-        outer: Shapes = dict.fromkeys(("token_embd", "output"), (self.vocabulary, hidden))
-        outer |= {"position_embd": (self.max_positions, hidden), "output_norm": (hidden,)}
-        if inputs:
-            outer |= {"per_layer_token_embd": (self.vocabulary, inputs), "per_layer_model_proj": (inputs, hidden)}
-            outer["per_layer_proj_norm"] = (self.layer_input_size,)
-        in_layers = {
-            f"blk.{number}.{part}": (f"{family.layer_prefix}.{number}.{family.layer_parts[part]}", shape)
+    def parts(self) -> Shapes:
+        """The shape of the weight of every part but the experts."""
+        hidden, inputs = self.hidden_size, len(self.layers) * self.layer_input_size
+        shapes = {
+            f"blk.{number}.{part}": shape
             for number, layer in enumerate(self.layers)
             for part, shape in self.layer_shapes(layer).items()
         }
-        return in_layers | {part: (theirs, outer[part]) for part, theirs in family.outer_parts.items() if part in outer}
+        shapes |= dict.fromkeys(("token_embd", "output"), (self.vocabulary, hidden)) | {"output_norm": (hidden,)}
+        if "position_embd" in self.family.parts:
+            shapes["position_embd"] = (self.max_positions, hidden)
+        if inputs:
+            shapes |= {"per_layer_token_embd": (self.vocabulary, inputs), "per_layer_model_proj": (inputs, hidden)}
+            shapes["per_layer_proj_norm"] = (self.layer_input_size,)
+        return shapes
 
     def expert_shapes(self) -> Shapes:
         return {
@@ -213,17 +214,3 @@ class ModelConfig:
 
 def expert_tensor(layer: int, part: str, expert: int) -> str:
     return f"blk.{layer}.{part}.{expert}.weight"
-
-
-def last_of_every(period: int | None, layers: int) -> list[bool]:
-    if not 0 < layers <= _MOST_LAYERS:
-        raise ValueError(f"it has {layers} layers")
-    return [bool(period and (layer + 1) % period == 0) for layer in range(layers)]
-
-
-def shared_pages(local: list[bool], sharing: int) -> list[int | None]:
-    """Each of the last `sharing` layers reads the pages of the last layer before them that is as local as itself."""
-    makers = {is_local: number for number, is_local in enumerate(local[: len(local) - sharing])}
-    if not makers.keys() >= set(local):
-        raise ValueError("a layer has no keys and values to share")
-    return [makers[is_local] if number >= len(local) - sharing else None for number, is_local in enumerate(local)]

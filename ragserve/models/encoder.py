@@ -4,9 +4,10 @@ transformers would run them too, but takes longer to import than torch does. An 
 """
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -30,55 +31,31 @@ from ragserve.weights.matrix import Matrix, in_8_bits
 from ragserve.weights.safetensors import SINGLE_FILE, read_headers
 from ragserve.weights.stored import StoredTensor, read_matrix, read_rows
 
-
-@dataclass(frozen=True)
-class EncoderFamily:
-    """`names` says what safetensors calls each part, with {} for a layer's number. An absent part is skipped.
-
-    Where one tensor holds several matrices, its part is named for them all. A norm comes after each sum with the
-    residual. In a `pre_norm` family only the next branch gets its result, and the residual goes on as it was.
-    """
-
-    prefix: str
-    names: Mapping[str, str]
-    pre_norm: bool = False
-    positions_follow_padding: bool = False
-
-
-_BERT = {
-    "words": "embeddings.word_embeddings",
-    "positions": "embeddings.position_embeddings",
-    "segments": "embeddings.token_type_embeddings",
-    "first_norm": "embeddings.LayerNorm",
-    **{part: f"encoder.layer.{{}}.attention.self.{part}" for part in ("query", "key", "value")},
-    "output": "encoder.layer.{}.attention.output.dense",
-    "attended_norm": "encoder.layer.{}.attention.output.LayerNorm",
-    "up": "encoder.layer.{}.intermediate.dense",
-    "down": "encoder.layer.{}.output.dense",
-    "fed_norm": "encoder.layer.{}.output.LayerNorm",
-    "head": "pooler.dense",
-    "classifier": "classifier",
+_FAMILIES = {
+    "bert": "bert.",
+    "xlm-roberta": "roberta.",
+    "modernbert": "model.",
+}  # With their tensors' prefixes.
+_OUTER_NAMES = {
+    "positions": ("embeddings.position_embeddings",),
+    "segments": ("embeddings.token_type_embeddings",),
+    "first_norm": ("embeddings.LayerNorm", "embeddings.norm"),
+    "last_norm": ("final_norm",),
+    "head": ("classifier.dense", "pooler.dense", "head.dense"),
+    "head_norm": ("head.norm",),
+    "classifier": ("classifier.out_proj", "classifier"),
 }
-_MODERN_BERT = {
-    "words": "embeddings.tok_embeddings",
-    "first_norm": "embeddings.norm",
-    "query key value": "layers.{}.attn.Wqkv",
-    "output": "layers.{}.attn.Wo",
-    "attended_norm": "layers.{}.mlp_norm",
-    "up gated": "layers.{}.mlp.Wi",
-    "down": "layers.{}.mlp.Wo",
-    "fed_norm": "layers.{following}.attn_norm",
-    "last_norm": "final_norm",
-    "head": "head.dense",
-    "head_norm": "head.norm",
-    "classifier": "classifier",
+_LAYER_NAMES = {
+    **{part: (f"encoder.layer.{{0}}.attention.self.{part}",) for part in ("query", "key", "value")},
+    "query key value": ("layers.{0}.attn.Wqkv",),
+    "output": ("encoder.layer.{0}.attention.output.dense", "layers.{0}.attn.Wo"),
+    "attended_norm": ("encoder.layer.{0}.attention.output.LayerNorm", "layers.{0}.mlp_norm"),
+    "up": ("encoder.layer.{0}.intermediate.dense",),
+    "up gated": ("layers.{0}.mlp.Wi",),
+    "down": ("encoder.layer.{0}.output.dense", "layers.{0}.mlp.Wo"),
+    "fed_norm": ("encoder.layer.{0}.output.LayerNorm", "layers.{1}.attn_norm"),
 }
-_XLM_R = _BERT | {"head": "classifier.dense", "classifier": "classifier.out_proj"}
-FAMILIES = {
-    "bert": EncoderFamily("bert.", _BERT),
-    "xlm-roberta": EncoderFamily("roberta.", _XLM_R, positions_follow_padding=True),
-    "modernbert": EncoderFamily("model.", _MODERN_BERT, pre_norm=True),
-}
+"""With a layer's number, and the next one's. A tensor that holds several matrices is named for them all."""
 _ACTIVATIONS: dict[str, Activation] = {"gelu": "gelu", "silu": "silu"}
 _GPU_BATCH_TOKENS = 4096
 _GPU_WORKSPACE_BYTES = 64 * MIB  # For cuBLAS, and what the allocator rounds up.
@@ -90,12 +67,14 @@ _Layer = tuple[Scores, Rotation | None]
 class Encoder:
     """The table of words is most of a small model, and a text needs few of its rows, so it stays on disk.
 
-    Matrices and vectors go by their layer's number and their part, such as "3.query" and "3.query.bias".
+    Matrices and vectors go by their layer's number and their part, such as "3.query" and "3.query.bias". A norm
+    comes after each sum with the residual. In ModernBERT only the next branch gets its result, and the residual goes
+    on as it was.
     """
 
     config: dict[str, Any]
     kernels: Kernels
-    _family: EncoderFamily
+    _is_modern: bool
     _activation: Activation
     _layers: Sequence[_Layer]
     _words: StoredTensor
@@ -108,27 +87,20 @@ class Encoder:
     def load(cls, folder: Path) -> "Encoder":
         """Raises, in any of several ways, unless the folder asks for nothing that this class does not do."""
         config = json.loads((folder / "config.json").read_bytes())
-        family, count = FAMILIES[config["model_type"]], config["num_hidden_layers"]
-        activation = _ACTIVATIONS[config["hidden_activation" if family.pre_norm else "hidden_act"]]
+        prefix, is_modern = _FAMILIES[config["model_type"]], config["model_type"] == "modernbert"
+        activation = _ACTIVATIONS[config["hidden_activation" if is_modern else "hidden_act"]]
         is_absolute = config.get("position_embedding_type", "absolute") == "absolute"
-        if config.get("is_decoder") or config.get("rope_scaling") or not (family.pre_norm or is_absolute):
+        if config.get("is_decoder") or config.get("rope_scaling") or not (is_modern or is_absolute):
             raise ValueError("it is not a plain encoder")
-        stored = {name.removeprefix(family.prefix): t for name, t in read_headers([folder / SINGLE_FILE]).items()}
-        words, matrices, vectors = stored.pop(f"{family.names['words']}.weight"), {}, {}
-        for parts, pattern in family.names.items():
-            for layer in range(count) if "{" in pattern else [None]:
-                name = pattern.format(layer, following=(layer or 0) + 1)
-                keys = [part if layer is None else f"{layer}.{part}" for part in parts.split()]
-                for kind, suffix in (("weight", ""), ("bias", ".bias")):
-                    if tensor := stored.get(f"{name}.{kind}"):
-                        values = read_matrix(tensor).dense(torch.float32).view(tensor.shape)
-                        for key, own in zip(keys, values.chunk(len(keys)), strict=True):
-                            if layer is not None and own.dim() == 2:
-                                matrices[key] = in_8_bits(own)
-                            else:
-                                vectors[key + suffix] = own.clone()
+        stored = {name.removeprefix(prefix): t for name, t in read_headers([folder / SINGLE_FILE]).items()}
+        words, matrices, vectors = stored[f"embeddings.{'tok' if is_modern else 'word'}_embeddings.weight"], {}, {}
+        for key, values in _parts(stored, config["num_hidden_layers"]):
+            if key[0].isdigit() and values.dim() == 2:
+                matrices[key] = in_8_bits(values)
+            else:
+                vectors[key] = values.clone()
         heap.trim()
-        return cls(config, cpu_kernels("auto"), family, activation, _layers_of(config), words, matrices, vectors)
+        return cls(config, cpu_kernels("auto"), is_modern, activation, _layers_of(config), words, matrices, vectors)
 
     @property
     def max_tokens(self) -> int:
@@ -141,7 +113,7 @@ class Encoder:
 
     @property
     def _first_position(self) -> int:
-        return self.config["pad_token_id"] + 1 if self._family.positions_follow_padding else 0
+        return self.config["pad_token_id"] + 1 if self.config["model_type"] == "xlm-roberta" else 0
 
     def bytes_on(self, device: Device) -> int:
         """What `on` takes of a GPU's memory."""
@@ -154,7 +126,7 @@ class Encoder:
         """What `on` will ask of a GPU's kernels."""
         count, dtype = self.config["num_attention_heads"], _dtype_on(device)
         heads = Heads(count, count, self.config["hidden_size"] // count, dtype)
-        rotated = heads.size if self._family.pre_norm else 0
+        rotated = heads.size if self._is_modern else 0
         attending = attend(heads, windowed=True, capped=False, has_sinks=False, ahead=49)
         return [rotate_and_store(heads, rotated, interleaved=False), attending], dtype
 
@@ -194,16 +166,16 @@ class Encoder:
                 branch, residual = branch[batch.span_table[:, 0]], residual[batch.span_table[:, 0]]
             [branch] = self._linear(branch, number, "output")
             residual, hidden = self._add(residual, branch, f"{number}.attended_norm")
-            norm = "last_norm" if is_last and self._family.pre_norm else f"{number}.fed_norm"
+            norm = "last_norm" if is_last and self._is_modern else f"{number}.fed_norm"
             residual, hidden = self._add(residual, self._feed_forward(hidden, number), norm)
         return hidden
 
     def logits(self, texts: Sequence[Tokens]) -> Tensor:
         """A classifier's output, [texts, labels]."""
-        vectors, has_norm = self._vectors, "head_norm" in self._family.names
-        pooled = self.pooled(texts, mean=has_norm and self.config.get("classifier_pooling") == "mean")
+        vectors = self._vectors
+        pooled = self.pooled(texts, mean=self._is_modern and self.config.get("classifier_pooling") == "mean")
         hidden = functional.linear(pooled, vectors["head"], vectors.get("head.bias"))
-        if has_norm:
+        if self._is_modern:
             hidden = self._norm("head_norm", ACTIVATIONS[self.config.get("classifier_activation", "gelu")](hidden))
         else:
             hidden = hidden.tanh()
@@ -215,7 +187,7 @@ class Encoder:
         read_rows(self._words, dict(enumerate(distinct.tolist())), rows)
         words = self._words.rows(0, len(rows)).matrix(torch.from_numpy(rows)).dense(torch.float32)
         hidden = words[places].to(self._vectors["first_norm"])
-        if "positions" in self._family.names:
+        if not self._is_modern:
             second_at = torch.tensor(np.repeat([text.second_at for text in texts], [len(text.ids) for text in texts]))
             hidden += self._vectors["segments"][(batch.rotations >= second_at.to(hidden.device)).long()]
             hidden += self._vectors["positions"][batch.rotations + self._first_position]
@@ -250,12 +222,23 @@ class Encoder:
     def _add(self, residual: Tensor, branch: Tensor, norm: str) -> tuple[Tensor, Tensor]:
         """The next residual, and the next branch's input."""
         hidden = self._norm(norm, branch.add_(residual))
-        return branch if self._family.pre_norm else hidden, hidden
+        return branch if self._is_modern else hidden, hidden
 
     def _norm(self, name: str, hidden: Tensor) -> Tensor:
         weight, bias = self._vectors[name], self._vectors.get(f"{name}.bias")
-        epsilon = self.config["norm_eps" if self._family.pre_norm else "layer_norm_eps"]
+        epsilon = self.config["norm_eps" if self._is_modern else "layer_norm_eps"]
         return functional.layer_norm(hidden, weight.shape, weight, bias, epsilon)
+
+
+def _parts(stored: Mapping[str, StoredTensor], layers: int) -> Iterator[tuple[str, Tensor]]:
+    """The weights and biases that the file has, one at a time."""
+    wanted = [([part], names) for part, names in _OUTER_NAMES.items()]
+    for layer, (parts, names) in product(range(layers), _LAYER_NAMES.items()):
+        wanted.append(([f"{layer}.{part}" for part in parts.split()], tuple(n.format(layer, layer + 1) for n in names)))
+    for (keys, names), (ending, suffix) in product(wanted, [(".weight", ""), (".bias", ".bias")]):
+        if tensor := next((stored[name + ending] for name in names if name + ending in stored), None):
+            values = read_matrix(tensor).dense(torch.float32).view(tensor.shape)
+            yield from zip([key + suffix for key in keys], values.chunk(len(keys)), strict=True)
 
 
 def _dtype_on(device: Device) -> torch.dtype:

@@ -6,44 +6,28 @@ from typing import Any, Literal
 
 from ragserve.kernels.table import Activation
 
-_ATTENTION = {
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_output": "self_attn.o_proj",
-}
-_FEED_FORWARD = {"ffn_gate": "mlp.gate_proj", "ffn_up": "mlp.up_proj", "ffn_down": "mlp.down_proj"}
-_NORMS_BEFORE = {"attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm"}
-_NORMS_AFTER = {"post_attention_norm": "post_attention_layernorm", "post_ffw_norm": "post_feedforward_layernorm"}
-_QUERY_KEY_NORMS = {"attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"}
-
-
-_OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-
-
-@dataclass(frozen=True)
-class ExpertNames:
-    """Safetensors hold a layer's experts in two stacks, the first with gates above ups, or else one to a tensor."""
-
-    gate_up: str = "mlp.experts.gate_up_proj"
-    down: str = "mlp.experts.down_proj"
-    each: tuple[str, ...] = ("mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj", "mlp.experts.{}.down_proj")
-    interleaved: bool = False
-    """The stacks are transposed or packed in MXFP4, and gates and ups take turns."""
+_ATTENTION = ("attn_q", "attn_k", "attn_v", "attn_output")
+_FEED_FORWARD = ("ffn_gate", "ffn_up", "ffn_down")
+_NORMS_BEFORE = ("attn_norm", "ffn_norm")
+_NORMS_AFTER = ("post_attention_norm", "post_ffw_norm")
+_QUERY_KEY_NORMS = ("attn_q_norm", "attn_k_norm")
+_DELTA_NET = ("ssm_qkv", "ssm_gate", "ssm_beta", "ssm_alpha", "ssm_conv1d", "ssm_a", "ssm_dt", "ssm_norm", "ssm_out")
+_ROUTER = "ffn_gate_inp"
+_AROUND_EXPERTS = ("router_norm", "expert_scales", "pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2")
+_PLAIN = _ATTENTION + _FEED_FORWARD + _NORMS_BEFORE
+_FUSED = ("attn_qkv", "attn_output", "ffn_up", "ffn_down", *_NORMS_BEFORE)
+_MOST_LAYERS = 1024
 
 
 @dataclass(frozen=True)
 class Family:
-    """A layer has a part, and the decoder runs it, if `layer_parts` lists it and the layer's kind has a use for it.
+    """A layer has a part, and the decoder runs it, if `parts` lists it and the layer's kind has a use for it.
 
-    Parts go by GGUF's names, but for those in `gguf_renamed`. They map to their names in safetensors, where `|` divides
-    alternatives. A gated feed-forward with no `ffn_gate` keeps its gates in the first half of `ffn_up`.
+    A gated feed-forward with no `ffn_gate` keeps its gates in the first half of `ffn_up`.
     """
 
     gguf_name: str
-    layer_parts: Mapping[str, str] = field(default_factory=lambda: _ATTENTION | _FEED_FORWARD | _NORMS_BEFORE)
-    outer_parts: Mapping[str, str] = field(default_factory=lambda: _OUTER)
-    layer_prefix: str = "model.layers"
+    parts: tuple[str, ...] = _PLAIN
     activation: Activation = "silu"
     gated: bool = True
     centred_norms: bool = False
@@ -69,7 +53,8 @@ class Family:
     # How safetensors checkpoints differ.
     transposed: bool = False
     norm_offset: float = 0.0
-    expert_names: ExpertNames = ExpertNames()
+    interleaves_experts: bool = False
+    """Their stacks are transposed or packed in MXFP4, and gates and ups take turns."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """What transformers assumes where config.json is silent."""
     renamed: Mapping[str, str] = field(default_factory=lambda: {"hidden_act": "activation"})
@@ -80,12 +65,10 @@ class Family:
     """The converter reorders the rows of queries and keys, so that neighbours rotate together."""
     gguf_layers_scaled_by_width: int | None = None
     """GGUF omits the scale of attention. The model with this many layers takes it from hidden_size / heads."""
-    gguf_renamed: Mapping[str, str] = field(default_factory=dict)
-    """Tensors whose names there, or in Ollama's files, are irregular, or mean something else in other families."""
 
     @property
     def has_experts(self) -> bool:
-        return "ffn_gate_inp" in self.layer_parts
+        return _ROUTER in self.parts
 
 
 _LLAMA = Family("llama", gguf_interleaves=True, defaults={"max_position_embeddings": 2048})
@@ -95,12 +78,6 @@ _QWEN = {
     "use_sliding_window": False,
     "max_window_layers": 28,
 }
-# It turns pairs by time, row or column, and in text all three are the token's position.
-_QWEN3_VL = Family(
-    "qwen3vl",
-    {**_LLAMA.layer_parts, **_QUERY_KEY_NORMS},
-    defaults={"max_position_embeddings": 128_000, "num_key_value_heads": 32, "head_dim": 128, "rope_theta": 5e5},
-)
 _GEMMA = {
     "vocab_size": 256_000,
     "hidden_size": 2304,
@@ -116,7 +93,7 @@ _GEMMA = {
 }
 _GEMMA2 = Family(
     "gemma2",
-    {**_LLAMA.layer_parts, **_NORMS_AFTER, "ffn_norm": "pre_feedforward_layernorm"},
+    _PLAIN + _NORMS_AFTER,
     activation="gelu_tanh",
     scales_embeddings=True,
     overflows_float16=True,
@@ -130,24 +107,16 @@ _GEMMA2 = Family(
 _GEMMA3 = replace(
     _GEMMA2,
     gguf_name="gemma3",
-    layer_parts={**_GEMMA2.layer_parts, **_QUERY_KEY_NORMS},
+    parts=_GEMMA2.parts + _QUERY_KEY_NORMS,
     global_every=6,
     local_rotary_base=10_000.0,
     defaults=_GEMMA | {"vocab_size": 262_208, "max_position_embeddings": 131_072, "rope_theta": 1e6},
     gguf_layers_scaled_by_width=62,
 )
 _GRANITE = replace(_LLAMA, gguf_name="granite", defaults={**_LLAMA.defaults, "attention_multiplier": 1.0})
-_FFN_NORM = {"post_attention_norm.weight": "ffn_norm.weight"}
-_DELTA_NET = {
-    f"ssm_{ours}": f"linear_attn.{theirs}"
-    for ours, theirs in (
-        {"qkv": "in_proj_qkv", "gate": "in_proj_z", "beta": "in_proj_b", "alpha": "in_proj_a", "conv1d": "conv1d"}
-        | {"a": "A_log", "dt": "dt_bias", "norm": "norm", "out": "out_proj"}
-    ).items()
-}
 _QWEN3_5 = Family(
     "qwen35",
-    {**_LLAMA.layer_parts, **_QUERY_KEY_NORMS, **_DELTA_NET},
+    _PLAIN + _QUERY_KEY_NORMS + _DELTA_NET,
     gates_attention=True,
     recurrence="linear_attention",
     norm_offset=1.0,
@@ -155,66 +124,16 @@ _QWEN3_5 = Family(
     | {"partial_rotary_factor": 0.25, "full_attention_interval": 4, "linear_conv_kernel_dim": 4}
     | {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
     | {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
-    gguf_renamed=_FFN_NORM
-    | {"attn_qkv.weight": "ssm_qkv.weight", "attn_gate.weight": "ssm_gate.weight"}
-    | {"ssm_a": "ssm_a.weight", "ssm_dt.bias": "ssm_dt.weight", "ssm_dt": "ssm_dt.weight"},
-)
-_QWEN3_5_MOE = replace(
-    _QWEN3_5,
-    gguf_name="qwen35moe",
-    layer_parts={**_QWEN3_5.layer_parts, "ffn_gate_inp": "mlp.gate", "ffn_gate_inp_shexp": "mlp.shared_expert_gate"}
-    | {part: theirs.replace("mlp", "mlp.shared_expert") for part, theirs in _FEED_FORWARD.items()},
-    defaults={**_QWEN3_5.defaults, "num_key_value_heads": 2, "num_experts": 256, "num_experts_per_tok": 8}
-    | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
-    gguf_renamed={**_QWEN3_5.gguf_renamed, **{f"{part}_shexp.weight": f"{part}.weight" for part in _FEED_FORWARD}},
-)
-_GEMMA4 = Family(
-    "gemma4",
-    {**_GEMMA3.layer_parts, "layer_output_scale": "layer_scalar"}
-    | {"inp_gate": "per_layer_input_gate", "proj": "per_layer_projection", "post_norm": "post_per_layer_input_norm"}
-    | {"ffn_gate_inp": "router.proj", "router_norm": "router.scale", "expert_scales": "router.per_expert_scale"}
-    | {"pre_ffw_norm_2": "pre_feedforward_layernorm_2"}
-    | {f"post_ffw_norm_{n}": f"post_feedforward_layernorm_{n}" for n in (1, 2)},
-    _OUTER
-    | {"per_layer_token_embd": "model.embed_tokens_per_layer"}
-    | {"per_layer_model_proj": "model.per_layer_model_projection"}
-    | {"per_layer_proj_norm": "model.per_layer_projection_norm"},
-    activation="gelu_tanh",
-    scales_embeddings=True,
-    overflows_float16=True,
-    has_windows=True,
-    global_every=6,
-    local_rotary_base=10_000.0,
-    attention_scale=1.0,
-    norms_values=True,
-    expert_names=ExpertNames("experts.gate_up_proj", "experts.down_proj"),
-    defaults={"num_key_value_heads": 4, "head_dim": 256, "global_head_dim": 512, "sliding_window": 512}
-    | {"max_position_embeddings": 131_072, "tie_word_embeddings": True, "hidden_size_per_layer_input": 256}
-    | {"enable_moe_block": False, "num_kv_shared_layers": 0}
-    | {
-        "rope_parameters": {
-            "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
-        }
-    },
-    renamed={"hidden_activation": "activation", "top_k_experts": "num_experts_per_tok"},
-    gguf_renamed={"ffn_gate_inp.scale": "router_norm.weight"}
-    | dict.fromkeys(("ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale"), "expert_scales.weight"),
 )
 _LFM2_DEFAULTS = {"max_position_embeddings": 128_000, "num_key_value_heads": 8, "rms_norm_eps": 1e-5}
 _LFM2_DEFAULTS |= {"rope_theta": 1e6, "tie_word_embeddings": True, "conv_L_cache": 3}
 _LFM2 = Family(
     "lfm2",
-    _ATTENTION
-    | {"attn_output": "self_attn.out_proj", "attn_norm": "operator_norm", "ffn_norm": "ffn_norm"}
-    | {"attn_q_norm": "self_attn.q_layernorm", "attn_k_norm": "self_attn.k_layernorm"}
-    | {f"shortconv.{part}": f"conv.{part}" for part in ("in_proj", "conv", "out_proj")}
-    | {"ffn_gate": "feed_forward.w1", "ffn_up": "feed_forward.w3", "ffn_down": "feed_forward.w2"},
-    _OUTER | {"output_norm": "model.embedding_norm"},
+    (*_PLAIN, *_QUERY_KEY_NORMS, "shortconv.in_proj", "shortconv.conv", "shortconv.out_proj"),
     recurrence="conv",
     defaults=_LFM2_DEFAULTS
     | {"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1.0, "block_multiple_of": 256},
     renamed={"norm_eps": "rms_norm_eps", "tie_embedding": "tie_word_embeddings"},
-    gguf_renamed={"token_embd_norm.weight": "output_norm.weight"},
 )
 
 FAMILIES: dict[str, Family] = {
@@ -235,56 +154,69 @@ FAMILIES: dict[str, Family] = {
         },
     ),
     "qwen2": Family("qwen2", has_windows=True, defaults=_QWEN),
-    "qwen3": Family(
-        "qwen3", {**_LLAMA.layer_parts, **_QUERY_KEY_NORMS}, has_windows=True, defaults=_QWEN | {"head_dim": 128}
+    "qwen3": Family("qwen3", _PLAIN + _QUERY_KEY_NORMS, has_windows=True, defaults=_QWEN | {"head_dim": 128}),
+    # It turns pairs by time, row or column, and in text all three are the token's position.
+    "qwen3_vl": Family(
+        "qwen3vl",
+        _PLAIN + _QUERY_KEY_NORMS,
+        defaults={"max_position_embeddings": 128_000, "num_key_value_heads": 32, "head_dim": 128, "rope_theta": 5e5},
     ),
-    "qwen3_vl": _QWEN3_VL,
-    "qwen3_vl_text": _QWEN3_VL,
     "phi3": Family(
         "phi3",
-        {"attn_qkv": "self_attn.qkv_proj", "attn_output": "self_attn.o_proj"}
-        | {"ffn_up": "mlp.gate_up_proj", "ffn_down": "mlp.down_proj", **_NORMS_BEFORE},
+        _FUSED,
         has_windows=True,
         defaults={"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5},
     ),
     "gemma2": _GEMMA2,
     "gemma3": _GEMMA3,
-    "gemma3_text": _GEMMA3,
-    "gemma4": _GEMMA4,
-    "gemma4_text": _GEMMA4,
+    "gemma4": replace(
+        _GEMMA3,
+        gguf_name="gemma4",
+        parts=(*_GEMMA3.parts, "layer_output_scale", "inp_gate", "proj", "post_norm", _ROUTER, *_AROUND_EXPERTS),
+        attention_scale=1.0,
+        norms_values=True,
+        norm_offset=0.0,
+        defaults={"num_key_value_heads": 4, "head_dim": 256, "global_head_dim": 512, "sliding_window": 512}
+        | {"max_position_embeddings": 131_072, "tie_word_embeddings": True, "hidden_size_per_layer_input": 256}
+        | {"enable_moe_block": False, "num_kv_shared_layers": 0}
+        | {
+            "rope_parameters": {
+                "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
+            }
+        },
+        renamed={"hidden_activation": "activation", "top_k_experts": "num_experts_per_tok"},
+    ),
     "granite": _GRANITE,
     "granitemoe": replace(
         _GRANITE,
         gguf_name="granitemoe",
-        layer_parts=_ATTENTION
-        | _NORMS_BEFORE
-        | {"ffn_gate_inp": "block_sparse_moe.router.layer|block_sparse_moe.router"},
-        expert_names=ExpertNames(
-            "block_sparse_moe.input_linear|block_sparse_moe.experts.gate_up_proj",
-            "block_sparse_moe.output_linear|block_sparse_moe.experts.down_proj",
-        ),
+        parts=(*_ATTENTION, *_NORMS_BEFORE, _ROUTER),
         defaults={**_GRANITE.defaults, "num_experts": 8, "num_experts_per_tok": 2},
     ),
     "qwen3_moe": Family(
         "qwen3moe",
-        {**_LLAMA.layer_parts, **_QUERY_KEY_NORMS, "ffn_gate_inp": "mlp.gate"},
+        (*_PLAIN, *_QUERY_KEY_NORMS, _ROUTER),
         has_windows=True,
         defaults={key: value for key, value in _QWEN.items() if key != "max_window_layers"}
         | {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8}
         | {"moe_intermediate_size": 768, "norm_topk_prob": False},
     ),
     "qwen3_5": _QWEN3_5,
-    "qwen3_5_text": _QWEN3_5,
-    "qwen3_5_moe": _QWEN3_5_MOE,
-    "qwen3_5_moe_text": _QWEN3_5_MOE,
+    "qwen3_5_moe": replace(
+        _QWEN3_5,
+        gguf_name="qwen35moe",
+        parts=(*_QWEN3_5.parts, _ROUTER, "ffn_gate_inp_shexp"),
+        defaults={**_QWEN3_5.defaults, "num_key_value_heads": 2, "num_experts": 256, "num_experts_per_tok": 8}
+        | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
+    ),
     "gpt_oss": Family(
         "gpt-oss",
-        _ATTENTION | _NORMS_BEFORE | {"attn_sinks": "self_attn.sinks", "ffn_gate_inp": "mlp.router"},
+        (*_ATTENTION, *_NORMS_BEFORE, "attn_sinks", _ROUTER),
         activation="clamped_silu",
         overflows_float16=True,
         has_windows=True,
         global_every=2,
-        expert_names=ExpertNames(interleaved=True),
+        interleaves_experts=True,
         defaults={"max_position_embeddings": 131_072, "num_key_value_heads": 8, "head_dim": 64, "sliding_window": 128}
         | {"num_experts": 128, "num_experts_per_tok": 4, "rms_norm_eps": 1e-5, "rope_theta": 150_000.0}
         | {
@@ -292,31 +224,19 @@ FAMILIES: dict[str, Family] = {
             | {"original_max_position_embeddings": 4096}
         },
         renamed={},
-        gguf_renamed={**_FFN_NORM, "attn_sinks": "attn_sinks.weight"}
-        | {f"attn_out.{ending}": f"attn_output.{ending}" for ending in ("weight", "bias")},
     ),
     "lfm2": _LFM2,
     "lfm2_moe": replace(
         _LFM2,
         gguf_name="lfm2moe",
-        layer_parts={
-            **_LFM2.layer_parts,
-            "ffn_gate_inp": "feed_forward.gate",
-            "exp_probs_b": "feed_forward.expert_bias",
-        },
+        parts=(*_LFM2.parts, _ROUTER, "exp_probs_b"),
         expert_scoring="sigmoid",
-        expert_names=ExpertNames(
-            "feed_forward.experts.gate_up_proj",
-            "feed_forward.experts.down_proj",
-            tuple(f"feed_forward.experts.{{}}.w{n}" for n in (1, 3, 2)),
-        ),
         defaults=_LFM2_DEFAULTS
         | {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 1792, "num_dense_layers": 2},
-        gguf_renamed={**_LFM2.gguf_renamed, "exp_probs_b.bias": "exp_probs_b.weight"},
     ),
     "olmo2": Family(
         "olmo2",
-        _ATTENTION | _FEED_FORWARD | _QUERY_KEY_NORMS | _NORMS_AFTER,
+        _ATTENTION + _FEED_FORWARD + _QUERY_KEY_NORMS + _NORMS_AFTER,
         norms_each_head=False,
         defaults={"max_position_embeddings": 2048, "rms_norm_eps": 1e-5},
     ),
@@ -330,11 +250,7 @@ FAMILIES: dict[str, Family] = {
     ),
     "gpt2": Family(
         "gpt2",
-        {"attn_norm": "ln_1", "attn_qkv": "attn.c_attn", "attn_output": "attn.c_proj"}
-        | {"ffn_norm": "ln_2", "ffn_up": "mlp.c_fc", "ffn_down": "mlp.c_proj"},
-        {"token_embd": "transformer.wte", "position_embd": "transformer.wpe"}
-        | {"output_norm": "transformer.ln_f", "output": "lm_head"},
-        layer_prefix="transformer.h",
+        (*_FUSED, "position_embd"),
         activation="gelu_tanh",
         gated=False,
         centred_norms=True,
@@ -346,3 +262,18 @@ FAMILIES: dict[str, Family] = {
         | {"layer_norm_epsilon": "rms_norm_eps", "activation_function": "activation"},
     ),
 }
+"""By config.json's `model_type`, to which the text model of a multimodal one adds `_text`."""
+
+
+def last_of_every(period: int | None, layers: int) -> list[bool]:
+    if not 0 < layers <= _MOST_LAYERS:
+        raise ValueError(f"it has {layers} layers")
+    return [bool(period and (layer + 1) % period == 0) for layer in range(layers)]
+
+
+def shared_pages(local: list[bool], sharing: int) -> list[int | None]:
+    """Each of the last `sharing` layers reads the pages of the last layer before them that is as local as itself."""
+    makers = {is_local: number for number, is_local in enumerate(local[: len(local) - sharing])}
+    if not makers.keys() >= set(local):
+        raise ValueError("a layer has no keys and values to share")
+    return [makers[is_local] if number >= len(local) - sharing else None for number, is_local in enumerate(local)]

@@ -4,20 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ragserve.errors import ModelError, first_line
+from ragserve.errors import ModelError, reading_model
 from ragserve.kernels.table import DeltaHeads, Routing, Scores
-from ragserve.models.config import (
-    TABLE,
-    Attention,
-    DeltaNet,
-    Experts,
-    Layer,
-    ModelConfig,
-    ShortConvolution,
-    last_of_every,
-    shared_pages,
-)
-from ragserve.models.families import FAMILIES, Family
+from ragserve.models.config import TABLE, Attention, DeltaNet, Experts, Layer, ModelConfig, ShortConvolution
+from ragserve.models.families import FAMILIES, Family, last_of_every, shared_pages
 from ragserve.models.rotary import Rotary, yarn_amplitude
 from ragserve.weights.gguf_file import Header
 
@@ -51,11 +41,8 @@ def read_config(header: Header, name: str) -> ModelConfig:
     }
     if feature := next((feature for feature, present in unsupported.items() if present), None):
         raise ModelError(f"{name} is a {kind} model with {feature}, which is not supported; choose another model")
-    try:
+    with reading_model(f"the header of {name} is corrupt", "download it again"):
         return _config(family, values, header)
-    except (ValueError, LookupError, TypeError, ArithmeticError) as error:
-        cause = f"it lacks {kind}.{error.args[0]}" if isinstance(error, KeyError) else first_line(error)
-        raise ModelError(f"the header of {name} is corrupt ({cause}); download it again") from error
 
 
 def _config(family: Family, values: Values, header: Header) -> ModelConfig:
@@ -132,8 +119,8 @@ def _feed_forward(family: Family, values: Values, number: int, header: Header) -
     normalised, scale = values.get("expert_weights_norm", True), values.get("expert_weights_scale") or 1.0
     routing = Routing(values["expert_used_count"], family.expert_scoring, normalised, scale)
     size = values.get("expert_feed_forward_length") or values["feed_forward_length"]
-    shared = values["feed_forward_length"] if "post_ffw_norm_1" in family.layer_parts else 0
-    if "ffn_gate_inp_shexp" in family.layer_parts:
+    shared = values["feed_forward_length"] if "post_ffw_norm_1" in family.parts else 0
+    if "ffn_gate_inp_shexp" in family.parts:
         shared = values["expert_shared_feed_forward_length"]
     return shared, Experts(values["expert_count"], size, routing)
 

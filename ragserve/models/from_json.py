@@ -12,18 +12,8 @@ from typing import Any
 
 from ragserve.errors import ModelError, reading_model
 from ragserve.kernels.table import CLAMP_LIMIT, CLAMP_SLOPE, Activation, DeltaHeads, Routing, Scores
-from ragserve.models.config import (
-    HEAD,
-    Attention,
-    DeltaNet,
-    Experts,
-    Layer,
-    ModelConfig,
-    ShortConvolution,
-    last_of_every,
-    shared_pages,
-)
-from ragserve.models.families import FAMILIES, Family
+from ragserve.models.config import HEAD, Attention, DeltaNet, Experts, Layer, ModelConfig, ShortConvolution
+from ragserve.models.families import FAMILIES, Family, last_of_every, shared_pages
 from ragserve.models.rotary import Rotary, yarn_amplitude
 from ragserve.models.tensors import is_transposed
 from ragserve.units import round_up
@@ -50,12 +40,11 @@ def describe(whole: Values, name: str) -> tuple[ModelConfig, dict[str, TensorSpe
     kind, text = whole.get("model_type"), whole.get("text_config") or whole
     if kind == "mistral3":  # It wraps any of Mistral's decoders.
         kind = text.get("model_type", "mistral")
-    if kind not in FAMILIES:
+    if not (family := FAMILIES.get(str(kind).removesuffix("_text"))):
         raise ModelError(f"{name} is a {kind} model, which is not supported; these are: {', '.join(FAMILIES)}")
-    family = FAMILIES[kind]
     quantized = whole.get("quantization_config") or whole.get("quantization")
     method = quantized and quantized.get("quant_method", "unnamed method")
-    if method and not (method == "mxfp4" and family.expert_names.interleaved):
+    if method and not (method == "mxfp4" and family.interleaves_experts):
         raise ModelError(f"{name} is already quantised ({method}); give a GGUF file, or the original model")
     renamed = {"num_local_experts": "num_experts", **family.renamed}
     values = {**family.defaults, **{renamed.get(key, key): value for key, value in text.items()}}
@@ -70,7 +59,7 @@ def describe(whole: Values, name: str) -> tuple[ModelConfig, dict[str, TensorSpe
     if feature := next((feature for feature, present in unsupported.items() if present), None):
         raise ModelError(f"{name} uses {feature}, which is not supported; choose another model")
     if not values.get("use_expert_bias", True):
-        family = replace(family, layer_parts={p: n for p, n in family.layer_parts.items() if p != "exp_probs_b"})
+        family = replace(family, parts=tuple(part for part in family.parts if part != "exp_probs_b"))
     rope = values.get("rope_parameters") or {}
     is_tempered = rope.get("llama_4_scaling_beta")  # Past that length, Ministral 3 scales its queries.
     config = ModelConfig(
@@ -94,7 +83,7 @@ def describe(whole: Values, name: str) -> tuple[ModelConfig, dict[str, TensorSpe
     format = _FORMATS.get(dtype, BF16 if method else F32)
     specs = {
         f"{part}.weight": TensorSpec(format, shape, is_transposed(family, part, shape))
-        for part, (_, shape) in config.parts().items()
+        for part, shape in config.parts().items()
     }
     specs |= {key: TensorSpec(MXFP4 if method else format, shape) for key, shape in config.expert_shapes().items()}
     if whole.get("tie_word_embeddings", values.get("tie_word_embeddings")):

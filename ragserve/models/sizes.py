@@ -41,7 +41,7 @@ def model_shape(model: Architecture[Spec], precision: Precision, kernels: Kernel
     state_bytes = {kind: sum(sizes) for kind, sizes in part_bytes.items()}
     kv_width = 2 * max(own.kv_heads * own.head_size for own in attention)
     heads_sharing = max(own.heads // own.kv_heads for own in attention)
-    holds_scores = any(own.scores.softcap for own in attention) or "attn_sinks" in config.family.layer_parts
+    holds_scores = any(own.scores.softcap for own in attention) or "attn_sinks" in config.family.parts
     gathered_item = precision.kv.itemsize + 2 * item + 4 * (precision.kv == torch.int8)
     token_bytes = max(_token_scratch_bytes(config, layer, item) for layer in config.layers)
     used = max((own.routing.used for own in config.experts.values()), default=0)

@@ -6,7 +6,7 @@ What does not have the expected shape is left as it is, for `Architecture.check`
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, product
 
 from ragserve.errors import ModelError
 from ragserve.models.config import EXPERT_PARTS, HEAD, TABLE, Attention, Experts, ModelConfig, expert_tensor
@@ -18,19 +18,64 @@ from ragserve.weights.stored import StoredTensor
 
 Tensors = dict[str, StoredTensor]
 
-_IN_LAYER = re.compile(r"(blk\.(\d{1,9})\.)?(.*)", re.DOTALL)
+_OTHER_NAMES = {
+    "token_embd": ("embed_tokens", "wte"),
+    "position_embd": ("wpe",),
+    "output_norm": ("token_embd_norm", "norm", "embedding_norm", "ln_f"),
+    "output": ("lm_head",),
+    "attn_norm": ("input_layernorm", "operator_norm", "ln_1"),
+    "attn_qkv": ("self_attn.qkv_proj", "attn.c_attn"),
+    **{f"attn_{own}": (f"self_attn.{own}_proj",) for own in "qkv"},
+    **{f"attn_{own}_norm": (f"self_attn.{own}_norm", f"self_attn.{own}_layernorm") for own in "qk"},
+    "attn_sinks": ("self_attn.sinks",),
+    "attn_output": ("attn_out", "self_attn.o_proj", "self_attn.out_proj", "attn.c_proj"),
+    "post_attention_norm": ("post_attention_layernorm",),
+    **{f"shortconv.{own}": (f"conv.{own}",) for own in ("in_proj", "conv", "out_proj")},
+    "ssm_qkv": ("attn_qkv", "linear_attn.in_proj_qkv"),
+    "ssm_gate": ("attn_gate", "linear_attn.in_proj_z"),
+    "ssm_beta": ("linear_attn.in_proj_b",),
+    "ssm_alpha": ("linear_attn.in_proj_a",),
+    "ssm_conv1d": ("linear_attn.conv1d",),
+    "ssm_a": ("linear_attn.A_log",),
+    "ssm_dt": ("ssm_dt.bias", "linear_attn.dt_bias"),
+    "ssm_norm": ("linear_attn.norm",),
+    "ssm_out": ("linear_attn.out_proj",),
+    # Where only one norm lies between attention and the feed-forward, files name it for either.
+    "ffn_norm": ("pre_feedforward_layernorm", "post_attention_layernorm", "post_attention_norm", "ln_2"),
+    "ffn_gate": ("ffn_gate_shexp", "gate_proj", "shared_expert.gate_proj", "w1"),
+    "ffn_up": ("ffn_up_shexp", "up_proj", "shared_expert.up_proj", "w3", "gate_up_proj", "c_fc"),
+    "ffn_down": ("ffn_down_shexp", "down_proj", "shared_expert.down_proj", "w2", "c_proj"),
+    **{f"post_ffw_norm{own}": (f"post_feedforward_layernorm{own}",) for own in ("", "_1", "_2")},
+    "pre_ffw_norm_2": ("pre_feedforward_layernorm_2",),
+    "router_norm": ("ffn_gate_inp.scale", "router.scale"),
+    "ffn_gate_inp": ("gate", "router", "router.layer", "router.proj"),
+    "ffn_gate_inp_shexp": ("shared_expert_gate",),
+    "exp_probs_b": ("exp_probs_b.bias", "expert_bias"),
+    "expert_scales": ("ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale", "router.per_expert_scale"),
+    "ffn_gate_up_exps": ("experts.gate_up_proj", "input_linear"),
+    "ffn_down_exps": ("experts.down_proj", "output_linear"),
+    "per_layer_token_embd": ("embed_tokens_per_layer",),
+    "per_layer_model_proj": ("per_layer_model_projection",),
+    "per_layer_proj_norm": ("per_layer_projection_norm",),
+    "inp_gate": ("per_layer_input_gate",),
+    "proj": ("per_layer_projection",),
+    "post_norm": ("post_per_layer_input_norm",),
+    "layer_output_scale": ("layer_scalar",),
+}
+"""Parts go by GGUF's usual names. These are the rest, from llama.cpp, Ollama and transformers. The first found wins."""
+_WRAPPERS = re.compile(r"^((model|language_model|transformer)\.)+")
+_THEIR_LAYER = re.compile(r"^(?:layers|h)\.(\d+)\.(?:(?:mlp|feed_forward|block_sparse_moe)\.)?")
+_OUR_LAYER = re.compile(r"(blk\.\d+\.)?(.+)")
 _NOT_THE_DECODER = ("v.", "a.", "mm.", "model.vision_tower.", "mtp.")  # Ollama keeps them all in one file.
 _FUSED = {"attn_qkv": ("attn_q", "attn_k", "attn_v"), "attn_qkv_gate": ("ssm_qkv", "ssm_gate")}
 _FUSED["ssm_beta_alpha"] = ("ssm_beta", "ssm_alpha")
+_STACKS = {part: (part,) for part in EXPERT_PARTS} | {"ffn_gate_up_exps": EXPERT_PARTS[:2]}
 
 
 def in_gguf(config: ModelConfig, stored: Mapping[str, StoredTensor]) -> Tensors:
-    found: Tensors = {}
+    """A tensor that is no part of the model keeps its name."""
     guessers = {name.rpartition("nextn.")[0] for name in stored if ".nextn." in name}
-    for name, tensor in stored.items():
-        prefix, _, rest = _IN_LAYER.findall(name)[0]
-        if not name.startswith(_NOT_THE_DECODER) and prefix not in guessers:
-            found[prefix + config.family.gguf_renamed.get(rest, rest)] = tensor
+    left = {name: tensor for name, tensor in stored.items() if not name.startswith((*_NOT_THE_DECODER, *guessers))}
     for number, layer in enumerate(config.layers):
         key, mixer = f"blk.{number}", layer.mixer
         if isinstance(mixer, Attention):
@@ -38,61 +83,57 @@ def in_gguf(config: ModelConfig, stored: Mapping[str, StoredTensor]) -> Tensors:
         shapes = config.layer_shapes(replace(layer, mixer=mixer))
         for whole, parts in _FUSED.items():
             if shapes.keys() >= set(parts):
-                whole = config.family.gguf_renamed.get(f"{whole}.weight", whole).removesuffix(".weight")
-                _split(found, key, whole, {part: shapes[part][0] for part in parts})
+                _split(left, key, whole, {part: shapes[part][0] for part in parts})
         if mixer != layer.mixer:
             for unused in ("attn_k", "attn_v", "attn_k_norm"):
-                found.pop(f"{key}.{unused}.weight", None)
-        if layer.experts:
-            stacks = [found.pop(f"{key}.{part}.weight", None) for part in (*EXPERT_PARTS, "ffn_gate_up_exps")]
-            for parts, stack in zip([*zip(EXPERT_PARTS), EXPERT_PARTS[:2]], stacks, strict=True):
-                found.update(_unstacked(number, layer.experts, parts, stack))
-    return _squeezed(config, found)
+                left.pop(f"{key}.{unused}.weight", None)
+    return _take_parts(left, config) | left
 
 
 def in_safetensors(config: ModelConfig, tied: bool, stored: Mapping[str, StoredTensor]) -> Tensors:
     """A stored head is used even if tied, as transformers uses it. A vision or audio model's tensors are not."""
-    family, found = config.family, {}
-    for part, (theirs, shape) in config.parts().items():
-        prefix = re.match(rf"({re.escape(family.layer_prefix)}\.\d+\.)?", theirs)[0]  # type: ignore[index]
-        for ending, theirs_ends in (("weight", (".weight", "")), ("bias", (".bias",))):
-            if tensor := _look_up(stored, prefix, theirs.removeprefix(prefix), *theirs_ends):
-                flipped = ending == "weight" and is_transposed(family, part, shape)
-                found[f"{part}.{ending}"] = (
-                    replace(tensor, shape=tensor.shape[::-1], transposed=True) if flipped else tensor
-                )
-    names = family.expert_names
+    left, found = Tensors(), Tensors()
+    for theirs, tensor in stored.items():
+        name = _THEIR_LAYER.sub(r"blk.\1.", _WRAPPERS.sub("", theirs))
+        flipped = is_transposed(config.family, name, tensor.shape)
+        left[name] = replace(tensor, shape=tensor.shape[::-1], transposed=True) if flipped else tensor
     for number, experts in config.experts.items():
-        prefix = f"{family.layer_prefix}.{number}."
-        for parts, theirs in ((EXPERT_PARTS[:2], names.gate_up), (EXPERT_PARTS[2:], names.down)):
-            if names.interleaved:
-                forms = [_look_up(stored, prefix, theirs, end) for end in ("", "_blocks", "_scales", "_bias")]
-                found.update(_scattered(number, experts, parts, *forms))
-            else:
-                found.update(_unstacked(number, experts, parts, _look_up(stored, prefix, theirs, ".weight", "")))
-        for part, pattern in zip(EXPERT_PARTS, names.each, strict=True):
-            for expert in range(experts.count):
-                if tensor := _look_up(stored, prefix, pattern.format(expert), ".weight"):
-                    found[expert_tensor(number, part, expert)] = tensor
+        if config.family.interleaves_experts:
+            found.update(_scattered(left, number, experts, "gate_up_proj", EXPERT_PARTS[:2]))
+            found.update(_scattered(left, number, experts, "down_proj", EXPERT_PARTS[2:]))
+        for part, expert in product(EXPERT_PARTS, range(experts.count)):  # Those that are not stacked.
+            if matrix := _take(left, f"blk.{number}.experts.{expert}.", part.removesuffix("_exps")):
+                found[expert_tensor(number, part, expert)] = matrix
+    found = _take_parts(left, config) | found
     if tied and TABLE not in found and HEAD in found:
         found[TABLE] = found.pop(HEAD)
     if not tied and HEAD not in found:
         raise ModelError("the checkpoint has no 16-bit or 32-bit tensor lm_head.weight; download the model again")
-    return _squeezed(config, {name: tensor for name, tensor in found.items() if tensor.format != BYTES})
+    return {name: tensor for name, tensor in found.items() if tensor.format != BYTES}
 
 
 def is_transposed(family: Family, part: str, shape: tuple[int, ...]) -> bool:
     return family.transposed and part.startswith("blk.") and len(shape) == 2
 
 
-def _look_up(stored: Mapping[str, StoredTensor], prefix: str, names: str, *endings: str) -> StoredTensor | None:
-    """Checkpoints of a bare decoder drop the first part of each name, and multimodal ones add to it."""
-    for name in (f"{prefix}{own}{ending}" for own in names.split("|") for ending in endings):
-        inner = name.partition(".")[2]
-        for spelling in (name, inner, f"language_model.{name}", f"model.language_model.{inner}"):
-            if spelling in stored:
-                return stored[spelling]
-    return None
+def _take_parts(left: Tensors, config: ModelConfig) -> Tensors:
+    found: Tensors = {}
+    for key, shape in config.parts().items():
+        layer, part = _OUR_LAYER.findall(key)[0]
+        if weight := _take(left, layer, part):  # Files differ on which sizes of 1 they keep.
+            fits = [size for size in weight.shape if size != 1] == [size for size in shape if size != 1]
+            found[f"{key}.weight"] = replace(weight, shape=shape) if fits else weight
+        if bias := _take(left, layer, part, (".bias",)):
+            found[f"{key}.bias"] = bias
+    for (number, experts), (stack, parts) in product(config.experts.items(), _STACKS.items()):
+        found.update(_unstacked(number, experts, parts, _take(left, f"blk.{number}.", stack)))
+    return found
+
+
+def _take(left: Tensors, prefix: str, part: str, endings: tuple[str, ...] = (".weight", "")) -> StoredTensor | None:
+    """Removes the part's tensor from those that are `left`, whichever name it has."""
+    names = (f"{prefix}{name}{ending}" for name in (part, *_OTHER_NAMES.get(part, ())) for ending in endings)
+    return next((left.pop(name) for name in names if name in left), None)
 
 
 def _split(found: Tensors, key: str, whole: str, rows: Mapping[str, int]) -> None:
@@ -116,15 +157,11 @@ def _unstacked(
 
 
 def _scattered(
-    layer: int,
-    experts: Experts,
-    parts: tuple[str, ...],
-    plain: StoredTensor | None,
-    codes: StoredTensor | None,
-    exponents: StoredTensor | None,
-    bias: StoredTensor | None,
+    left: Tensors, layer: int, experts: Experts, name: str, parts: tuple[str, ...]
 ) -> Iterator[tuple[str, StoredTensor]]:
     """`parts` take turns, row by row. `plain` is [experts, columns, rows], and `codes` [experts, rows, blocks, 16]."""
+    names = (f"blk.{layer}.experts.{name}{ending}" for ending in ("", "_blocks", "_scales", "_bias"))
+    plain, codes, exponents, bias = (left.pop(name, None) for name in names)
     count, step = experts.count, len(parts)
     if codes and exponents and len(codes.shape) == 4 and codes.shape == (count, *exponents.shape[1:], 16):
         stack, format, rows, columns = codes, MXFP4, codes.shape[1], 32 * codes.shape[2]
@@ -146,12 +183,3 @@ def _scattered(
         if bias and bias.shape == (count, rows):
             whole = replace(bias, shape=(count * rows, 1))
             yield f"blk.{layer}.{part}.bias", Scattered(bias.format, (count, rows // step), **turn(index, whole))  # type: ignore[arg-type]
-
-
-def _squeezed(config: ModelConfig, found: Tensors) -> Tensors:
-    """Files differ on which sizes of 1 they keep."""
-    for part, (_, shape) in config.parts().items():
-        tensor = found.get(f"{part}.weight")
-        if tensor and [size for size in tensor.shape if size != 1] == [size for size in shape if size != 1]:
-            found[f"{part}.weight"] = replace(tensor, shape=shape)
-    return found

@@ -26,7 +26,7 @@ def _mixing(architecture: Architecture[TensorSpec], number: int, kv: torch.dtype
     if isinstance(mixer, Attention):
         heads = trials.Heads(mixer.heads, mixer.kv_heads, mixer.head_size, kv)
         rotary, scores = mixer.rotary, mixer.scores
-        has_sinks = "attn_sinks" in config.family.layer_parts
+        has_sinks = "attn_sinks" in config.family.parts
         yield trials.rotate_and_store(heads, rotary.size if rotary else 0, bool(rotary and rotary.interleaved))
         yield trials.attend(heads, scores.window is not None, scores.softcap is not None, has_sinks)
         if config.family.gates_attention:
@@ -44,7 +44,7 @@ def _feeding(architecture: Architecture[TensorSpec], number: int) -> Iterator[Tr
         yield trials.gate(layer.feed_forward_size, config.activation)
     if experts := layer.experts:
         formats = tuple(matrix.format for matrix in architecture.experts[number][0].values())
-        yield trials.route(experts.count, experts.routing, "exp_probs_b" in config.family.layer_parts)
-        biased = config.family.expert_names.interleaved
+        yield trials.route(experts.count, experts.routing, "exp_probs_b" in config.family.parts)
+        biased = config.family.interleaves_experts
         yield trials.feed_experts(formats, config.hidden_size, experts.size, config.activation, biased)
         yield trials.weighted_sum(experts.routing.used, config.hidden_size)

@@ -38,8 +38,8 @@ def in_file(**changes):
 
 def in_family(*dropped, **changes):
     def change(folder, monkeypatch, kind):
-        parts = {part: theirs for part, theirs in FAMILIES[kind].layer_parts.items() if part not in dropped}
-        monkeypatch.setitem(FAMILIES, kind, replace(FAMILIES[kind], layer_parts=parts, **changes))
+        parts = tuple(part for part in FAMILIES[kind].parts if part not in dropped)
+        monkeypatch.setitem(FAMILIES, kind, replace(FAMILIES[kind], parts=parts, **changes))
 
     return change
 
@@ -72,7 +72,7 @@ def test_each_special_feature_matters(tmp_path, name):
     files = {path: path.read_bytes() for path in tmp_path.iterdir()}
     for number, remove in enumerate(REMOVALS[name]):
         with pytest.MonkeyPatch.context() as patch:
-            remove(tmp_path, patch, tiny.MODELS[name][0])
+            remove(tmp_path, patch, tiny.MODELS[name][0].removesuffix("_text"))
             assert distance(tmp_path, expected) > 2e-3, number
         for path, contents in files.items():
             path.write_bytes(contents)

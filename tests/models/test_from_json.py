@@ -44,13 +44,8 @@ OLD_FORMS = [
     ),
     ("smollm3", {"use_sliding_window": True, "sliding_window": 100}),
 ]
-WRAPPERS = (
-    "gemma3",
-    "gemma4",
-    "qwen3_5",
-    "qwen3_5_moe",
-    "qwen3_vl",
-)  # Their text models are tried, as gemma3_text and so on.
+MULTIMODAL = ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe", "qwen3_vl")
+KINDS = [f"{kind}_text" if kind in MULTIMODAL else kind for kind in FAMILIES if kind != "lfm2_moe"]
 OLD_FORMS += [
     ("lfm2", {"full_attn_idxs": [2, 5], "block_ff_dim": 6656, "tie_embedding": False}),
     ("lfm2_moe", {"layer_types": ["conv", "full_attention"] * 15, "use_expert_bias": False}),
@@ -59,9 +54,7 @@ OLD_FORMS += [
 ]
 
 
-@pytest.mark.parametrize(
-    ("kind", "values"), [(kind, {}) for kind in FAMILIES if kind not in (*WRAPPERS, "lfm2_moe")] + OLD_FORMS
-)
+@pytest.mark.parametrize(("kind", "values"), [(kind, {}) for kind in KINDS] + OLD_FORMS)
 def test_what_a_file_leaves_out_is_what_transformers_fills_in(kind, values):
     sparse = (GPT2_SIZES if kind == "gpt2" else SIZES) | values
     filled = AutoConfig.for_model(kind, **json.loads(json.dumps(sparse))).to_dict()

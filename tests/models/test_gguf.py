@@ -125,7 +125,7 @@ def test_sentence_pieces_join_by_score_and_fall_back_to_bytes():
         ({"metadata": {"general.type": "adapter"}}, "an adapter, not a whole model"),
         ({"metadata": {"llama.expert_count": 8}}, "with a mixture of experts"),
         ({"metadata": {"llama.rope.scaling.type": "novel"}}, "novel rotary scaling"),
-        ({"metadata": {"llama.block_count": None}}, r"lacks llama\.block_count"),
+        ({"metadata": {"llama.block_count": None}}, "lacks 'block_count'"),
         ({"metadata": {"llama.block_count": 4}}, r"lacks the tensor blk\.3"),
         ({"metadata": {"llama.block_count": 2**30}}, "corrupt .it has 1073741824 layers"),
         ({"metadata": {"llama.feed_forward_length": 2**30}}, r"is \(64, 32\) in .* describes it as"),

@@ -33,9 +33,7 @@ def repository(tmp_path, monkeypatch):
 
 
 def test_every_family_has_a_parity_test():
-    assert {family.gguf_name for family in FAMILIES.values()} == {
-        FAMILIES[k].gguf_name for k, _ in tiny.MODELS.values()
-    }
+    assert FAMILIES.keys() == {kind.removesuffix("_text") for kind, _ in tiny.MODELS.values()}
 
 
 @pytest.mark.parametrize(
