@@ -18,7 +18,7 @@ from ragserve.models.vocabulary import read_vocabulary
 from ragserve.placement.layout import ModelShape
 from ragserve.records import Progress, Quantization
 from ragserve.weights.converting import converted
-from ragserve.weights.fetching import Checkpoint, GgufCheckpoint, open_checkpoint
+from ragserve.weights.fetching import Checkpoint, open_checkpoint
 from ragserve.weights.hub import cache_folder
 from ragserve.weights.stored import StoredTensor, TensorSpec
 
@@ -38,7 +38,7 @@ class ModelSource:
     @classmethod
     def of(cls, checkpoint: Checkpoint, max_context: int, quantize: Quantization | None, int8_kv: bool = False) -> Self:
         name, quantize = checkpoint.name, quantize or checkpoint.quantize
-        if isinstance(checkpoint, GgufCheckpoint):
+        if checkpoint.header:
             config = from_gguf.read_config(checkpoint.header, name)
             tensors: dict[str, TensorSpec] = {**in_gguf(config, checkpoint.header.tensors)}
         else:
@@ -60,7 +60,7 @@ class ModelSource:
     def load(self, progress: Progress) -> Architecture[StoredTensor]:
         """Downloads and converts the weights if it must. It reads none into memory."""
         config, tensors = self.stored.config, self.checkpoint.tensors(progress)
-        if isinstance(self.checkpoint, GgufCheckpoint):
+        if self.checkpoint.header:
             tensors = in_gguf(config, tensors)
         else:
             tensors = in_safetensors(config, HEAD not in self.stored.tensors, tensors)
@@ -72,7 +72,7 @@ class ModelSource:
 
 
 def chat_format(checkpoint: Checkpoint) -> ChatFormat:
-    if isinstance(checkpoint, GgufCheckpoint):
+    if checkpoint.header:
         return ChatFormat(gguf_vocabulary(checkpoint.header.metadata, checkpoint.name))
     return ChatFormat(read_vocabulary(checkpoint.folder, checkpoint.name))
 
@@ -81,9 +81,8 @@ def open_draft(name: str, generator: ModelSource, chat: ChatFormat, progress: Pr
     """Refuses a model whose token numbers mean other things. Models of one family may differ in a few markers."""
     draft = ModelSource.of(open_checkpoint(name, progress), generator.stored.max_context, None)
     ours, theirs = (own.backend.get_vocab() for own in (chat, chat_format(draft.checkpoint)))
-    if sum(ours.get(token) == number for token, number in theirs.items()) < _SHARED_TOKENS * max(
-        len(ours), len(theirs)
-    ):
+    shared = sum(ours.get(token) == number for token, number in theirs.items())
+    if shared < _SHARED_TOKENS * max(len(ours), len(theirs)):
         raise ModelError(
             f"the draft model {name} has another vocabulary than {generator.checkpoint.name}; "
             "choose a smaller model of the same family, or leave draft_model out"

@@ -1,16 +1,18 @@
 """Finds a generator's files: first its description, so that it can be refused, and only then its weights."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import cast, get_args
+from typing import Any, cast, get_args
 
 from ragserve.errors import ModelError
 from ragserve.paths import at_home
 from ragserve.records import Progress, Quantization
-from ragserve.weights import gguf_file, hub, ollama, safetensors
+from ragserve.weights import hub, ollama
+from ragserve.weights.gguf_file import Header, read_header, read_local
+from ragserve.weights.safetensors import SHARD_INDEX, SINGLE_FILE, read_headers, weight_files
 from ragserve.weights.stored import StoredTensor, WeightFile
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
@@ -24,61 +26,46 @@ _HUB_ADDRESS = re.compile(r"^(https?://)?(hf|huggingface)\.co/")
 
 
 @dataclass(frozen=True)
-class SafetensorsCheckpoint:
-    """`folder` has the configuration and the tokenizer, but perhaps no weights yet."""
+class Checkpoint:
+    """A model as described by a GGUF `header`, or else by the configuration and the tokenizer in `folder`.
+
+    Its weights are in `files`. Those that the folder lacks are still in the Hub's `repository`.
+    """
 
     name: str
     folder: Path
+    files: Sequence[str]
+    repository: str = ""
+    header: Header | None = None
     quantize: Quantization | None = None
 
     @property
     def local_file(self) -> Path | None:
-        paths = [self.folder / file for file in safetensors.weight_files(self.folder)]
+        paths = [self.folder / file for file in self.files]
         return paths[0] if all(path.exists() for path in paths) else None
 
     def tensors(self, progress: Progress) -> dict[str, StoredTensor]:
         """Any other copy of the weights in the repository is left there."""
-        folder, names = self.folder, safetensors.weight_files(self.folder)
+        folder = self.folder
         if self.local_file is None:
-            files = {} if hub.is_folder(self.name) else hub.list_files(self.name)
-            if missing := [file for file in names if file not in files and not (folder / file).exists()]:
+            listed = hub.list_files(self.repository)
+            if missing := [file for file in self.files if file not in listed and not (folder / file).exists()]:
                 raise ModelError(
                     f"{self.name} has no {missing[0]}; ragserve reads safetensors and GGUF weights, and never pickles"
                 )
-            folder = hub.download(self.name, {file: files[file] for file in names}, progress)
-        return safetensors.read_headers(folder / file for file in names)
-
-
-@dataclass(frozen=True)
-class GgufCheckpoint:
-    """The header of a model that is on disk, or else still in `repository` as `remote_files`, by name and size."""
-
-    name: str
-    header: gguf_file.Header
-    local_file: Path | None = None
-    repository: str = ""
-    remote_files: tuple[tuple[str, int], ...] = ()
-    quantize: Quantization | None = None
-
-    def tensors(self, progress: Progress) -> dict[str, StoredTensor]:
-        if self.local_file is not None:
+            folder = hub.download(self.repository, {file: listed.get(file, 0) for file in self.files}, progress)
+        elif self.header:
             return self.header.tensors
-        folder = hub.download(self.repository, dict(self.remote_files), progress)
-        return _local_gguf(self.name, folder / self.remote_files[0][0]).header.tensors
-
-
-Checkpoint = SafetensorsCheckpoint | GgufCheckpoint
+        paths = [folder / file for file in self.files]
+        return _joined(list(map(read_local, paths)), self.name).tensors if self.header else read_headers(paths)
 
 
 def open_checkpoint(name: str, progress: Progress) -> Checkpoint:
     """What is cached needs no network. Of a GGUF file that is not, only the header is fetched."""
     if name.startswith(ollama.PREFIX):
-        blob, metadata = ollama.find(name)
-        header = gguf_file.read_local(blob)
-        return GgufCheckpoint(name, _joined([replace(header, metadata=header.metadata | metadata)], name), blob)
-    path = at_home(name)
-    if path.is_file():
-        return _local_gguf(name, path)
+        return _local_gguf(name, *ollama.find(name))
+    if at_home(name).is_file():
+        return _local_gguf(name, at_home(name))
     place, tag = split_tag(name)
     if tag in get_args(Quantization):
         return replace(open_checkpoint(place, progress), quantize=cast(Quantization, tag))
@@ -86,66 +73,73 @@ def open_checkpoint(name: str, progress: Progress) -> Checkpoint:
         raise ModelError(f"there is no file {name}; check the path, or name a Hub repository as owner/repo:Q4_K_M")
     folder = hub.find_local(place)
     held = {str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()} if folder else set()
-    listed = None if hub.is_folder(place) else _ask_hub(place, tag, folder, held)
-    files = held if listed is None else listed
+    listed = _ask_hub(place, tag, folder, held)
+    files = listed or held
     if tag or (not _has_safetensors(files) and any(map(_is_gguf, files))):
         parts = _parts_of(choose_gguf(place, files, tag))
-        if folder and (listed is None or held >= set(parts)):
+        if folder and (not listed or held >= set(parts)):
             return _local_gguf(name, folder / parts[0])
-        return _remote_gguf(name, place, listed or {}, parts)
+        return _remote_gguf(name, place, listed, parts)
     if "config.json" not in files:
         raise ModelError(f"{name} has no config.json; give a GGUF file, or a model in the transformers layout")
-    if folder and listed is None:
-        return SafetensorsCheckpoint(name, folder)
-    if not listed or not _has_safetensors(listed):
+    if listed and not _has_safetensors(listed):
         raise ModelError(f"{name} has no safetensors or GGUF weights, and pickles are never loaded; choose another")
-    description = {file: size for file, size in listed.items() if hub.is_description(file) and "/" not in file}
-    return SafetensorsCheckpoint(name, hub.download(name, description, progress))
+    if listed or not folder:
+        description = {file: size for file, size in listed.items() if hub.is_description(file) and "/" not in file}
+        folder = hub.download(place, description, progress)
+    return Checkpoint(name, folder, weight_files(folder), place)
 
 
-def _ask_hub(place: str, tag: str, cache: Path | None, held: set[str]) -> dict[str, int] | None:
-    """The repository's files, unless those that are `held` in the cache will do."""
+def _ask_hub(place: str, tag: str, cache: Path | None, held: set[str]) -> dict[str, int]:
+    """The repository's files, or none if those that are `held` in the cache will do."""
     is_described = {"config.json", "tokenizer.json"} <= held  # Another library may have fetched only the model.
-    if cache and not tag and is_described and SafetensorsCheckpoint(place, cache).local_file:
-        return None
+    if cache and not tag and is_described and held >= set(weight_files(cache)):
+        return {}
     has_gguf = False
     with suppress(ModelError):
         has_gguf = held >= set(_parts_of(choose_gguf(place, held, tag)))
     try:  # Without a tag, only the Hub can say whether the cached file is the only one.
-        return None if has_gguf and tag else hub.list_files(place)
+        return {} if has_gguf and tag else hub.list_files(place)
     except ModelError:
         if has_gguf:
-            return None
+            return {}
         raise
 
 
 def _has_safetensors(files: Collection[str]) -> bool:
-    return safetensors.SINGLE_FILE in files or safetensors.SHARD_INDEX in files
+    return SINGLE_FILE in files or SHARD_INDEX in files
 
 
-def _local_gguf(name: str, path: Path) -> GgufCheckpoint:
-    paths = [path.with_name(part) for part in _parts_of(path.name)]
-    if missing := [part for part in paths if not part.exists()]:
-        raise ModelError(
-            f"{name} comes in {len(paths)} parts, and {missing[0].name} is missing; put it beside the rest"
-        )
-    return GgufCheckpoint(name, _joined([gguf_file.read_local(part) for part in paths], name), paths[0])
+def _local_gguf(name: str, path: Path, metadata: dict[str, Any] | None = None) -> Checkpoint:
+    parts = _parts_of(path.name)
+    if len(parts) > 1 and (missing := [part for part in parts if not path.with_name(part).exists()]):
+        raise ModelError(f"{name} comes in {len(parts)} parts, and {missing[0]} is missing; put it beside the rest")
+    headers = [read_local(path.with_name(part)) for part in parts]
+    return Checkpoint(name, path.parent, parts, header=_joined(headers, name, metadata))
 
 
-def _remote_gguf(name: str, repository: str, files: dict[str, int], parts: list[str]) -> GgufCheckpoint:
+def _remote_gguf(name: str, repository: str, files: dict[str, int], parts: list[str]) -> Checkpoint:
     if missing := [part for part in parts if part not in files]:
         raise ModelError(f"{repository} lacks the part {missing[0]}; choose another quantisation or repository")
     headers = []
     for part in parts:
         with hub.streamed(repository, part) as chunks:
-            headers.append(gguf_file.read_header(WeightFile(Path(repository, part), files[part], 0), chunks))
-    remote_files = tuple((part, files[part]) for part in parts)
-    return GgufCheckpoint(name, _joined(headers, name), None, repository, remote_files)
+            headers.append(read_header(WeightFile(Path(repository, part), files[part], 0), chunks))
+    return Checkpoint(name, Path(repository), parts, repository, _joined(headers, name))
 
 
-def _joined(parts: list[gguf_file.Header], name: str) -> gguf_file.Header:
-    header = gguf_file.join_parts(parts, name)
-    return replace(header, metadata=ollama.as_llama_cpp(header.metadata))
+def _joined(parts: Sequence[Header], name: str, added: dict[str, Any] | None = None) -> Header:
+    """The header of a whole model. The first part holds the metadata."""
+    metadata = parts[0].metadata | (added or {})
+    tensors = {key: tensor for part in parts for key, tensor in part.tensors.items()}
+    if (count := metadata.get("split.count") or 1) != len(parts):
+        raise ModelError(
+            f"{name} is one of {count} parts; keep them all in one folder, under names that end like "
+            "-00001-of-00002.gguf, and give the first"
+        )
+    if metadata.get("split.tensors.count", len(tensors)) != len(tensors):
+        raise ModelError(f"the parts of {name} do not belong together; download them all again")
+    return Header(ollama.as_llama_cpp(metadata), tensors)
 
 
 def _is_gguf(file: str) -> bool:

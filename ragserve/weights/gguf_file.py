@@ -5,8 +5,8 @@ The `gguf` package's reader takes seconds over a large vocabulary, needs the who
 
 import os
 import struct
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -45,35 +45,20 @@ def read_header(file: WeightFile, chunks: Iterable[bytes]) -> Header:
     try:
         tensor_count, metadata_count = cursor.count(24), cursor.count(12)
         metadata = {cursor.string(): cursor.value(cursor.number("I")) for _ in range(metadata_count)}
-        entries = [_tensor_entry(cursor) for _ in range(tensor_count)]
+        tensors = {cursor.string(): _tensor(file, cursor) for _ in range(tensor_count)}
         alignment = metadata.get("general.alignment", 32)
         if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
             raise ValueError("its alignment is not a power of two")
-        data_start = round_up(cursor.position, alignment)
-        tensors = {name: _located(file, name, shape, kind, data_start + at) for name, shape, kind, at in entries}
     except ValueError as error:
         raise ModelError(f"{file.path} is cut short or corrupt ({error}); {_AGAIN}") from error
+    start = round_up(cursor.position, alignment)
+    tensors = {name: replace(tensor, offset=start + tensor.offset) for name, tensor in tensors.items()}
     end = max((tensor.offset + tensor.size_bytes for tensor in tensors.values()), default=0)
     if end > file.size_bytes:
         raise ModelError(
             f"{file.path} is cut short or corrupt: its tensors need {format_size(end - file.size_bytes)} more than "
             f"its {format_size(file.size_bytes)}; {_AGAIN}"
         )
-    return Header(metadata, tensors)
-
-
-def join_parts(parts: Sequence[Header], name: str) -> Header:
-    """The header of a whole model. The first part holds the metadata."""
-    metadata = parts[0].metadata
-    tensors = {key: tensor for part in parts for key, tensor in part.tensors.items()}
-    count = metadata.get("split.count") or 1
-    if count != len(parts):
-        raise ModelError(
-            f"{name} is one of {count} parts; keep them all in one folder, under names that end like "
-            "-00001-of-00002.gguf, and give the first"
-        )
-    if metadata.get("split.tensors.count", len(tensors)) != len(tensors):
-        raise ModelError(f"the parts of {name} do not belong together; download them all again")
     return Header(metadata, tensors)
 
 
@@ -90,24 +75,19 @@ def _check_beginning(file: WeightFile, cursor: "_Cursor") -> None:
         raise ModelError(f"{file.path} has GGUF version {version}, not 2 or 3; convert or download the model again")
 
 
-def _tensor_entry(cursor: "_Cursor") -> tuple[str, tuple[int, ...], int, int]:
-    name, dimensions = cursor.string(), cursor.number("I")
-    if not 1 <= dimensions <= 4:
+def _tensor(file: WeightFile, cursor: "_Cursor") -> StoredTensor:
+    """Its offset counts from the end of the header."""
+    if not 1 <= (dimensions := cursor.number("I")) <= 4:
         raise ValueError(f"a tensor has {dimensions} dimensions")
     shape = tuple(reversed([cursor.number("Q") for _ in range(dimensions)]))
-    return name, shape, cursor.number("I"), cursor.number("Q")
-
-
-def _located(file: WeightFile, name: str, shape: tuple[int, ...], kind: int, offset: int) -> StoredTensor:
-    format = gguf_format(kind)
-    if format is None:
+    if (format := gguf_format(kind := cursor.number("I"))) is None:
         raise ModelError(
             f"{file.path} holds weights of GGUF type {kind}, which cannot be read; "
             "choose another quantisation, such as Q4_K_M"
         )
     if 0 in shape or shape[-1] % format.block_weights:
-        raise ValueError(f"{name!r} is not made of whole blocks")
-    return StoredTensor(format, shape, file=file, offset=offset)
+        raise ValueError("a tensor is not made of whole blocks")
+    return StoredTensor(format, shape, file=file, offset=cursor.number("Q"))
 
 
 class _Cursor:

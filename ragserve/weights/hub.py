@@ -32,7 +32,7 @@ def fetch_helper(name: str, progress: Progress = no_progress, modular: bool = Fa
     has_weights = folder is not None and any(folder.rglob(_HELPER_WEIGHTS))
     if folder is not None and has_weights and (is_folder(name) or not modular or _has_modules(name, folder)):
         return folder
-    files = {} if is_folder(name) else list_files(name)
+    files = list_files(name)
     weights = {file for file in files if PurePosixPath(file).match(_HELPER_WEIGHTS)}
     if not weights:
         raise ModelError(f"{name} has no safetensors weights, and pickles are never loaded; choose another model")
@@ -80,7 +80,9 @@ def find_local(name: str) -> Path | None:
 
 
 def list_files(name: str) -> dict[str, int]:
-    """The size of each file in a Hub repository."""
+    """The size of each file in a Hub repository. A folder has none there."""
+    if is_folder(name):
+        return {}
     from huggingface_hub import HfApi
 
     with explained(name):

@@ -187,10 +187,13 @@ def test_a_file_that_is_counted_by_two_bars_is_reported_once(mock, monkeypatch, 
     assert seen == [0, 0, 50, 50, 100, 100, 100, 100, 150, 150, 200, 200, 200]
 
 
-def test_a_model_that_was_cached_without_its_tokenizer_is_completed(mock, repositories):
-    shutil.copytree(repositories, repositories / "acme/plain", ignore=shutil.ignore_patterns("acme"))
+@pytest.mark.parametrize("name", ["acme/plain", "hf.co/acme/plain"])
+def test_a_model_that_was_cached_without_its_tokenizer_is_completed(mock, repositories, name):
+    shutil.copytree(
+        repositories, repositories / "acme/plain", ignore=shutil.ignore_patterns("acme"), dirs_exist_ok=True
+    )
     thinkers.chat_for("").backend.save(str(repositories / "acme/plain/tokenizer.json"))
     for file in ("config.json", "model.safetensors"):
         huggingface_hub.hf_hub_download("acme/plain", file)
-    opened("acme/plain")
+    opened(name)
     assert "tokenizer.json" in mock.cached()
