@@ -8,12 +8,10 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import asdict, replace
 from functools import reduce
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 import torch
@@ -25,10 +23,9 @@ from ragserve.generation.running.graphs import Graphs
 from ragserve.generation.running.host import HostExecutor
 from ragserve.kernels.samples import scattered_batch
 from ragserve.kernels.table import Kernels, Rotation, page_shape
-from ragserve.kernels.trials import Noise
+from ragserve.kernels.trials import Noise, products
 from ragserve.memory.buffers import HostBuffer, map_pages
 from ragserve.models.architecture import Architecture
-from ragserve.models.config import TABLE
 from ragserve.models.trials import trials_for
 from ragserve.placement.budget import watch_others
 from ragserve.placement.costs import Machine
@@ -36,7 +33,6 @@ from ragserve.placement.layout import MOST_HOST_TOKENS, PAGE_TOKENS
 from ragserve.records import Progress
 from ragserve.units import MIB
 from ragserve.weights.hub import cache_folder
-from ragserve.weights.matrix import Matrix
 from ragserve.weights.stored import Extent, TensorSpec, WeightFile, read_into, room_for
 
 log = logging.getLogger(__name__)
@@ -47,7 +43,6 @@ Rates = dict[str, float]
 _FORMAT = 5
 _PROBE_BYTES = 64 * MIB  # More than a processor's caches, and within any plan's headroom.
 _CONTEXT_TOKENS, _MANY_TOKENS = 256, 64
-_BUSY_WEIGHTS = 2**22  # A product of this size keeps every core busy.
 _OPERATIONS_A_LAYER, _KERNELS_A_LAYER = 60, 15
 _KV_PROBE_BYTES = 16 * MIB
 _QUIET_SHARE = 0.2
@@ -94,26 +89,23 @@ def warm_up(device: Device, architecture: Model, draft: Model | None = None) -> 
     bench = _Bench(device, architecture)
     dtype = bench.precision.activations
     device.choose_kernels(trials, dtype)
-    matrices = [matrix for model in models for block in model.blocks.values() for matrix in block.values()]
-    with device.computing():
-        for spec in {(matrix.format, matrix.shape[1]): matrix for matrix in matrices}.values():
-            for tokens in (1, _MANY_TOKENS, 4 * _MANY_TOKENS) if device.memory() else (1, 2):
-                device.kernels.products(bench.ones(tokens, spec.shape[1]), [bench.filler(spec, 64)])
-        device.kernels.dequantize(bench.filler(architecture.tensors[TABLE], 1), dtype)
-        for trial in trials:
-            if trial.kernel != "products":
-                list(trial.results(device.kernels, Noise(device.torch_device, dtype)))
-    if bench.host_can_compute:
-        for trial in trials:
-            if trial.kernel in ("products", "feed_experts"):
-                list(trial.results(device.host_kernels, Noise(torch.device("cpu"), torch.float32)))
+    matrices = [matrix for model in models for matrix in (*model.tables, *(own for _, own in model.matrices))]
+    trials += dict.fromkeys(products(matrix.format, matrix.shape[1]) for matrix in matrices if matrix.format.dtype)
+    for trial in trials:
+        with device.computing():
+            list(trial.results(device.kernels, Noise(device.torch_device, dtype)))
+        if bench.host_can_compute and trial.kernel in ("products", "feed_experts"):
+            list(trial.results(device.host_kernels, Noise(torch.device("cpu"), torch.float32)))
 
 
 @explained_if_full()
 def measure(device: Device, architecture: Model, weight_file: Path | None) -> Machine:
     bench = _Bench(device, architecture)
     with device.computing():
-        rates = bench.products() | bench.attention() | bench.replays() | bench.disk(weight_file) | bench.host()
+        rates = bench.products() | bench.attention() | bench.replays() | bench.host()
+        rates["disk_bytes_per_s"] = _disk_rate(device, weight_file)
+        # Reads share the memory with compute. Timing that would be mostly noise, and the passes correct it.
+        rates["stolen_bytes_per_s"] = rates["memory_bytes_per_s"]
         rates["link_bytes_per_s"] = _link_rate(device, bench.pinned_share)
     device.settle()
     return Machine(**rates)
@@ -134,10 +126,6 @@ class _Bench:
 
     def ones(self, *shape: int) -> Tensor:
         return torch.ones(shape, dtype=self.precision.activations, device=self._device.torch_device)
-
-    def filler(self, spec: TensorSpec, rows: int) -> Matrix:
-        spec = replace(spec, shape=(rows, spec.shape[1]))
-        return spec.matrix(torch.full((spec.size_bytes,), _FILLER, dtype=torch.uint8, device=self._device.torch_device))
 
     def products(self) -> Rates:
         device = self._device
@@ -180,45 +168,6 @@ class _Bench:
         graphs.clear()
         return {"replayed_layers_per_s": layers / pass_s}
 
-    def disk(self, weight_file: Path | None) -> Rates:
-        """The rate of reading, and what it takes from compute. Without the model's file, one is written to read."""
-        if weight_file is None:
-            with suppress(OSError):
-                cache_folder().mkdir(parents=True, exist_ok=True)
-            parent = cache_folder() if os.access(cache_folder(), os.W_OK) else None
-            with tempfile.TemporaryDirectory(dir=parent) as folder, (Path(folder) / "probe").open("wb") as stream:
-                stream.write(np.random.default_rng(0).bytes(_PROBE_BYTES // 2))
-                stream.flush()
-                os.fsync(stream.fileno())
-                return self.disk(Path(stream.name))
-        device, file = self._device, WeightFile.of(weight_file, weight_file.stat())
-        extent = Extent(file, 0, min(file.size_bytes, _PROBE_BYTES // 2))
-        buffer = device.allocate_host(room_for(extent.size_bytes))
-        read_s = _best_s(self._device, lambda: read_into(buffer, extent))
-        matrix = self.filler(self._widest, _BUSY_WEIGHTS // self._widest.shape[1])
-        x = self.ones(_MANY_TOKENS, matrix.columns)
-
-        def products_beside(work: Callable[[], object]) -> tuple[float, float]:
-            """Products a second while another thread does `work`, and how long that took."""
-            started, count = time.perf_counter(), 0
-            beside = pool.submit(work)
-            while not count or not beside.done():
-                device.kernels.products(x, [matrix])
-                device.compute.record().synchronize()
-                count += 1
-            beside.result()
-            return count / (time.perf_counter() - started), time.perf_counter() - started
-
-        def stolen_s() -> float:
-            reads = math.ceil(_LEAST_S / read_s)
-            reading, duration_s = products_beside(lambda: [read_into(buffer, extent) for _ in range(reads)])
-            alone, _ = products_beside(lambda: time.sleep(duration_s))
-            return (1 - reading / alone) * duration_s / reads
-
-        with ThreadPoolExecutor(1) as pool:
-            usual_s = max(median(stolen_s() for _ in range(3)), 0.02 * read_s)
-        return {"disk_bytes_per_s": extent.size_bytes / read_s, "stolen_bytes_per_s": extent.size_bytes / usual_s}
-
     def _product_rates(self, kernels: Kernels, data: Tensor, tokens: int) -> Rates:
         """One token against all of `data` is bound by reading it, and `tokens` against one matrix by arithmetic."""
         (own_rows, columns), row_bytes = self._widest.shape, self._widest.row_bytes
@@ -249,6 +198,23 @@ class _Bench:
             kernels.attend(rotated, cache, batch, layer.scores)
 
         return _best_s(self._device, attend)
+
+
+def _disk_rate(device: Device, weight_file: Path | None) -> float:
+    """Without the model's file, one is written to read."""
+    if weight_file is None:
+        with suppress(OSError):
+            cache_folder().mkdir(parents=True, exist_ok=True)
+        parent = cache_folder() if os.access(cache_folder(), os.W_OK) else None
+        with tempfile.TemporaryDirectory(dir=parent) as folder, (Path(folder) / "probe").open("wb") as stream:
+            stream.write(np.random.default_rng(0).bytes(_PROBE_BYTES // 2))
+            stream.flush()
+            os.fsync(stream.fileno())
+            return _disk_rate(device, Path(stream.name))
+    file = WeightFile.of(weight_file, weight_file.stat())
+    extent = Extent(file, 0, min(file.size_bytes, _PROBE_BYTES // 2))
+    buffer = device.allocate_host(room_for(extent.size_bytes))
+    return extent.size_bytes / _best_s(device, lambda: read_into(buffer, extent))
 
 
 def _link_rate(device: Device, pinned_share: float) -> float:
