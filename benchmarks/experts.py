@@ -30,7 +30,7 @@ def write_large(path: Path, vocabulary_from: Path) -> None:
 
     from ragserve.kernels.samples import random_matrix
     from ragserve.weights.formats import Q4_K, Q6_K, Format
-    from ragserve.weights.gguf_file import read_local
+    from ragserve.weights.headers import read_gguf
 
     writer = GGUFWriter(path.with_suffix(".partial"), "qwen3moe", use_temp_file=True)
     sizes = {"block_count": LAYERS, "context_length": 8192, "embedding_length": HIDDEN, "feed_forward_length": 6144}
@@ -39,7 +39,7 @@ def write_large(path: Path, vocabulary_from: Path) -> None:
     for key, value in (sizes | {"expert_feed_forward_length": SIZE}).items():
         writer.add_uint32(f"qwen3moe.{key}", value)
     writer.add_layer_norm_rms_eps(1e-6)
-    vocabulary = {k: v for k, v in read_local(vocabulary_from).metadata.items() if k.startswith("tokenizer.")}
+    vocabulary = {k: v for k, v in read_gguf(vocabulary_from).metadata.items() if k.startswith("tokenizer.")}
     for key, value in vocabulary.items():
         writer.add_key_value(key, value, GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value))
     rng, tokens = np.random.default_rng(0), len(vocabulary["tokenizer.ggml.tokens"])

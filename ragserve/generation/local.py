@@ -11,7 +11,7 @@ from ragserve.generation.protocol import Completion, Generator, GeneratorStatus,
 from ragserve.generation.running.runner import DeviceRunner
 from ragserve.generation.scheduling import sequence
 from ragserve.generation.schema import Grammars, check_reply, read_schema
-from ragserve.generation.text import ReplyText, TextStream
+from ragserve.generation.text import TokenReply
 from ragserve.models.chat import ChatFormat
 from ragserve.placement.adaptation import Upstream
 from ragserve.placement.footprint import spare_bytes
@@ -79,12 +79,11 @@ class LocalGenerator(Generator):
             raise UsageError(f"the prompt has {len(prompt)} tokens, and at most {self.max_context - 1} fit; shorten it")
         opened, schema = chat.opening(prompt), None if sampling.schema is None else read_schema(sampling.schema)
         grammar = None if schema is None else self._grammars.start(schema, opened, sampling.reasoning_effort != "none")
-        reply = ReplyText(opened, () if grammar else sampling.stop + chat.stop, on_text, on_reasoning)
-        text = TextStream(chat, reply)
+        reply = TokenReply(chat, opened, () if grammar else sampling.stop + chat.stop, on_text, on_reasoning)
 
         def on_token(token: int) -> bool:
-            ended = token in chat.end_tokens or text.push(token)
-            if reply.thoughts.has_reasoned and not reply.thoughts.is_answering:
+            ended = token in chat.end_tokens or reply.push(token)
+            if reply.has_reasoned and not reply.is_answering:
                 uncounted = min(request.output_tokens, sampling.reasoning_tokens)
                 request.sampling = replace(sampling, max_tokens=sampling.max_tokens + uncounted)
             return ended
@@ -94,7 +93,7 @@ class LocalGenerator(Generator):
             request.append(token)  # It shares the prompt's pass, which must have a token left to give.
 
         def completion(finish_reason: FinishReason) -> Completion:
-            text.flush()
+            reply.flush()
             if schema is not None and finish_reason == "stop":
                 check_reply(reply.text, schema)
             wait_s = (request.started_at or request.arrived_at) - request.arrived_at

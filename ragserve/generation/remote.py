@@ -15,11 +15,10 @@ import aiohttp
 from ragserve.errors import CancelledError, GeneratorError, ModelError, RagserveError, RemoteRefusalError, UsageError
 from ragserve.generation.protocol import Completion, Generator, OnText, estimate_tokens, unheard
 from ragserve.generation.schema import check_reply, read_schema
-from ragserve.generation.text import ReplyText
+from ragserve.generation.text import Reply
 from ragserve.models import thinking
 from ragserve.models.chat import ChatFormat, alternating
-from ragserve.models.gguf_vocabulary import gguf_vocabulary
-from ragserve.models.vocabulary import Vocabulary, read_vocabulary
+from ragserve.models.vocabulary import Vocabulary, gguf_vocabulary, read_vocabulary
 from ragserve.records import FinishReason, Message, ReasoningEffort, Sampling
 from ragserve.threads import LoopThread
 from ragserve.weights import hub
@@ -88,7 +87,7 @@ class Endpoint:
         if status in (401, 403):  # The server's own words may quote the key.
             return GeneratorError(f"{self} refused access (HTTP {status}); check generator_key")
         try:
-            reason = error_message(json.loads(body))
+            reason = _error_message(json.loads(body))
         except ValueError:
             reason = "no reason given"
         if status in (400, 413, 422):
@@ -97,7 +96,7 @@ class Endpoint:
         return GeneratorError(f"{self} answered HTTP {status}: {reason}{hint}")
 
 
-def error_message(body: Any) -> str:
+def _error_message(body: Any) -> str:
     """The words in `{"error": {"message": ...}}`, or in one of its flatter forms."""
     for key in ("error", "message", "detail"):
         if isinstance(body, dict) and key in body:
@@ -192,7 +191,7 @@ class RemoteGenerator(Generator):
         self._markers = re.compile("|".join([_COMMON_MARKERS, *(re.escape(t.content) for t in added if t.special)]))
         self._refused: set[str] = set()
         self._always_reasons = False
-        self._opens_thought = {on: opens_thought(vocabulary, "low" if on else "none") for on in (False, True)}
+        self._opens_thought = {on: _opens_thought(vocabulary, "low" if on else "none") for on in (False, True)}
         self._loop = LoopThread("the remote generator")
 
     @classmethod
@@ -238,10 +237,10 @@ class RemoteGenerator(Generator):
 
         while True:
             has_room = is_on or self._always_reasons or not sampling.reasoning_tokens
-            reply = ReplyText("", (), on_text, on_reasoning if has_room else ask_again_with_room)
-            stream = RemoteReply(self._endpoint, reply, self._opens_thought[is_on], sampling.schema is not None)
+            listener = on_reasoning if has_room else ask_again_with_room
+            reply = _StreamedReply(self._opens_thought[is_on], sampling.schema is not None, on_text, listener)
             try:
-                finish_reason = await stream.read(self._body(messages, sampling, prompt_tokens, without), SILENCE_S)
+                finish_reason = await reply.read(self._endpoint, self._body(messages, sampling, prompt_tokens, without))
                 break
             except _UnexpectedReasoningError:
                 self._always_reasons = True
@@ -249,7 +248,7 @@ class RemoteGenerator(Generator):
                 if (window := _WINDOW.search(str(error))) and int(window[1]) < self.max_context:
                     self.max_context = int(window[1])  # Later prompts will fit.
                 named = {part for part, words in _DISPENSABLE.items() if words.search(str(error))}
-                if stream.has_begun or named <= without:
+                if reply.has_begun or named <= without:
                     raise
                 without |= named
             except asyncio.CancelledError:
@@ -258,17 +257,15 @@ class RemoteGenerator(Generator):
                 raise
         self._refused |= without - {"max_tokens"}
         if sampling.schema is None:  # A grammar may have kept the model from reasoning.
-            self._opens_thought[is_on] = stream.opens_thought
-        self._always_reasons |= bool(stream.reasoning) and not is_on
-        read_tokens = stream.usage.get("prompt_tokens") or prompt_tokens
+            self._opens_thought[is_on] = reply.opens_thought
+        self._always_reasons |= bool(reply.reasoning) and not is_on
+        read_tokens = reply.usage.get("prompt_tokens") or prompt_tokens
         self._check_all_was_read(prompt_tokens - _TURN_TOKENS * len(messages) - _TEMPLATE_TOKENS, read_tokens)
-        written_tokens = stream.usage.get("completion_tokens") or sum(
-            self.count_tokens([stream.reasoning, stream.text])
-        )
+        written_tokens = reply.usage.get("completion_tokens") or sum(self.count_tokens([reply.reasoning, reply.text]))
         if isinstance(sampling.schema, dict) and finish_reason == "stop":
-            check_reply(stream.text, sampling.schema)
+            check_reply(reply.text, sampling.schema)
         # Passes and queueing happen out of sight.
-        return Completion(stream.text, finish_reason, read_tokens, written_tokens, 0, 0.0, stream.reasoning)
+        return Completion(reply.text, finish_reason, read_tokens, written_tokens, 0, 0.0, reply.reasoning)
 
     def _body(
         self, messages: Sequence[Message], sampling: Sampling, prompt_tokens: int, without: set[str]
@@ -289,10 +286,8 @@ class RemoteGenerator(Generator):
             **{name: value for name in _SENT_IF_SET if (value := getattr(sampling, name)) != getattr(Sampling, name)},
         }
         if sampling.schema is not None:  # Not `strict`, with which OpenAI refuses any optional property.
-            body["response_format"] = {
-                "type": "json_schema",
-                "json_schema": {"name": "reply", "schema": sampling.schema},
-            }
+            named = {"name": "reply", "schema": sampling.schema}
+            body["response_format"] = {"type": "json_schema", "json_schema": named}
         if is_on or engine == "ollama":
             body["reasoning_effort"] = thinking.LEVELS[sampling.reasoning_effort] if is_on else "none"
         if engine in _TAKE_TEMPLATE_OPTIONS:
@@ -315,7 +310,7 @@ class RemoteGenerator(Generator):
             )
 
 
-class RemoteReply:
+class _StreamedReply(Reply):
     """`opens_thought` says whether its content begins inside reasoning that only a closing tag shows.
 
     That is so where the server's template writes the opening tag and the server does not parse it. Content is then
@@ -323,67 +318,59 @@ class RemoteReply:
     Content that begins as the JSON which `is_json` expects is the answer, whatever tags its strings hold.
     """
 
-    def __init__(self, endpoint: Endpoint, reply: ReplyText, opens_thought: bool, is_json: bool) -> None:
-        self.opens_thought, self.has_begun = opens_thought, False
-        self.text = self.reasoning = ""
+    def __init__(self, opens_thought: bool, is_json: bool, on_text: OnText, on_reasoning: OnText) -> None:
+        super().__init__("", (), on_text, on_reasoning)
+        self.opens_thought, self.has_begun, self._is_json = opens_thought, False, is_json
         self.usage: dict[str, int] = {}
-        self._endpoint, self._reply, self._is_json = endpoint, reply, is_json
-        self._held: str | None = "" if opens_thought else None
+        self._undecided: str | None = "" if opens_thought else None
 
-    async def read(self, body: dict[str, Any], silence_s: float) -> FinishReason:
+    async def read(self, endpoint: Endpoint, body: dict[str, Any]) -> FinishReason:
         ending = None
-        async with self._endpoint.request("/chat/completions", body, silence_s) as response:
+        async with endpoint.request("/chat/completions", body, SILENCE_S) as response:
             async for line in response.content:
                 if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
                     continue
                 chunk = json.loads(data)
                 if chunk.get("error"):
-                    raise GeneratorError(f"{self._endpoint} failed: {error_message(chunk)}")
+                    raise GeneratorError(f"{endpoint} failed: {_error_message(chunk)}")
                 self.usage, self.has_begun = chunk.get("usage") or self.usage, True
                 for choice in chunk.get("choices") or ():
                     self._take(choice.get("delta") or {})
                     ending = choice.get("finish_reason") or ending
         if ending not in _ENDINGS:
             reason = f" ({ending})" if ending else ""
-            raise GeneratorError(
-                f"{self._endpoint} ended its reply before the answer was complete{reason}; see its log"
-            )
+            raise GeneratorError(f"{endpoint} ended its reply before the answer was complete{reason}; see its log")
         self._finish(_ENDINGS[ending])
         return _ENDINGS[ending]
 
     def _take(self, delta: dict[str, Any]) -> None:
         if reasoning := delta.get("reasoning_content") or delta.get("reasoning"):
-            self._held, self.opens_thought = None, False
-            self._reply.reason(reasoning)
-        content = delta.get("content") or ""
-        if self._held is None:
-            self._reply.write(content)
-            return
-        self._held += content
-        if self._is_answer(self._held):
-            self._reply.write(self._held)
-            self._held = None
-        elif _CLOSE in self._held:
-            self._reply.write(_OPEN + self._held.lstrip().removeprefix(_OPEN))
-            self._held = None
+            self._undecided, self.opens_thought = None, False
+            self._reason(reasoning)
+        content = (self._undecided or "") + (delta.get("content") or "")
+        if self._undecided is not None and not self._is_answer(content):
+            if _CLOSE not in content:
+                self._undecided = content
+                return
+            content = _OPEN + content.lstrip().removeprefix(_OPEN)
+        self._undecided = None
+        self.write(content)
 
     def _is_answer(self, content: str) -> bool:
         return self._is_json and content.lstrip().startswith(("{", "[", '"'))
 
     def _finish(self, finish_reason: FinishReason) -> None:
-        reply, held = self._reply, self._held or ""
-        if held and finish_reason == "length":
-            held = _OPEN + held.lstrip().removeprefix(_OPEN)
-        elif held:
+        if (content := self._undecided or "") and finish_reason == "length":
+            content = _OPEN + content.lstrip().removeprefix(_OPEN)
+        elif content:
             self.opens_thought = False
-        reply.write(held, final=True)
-        self.reasoning, self.text = reply.reasoning, reply.text
-        before, closed, after = reply.text.partition(_CLOSE)
-        if closed and not reply.reasoning and _OPEN not in before and not self._is_answer(before):
+        self.write(content, final=True)
+        before, closed, after = self.text.partition(_CLOSE)
+        if closed and not self.reasoning and _OPEN not in before and not self._is_answer(before):
             self.reasoning, self.text, self.opens_thought = before.strip(), after.lstrip(), True
 
 
-def opens_thought(vocabulary: Vocabulary | None, effort: ReasoningEffort) -> bool:
+def _opens_thought(vocabulary: Vocabulary | None, effort: ReasoningEffort) -> bool:
     with suppress(RagserveError):  # The server may well have a template of its own that works.
         if vocabulary is not None:
             chat = ChatFormat(vocabulary)

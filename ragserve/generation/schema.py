@@ -187,9 +187,9 @@ class Grammars:
 
     def _start_rules(self, opened: str, may_reason: bool) -> str:
         if opened == thinking.TURN:
-            before, closing, after = thinking.ANALYSIS
-            reasoning = f"({self._literal(before)} thought {self._literal(after)})?"
-            return f"start: {reasoning} {self._literal(thinking.FINAL)} answer\n{self._thought(closing)}"
+            analysis, final = (self._literal(thinking.CHANNEL + own + thinking.BODY) for own in ("analysis", "final"))
+            reasoning = f"({analysis} thought {self._literal(thinking.TURN)})?"
+            return f"start: {reasoning} {final} answer\n{self._thought(thinking.END)}"
         known = (tag for tag in thinking.TAGS if may_reason and self._chat.knows(tag))
         if not (tag := opened or next(known, "")):
             return "start: answer"

@@ -26,13 +26,12 @@ _PLAIN_TEMPLATE = (
 class ChatFormat:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.backend, self.end_tokens, self._vocabulary = vocabulary.tokenizer, vocabulary.end_tokens, vocabulary
-        # A cache of words grows to 20 MiB outside the budget, and saves a millisecond on a prompt.
-        if resize_cache := getattr(self.backend.model, "_resize_cache", None):
-            resize_cache(0)
         self._template = _compiled(vocabulary.template or _PLAIN_TEMPLATE)
         self.stop: tuple[str, ...] = vocabulary.stop if vocabulary.template else ("\nUser:",)
         added = self.backend.get_added_tokens_decoder()
-        self.thought_markers = {n: t.content for n, t in added.items() if t.special and thinking.is_marker(t.content)}
+        special = {number: token.content for number, token in added.items() if token.special}
+        parts = (*thinking.PARTS, thinking.BODY, thinking.END)  # A reply needs these, which decoding would drop.
+        self.thought_markers = {n: text for n, text in special.items() if any(own.startswith(text) for own in parts)}
         # Not every marker is flagged special: <think> and <tool_call> are plain added tokens.
         markers = {t.content: n for n, t in added.items() if len(t.content) > 1 and (t.special or t.content[0] in "<[")}
         self.markers = markers
@@ -60,14 +59,15 @@ class ChatFormat:
         Left to itself, a model may write that empty thought anyway, as SmolLM3 does after a system message.
         """
         tokens = self.encode(messages, effort)
-        if effort == "none" or self.opening(tokens) or thinking.skipped(self._ending(tokens)):
+        if effort == "none" or self.opening(tokens) or thinking.SKIPPED.search(self._ending(tokens)):
             return tokens
-        tag = thinking.skipped(self._ending(self.encode(messages)))
-        return tokens + self._encode(f"{tag}\n") if tag else tokens
+        skipped = thinking.SKIPPED.search(self._ending(self.encode(messages)))
+        return tokens + self._encode(f"{skipped[1]}\n") if skipped else tokens
 
     def opening(self, prompt: list[int]) -> str:
         """The marker with which the template has begun the model's reasoning, or nothing."""
-        return thinking.opening(self._ending(prompt))
+        found = thinking.OPENED.search(self._ending(prompt))
+        return found[0] if found else ""
 
     def knows(self, tag: str) -> bool:
         """Whether the model was made to write this tag, going by its tokens and its template."""

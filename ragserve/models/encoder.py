@@ -27,8 +27,8 @@ from ragserve.models.rotary import Rotary
 from ragserve.placement.layout import PAGE_TOKENS, pages_for
 from ragserve.units import MIB
 from ragserve.weights.formats import PLAIN
+from ragserve.weights.headers import SINGLE_FILE, read_safetensors
 from ragserve.weights.matrix import Matrix, in_8_bits
-from ragserve.weights.safetensors import SINGLE_FILE, read_headers
 from ragserve.weights.stored import StoredTensor, read_matrix, read_rows
 
 _FAMILIES = {
@@ -92,7 +92,7 @@ class Encoder:
         is_absolute = config.get("position_embedding_type", "absolute") == "absolute"
         if config.get("is_decoder") or config.get("rope_scaling") or not (is_modern or is_absolute):
             raise ValueError("it is not a plain encoder")
-        stored = {name.removeprefix(prefix): t for name, t in read_headers([folder / SINGLE_FILE]).items()}
+        stored = {name.removeprefix(prefix): t for name, t in read_safetensors([folder / SINGLE_FILE]).items()}
         words, matrices, vectors = stored[f"embeddings.{'tok' if is_modern else 'word'}_embeddings.weight"], {}, {}
         for key, values in _parts(stored, config["num_hidden_layers"]):
             if key[0].isdigit() and values.dim() == 2:

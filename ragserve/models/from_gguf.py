@@ -9,7 +9,7 @@ from ragserve.kernels.table import DeltaHeads, Routing, Scores
 from ragserve.models.config import TABLE, Attention, DeltaNet, Experts, Layer, ModelConfig, ShortConvolution
 from ragserve.models.families import FAMILIES, Family, last_of_every, shared_pages
 from ragserve.models.rotary import Rotary, yarn_amplitude
-from ragserve.weights.gguf_file import Header
+from ragserve.weights.headers import Header
 
 _BY_GGUF_NAME = {family.gguf_name: family for family in FAMILIES.values()} | {"qwen3vlmoe": FAMILIES["qwen3_moe"]}
 _EACH_LAYER = ("attention.head_count", "attention.recurrent_layers", "feed_forward_length", "expert_")

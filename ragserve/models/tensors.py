@@ -13,7 +13,7 @@ from ragserve.models.config import EXPERT_PARTS, HEAD, TABLE, Attention, Experts
 from ragserve.models.families import Family
 from ragserve.weights.converting import Scattered
 from ragserve.weights.formats import MXFP4
-from ragserve.weights.safetensors import BYTES
+from ragserve.weights.headers import BYTES
 from ragserve.weights.stored import StoredTensor
 
 Tensors = dict[str, StoredTensor]

@@ -11,8 +11,15 @@ from ragserve.errors import ModelError
 from ragserve.paths import at_home
 from ragserve.records import Progress, Quantization
 from ragserve.weights import hub, ollama
-from ragserve.weights.gguf_file import Header, read_header, read_local
-from ragserve.weights.safetensors import SHARD_INDEX, SINGLE_FILE, read_headers, weight_files
+from ragserve.weights.headers import (
+    SHARD_INDEX,
+    SINGLE_FILE,
+    Header,
+    read_gguf,
+    read_gguf_header,
+    read_safetensors,
+    weight_files,
+)
 from ragserve.weights.stored import StoredTensor, WeightFile
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
@@ -57,7 +64,7 @@ class Checkpoint:
         elif self.header:
             return self.header.tensors
         paths = [folder / file for file in self.files]
-        return _joined(list(map(read_local, paths)), self.name).tensors if self.header else read_headers(paths)
+        return _joined(list(map(read_gguf, paths)), self.name).tensors if self.header else read_safetensors(paths)
 
 
 def open_checkpoint(name: str, progress: Progress) -> Checkpoint:
@@ -114,7 +121,7 @@ def _local_gguf(name: str, path: Path, metadata: dict[str, Any] | None = None) -
     parts = _parts_of(path.name)
     if len(parts) > 1 and (missing := [part for part in parts if not path.with_name(part).exists()]):
         raise ModelError(f"{name} comes in {len(parts)} parts, and {missing[0]} is missing; put it beside the rest")
-    headers = [read_local(path.with_name(part)) for part in parts]
+    headers = [read_gguf(path.with_name(part)) for part in parts]
     return Checkpoint(name, path.parent, parts, header=_joined(headers, name, metadata))
 
 
@@ -124,7 +131,7 @@ def _remote_gguf(name: str, repository: str, files: dict[str, int], parts: list[
     headers = []
     for part in parts:
         with hub.streamed(repository, part) as chunks:
-            headers.append(read_header(WeightFile(Path(repository, part), files[part], 0), chunks))
+            headers.append(read_gguf_header(WeightFile(Path(repository, part), files[part], 0), chunks))
     return Checkpoint(name, Path(repository), parts, repository, _joined(headers, name))
 
 

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from ragserve.device.cpu import CpuDevice
 from ragserve.generation.local import LocalGenerator
 from ragserve.generation.protocol import unheard
-from ragserve.generation.text import ReplyText, TextStream
+from ragserve.generation.text import TokenReply
 from ragserve.models.chat import ChatFormat
 from ragserve.models.vocabulary import read_vocabulary
 from ragserve.placement.layout import Tuning
@@ -45,10 +45,9 @@ def chat(folder):
 
 def streamed(chat, text, stop=()):
     pieces = []
-    reply = ReplyText("", stop, pieces.append, unheard)
-    stream = TextStream(chat, reply)
-    stopped = any(stream.push(token) for token in chat.backend.encode(text).ids)
-    stream.flush()
+    reply = TokenReply(chat, "", stop, pieces.append, unheard)
+    stopped = any(reply.push(token) for token in chat.backend.encode(text).ids)
+    reply.flush()
     assert "".join(pieces) == reply.text
     return reply.text, stopped
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from ragserve.device.cpu import CpuDevice
 from ragserve.errors import ModelError
-from ragserve.models.gguf_vocabulary import gguf_vocabulary
 from ragserve.models.source import ModelSource, chat_format
+from ragserve.models.vocabulary import gguf_vocabulary
 from ragserve.records import Message, no_progress
 from ragserve.weights import stored
 from ragserve.weights.fetching import open_checkpoint

@@ -23,12 +23,11 @@ from harness.servers import Child, free_port
 from ragserve.device.cpu import CpuDevice
 from ragserve.generation.remote import RemoteGenerator
 from ragserve.models.chat import ChatFormat
-from ragserve.models.gguf_vocabulary import gguf_vocabulary
 from ragserve.models.source import chat_format
-from ragserve.models.vocabulary import Vocabulary
+from ragserve.models.vocabulary import Vocabulary, gguf_vocabulary
 from ragserve.records import Message, no_progress
 from ragserve.weights.fetching import open_checkpoint
-from ragserve.weights.gguf_file import read_local
+from ragserve.weights.headers import read_gguf
 from ragserve.weights.ollama import as_llama_cpp
 from tests import tiny
 from tests.tiny_gguf import TOKENS, WIDE, plain_llama, write_gguf
@@ -167,14 +166,14 @@ def test_a_file_of_codebook_types_gives_llama_cpps_logits(converter, tmp_path, k
     (text := tmp_path / "text").write_text("the tea is near " * 40)
     run(TREE / "build/bin/llama-imatrix", "-m", plain, "-f", text, "-c", 32, "-t", 1, "-o", matrix)
     run(TREE / "build/bin/llama-quantize", "--imatrix", matrix, plain, path, kind, 1)
-    assert read_local(path).tensors["blk.1.ffn_up.weight"].format.name == kind
+    assert read_gguf(path).tensors["blk.1.ffn_up.weight"].format.name == kind
     assert distance_from_llama_cpp(path) < 0.05
 
 
 @pytest.mark.parametrize("converted", ["qwen2", "qwen3_5", "gemma4"], indirect=True)
 def test_a_file_with_fused_projections_gives_transformers_logits(converted, converter):
     path = converter(converted[1].parent, "--fuse-qkv")
-    assert "blk.1.attn_qkv.weight" in read_local(path).tensors
+    assert "blk.1.attn_qkv.weight" in read_gguf(path).tensors
     assert_like_transformers(converted[0], path, 2e-4)
 
 
@@ -248,7 +247,7 @@ def test_the_window_of_a_model_that_its_router_has_not_started_is_known(tmp_path
 )
 def test_real_vocabularies_give_the_expected_ids(name):
     path = TREE / f"models/ggml-vocab-{name}.gguf"
-    tokenizer = gguf_vocabulary(read_local(path).metadata, name).tokenizer
+    tokenizer = gguf_vocabulary(read_gguf(path).metadata, name).tokenizer
     texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     expected = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
     assert len(texts) > 40 and [tokenizer.encode(text).ids for text in texts] == expected
@@ -258,7 +257,7 @@ def test_gemma_4_stops_at_the_tokens_at_which_llama_cpp_does():
     path = TREE / "models/ggml-vocab-gemma-4.gguf"
     command = [TREE / "build/bin/llama-tokenize", "-m", path, "-p", "a"]
     listed = re.findall(r"EOG token += (\d+)", subprocess.run(command, capture_output=True, text=True).stderr)
-    assert gguf_vocabulary(read_local(path).metadata, "gemma-4").end_tokens == set(map(int, listed))
+    assert gguf_vocabulary(read_gguf(path).metadata, "gemma-4").end_tokens == set(map(int, listed))
 
 
 @pytest.mark.parametrize(
@@ -266,7 +265,7 @@ def test_gemma_4_stops_at_the_tokens_at_which_llama_cpp_does():
     ["*Llama-3.1*", "*Qwen2.5*", "*Qwen3-0*", "*gemma-2*", "*Phi-3*", "*Nemo-Instruct*", "*SmolLM3*", "*granite-3*"],
 )
 def test_real_templates_render_a_conversation(pattern):
-    tokenizer = gguf_vocabulary(read_local(TREE / "models/ggml-vocab-gpt-2.gguf").metadata, "gpt-2").tokenizer
+    tokenizer = gguf_vocabulary(read_gguf(TREE / "models/ggml-vocab-gpt-2.gguf").metadata, "gpt-2").tokenizer
     template = next((TREE / "models/templates").glob(pattern)).read_text(encoding="utf-8")
     chat = ChatFormat(Vocabulary(tokenizer, template, {"bos_token": "<s>", "eos_token": "</s>"}, frozenset(), None))
     turns = [
@@ -288,7 +287,7 @@ def test_real_templates_render_a_conversation(pattern):
 )
 @pytest.mark.parametrize("effort", ["none", "low"])
 def test_a_template_that_ollama_leaves_out_writes_the_publishers_prompt(metadata, pattern, effort):
-    tokenizer = gguf_vocabulary(read_local(TREE / "models/ggml-vocab-gpt-2.gguf").metadata, "gpt-2").tokenizer
+    tokenizer = gguf_vocabulary(read_gguf(TREE / "models/ggml-vocab-gpt-2.gguf").metadata, "gpt-2").tokenizer
     published = next((TREE / "models/templates").glob(pattern)).read_text(encoding="utf-8")
     ours, theirs = (
         ChatFormat(Vocabulary(tokenizer, template, {"bos_token": "<bos>"}, frozenset(), None)).encode(CHAT, effort)

@@ -5,9 +5,9 @@ import pytest
 
 from ragserve.errors import ModelError, UsageError
 from ragserve.models.chat import ChatFormat
-from ragserve.models.gguf_vocabulary import gguf_vocabulary
+from ragserve.models.vocabulary import gguf_vocabulary
 from ragserve.records import Message
-from ragserve.weights.gguf_file import read_local
+from ragserve.weights.headers import read_gguf
 from tests.models.thinkers import ANSWER, CHANNELS, FINAL, GEMMA, OPENED, TAGGED, THOUGHT, chat_for, parsed
 
 TREE = Path(os.environ.get("LLAMA_CPP", ""))
@@ -131,7 +131,7 @@ def test_real_templates_render_and_parse(name, written_on, written_off):
 @needs_tree
 def test_gemmas_real_vocabulary_parses():
     template = (TREE / "models/templates/google-gemma-4-31B-it.jinja").read_text("utf-8")
-    metadata = {**read_local(TREE / "models/ggml-vocab-gemma-4.gguf").metadata, "tokenizer.chat_template": template}
+    metadata = {**read_gguf(TREE / "models/ggml-vocab-gemma-4.gguf").metadata, "tokenizer.chat_template": template}
     assert_parses(ChatFormat(gguf_vocabulary(metadata, "gemma")), GEMMA, ANSWER)
 
 

@@ -4,7 +4,7 @@ import re
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-from ragserve.generation.text import ReplyText, TextStream
+from ragserve.generation.text import TokenReply
 from ragserve.models.chat import ChatFormat
 from ragserve.models.vocabulary import Vocabulary
 
@@ -29,9 +29,8 @@ def chat_for(template, markers="special"):
 def parsed(chat, prompt, written, stop=()):
     """The reasoning and the answer, when the model writes this after the prompt."""
     texts, thoughts = [], []
-    reply = ReplyText(chat.opening(prompt), stop, texts.append, thoughts.append)
-    stream = TextStream(chat, reply)
-    any(stream.push(token) for token in chat.backend.encode(written, add_special_tokens=False).ids)
-    stream.flush()
+    reply = TokenReply(chat, chat.opening(prompt), stop, texts.append, thoughts.append)
+    any(reply.push(token) for token in chat.backend.encode(written, add_special_tokens=False).ids)
+    reply.flush()
     assert ("".join(thoughts), "".join(texts)) == (reply.reasoning, reply.text)
     return reply.reasoning, reply.text

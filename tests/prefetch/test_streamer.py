@@ -16,7 +16,7 @@ from ragserve.prefetch import blocks as blocks_module
 from ragserve.prefetch.blocks import Block
 from ragserve.prefetch.streamer import WeightStreamer
 from ragserve.records import no_progress
-from ragserve.weights.safetensors import read_headers
+from ragserve.weights.headers import read_safetensors
 from ragserve.weights.stored import read_matrix
 from tests import tiny
 from tests.placement.shapes import MODEL
@@ -25,7 +25,7 @@ from tests.simulated import SimulatedDevice
 
 def numbered_blocks(path, count):
     save_file({str(number): torch.full((8, 40), float(number)) for number in range(count)}, path)
-    tensors = read_headers([path])
+    tensors = read_safetensors([path])
     return {str(number): Block({"w": tensors[str(number)]}) for number in range(count)}
 
 

@@ -1,8 +1,9 @@
-"""Reads a GGUF file's header: its metadata, and where each tensor lies.
+"""Reads where each tensor lies from the header of a safetensors or a GGUF file, and the latter's metadata.
 
 The `gguf` package's reader takes seconds over a large vocabulary, needs the whole file, and trusts its sizes.
 """
 
+import json
 import os
 import struct
 from collections.abc import Iterable, Iterator
@@ -11,10 +12,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ragserve.errors import ModelError
+import torch
+
+from ragserve.errors import ModelError, reading_model
 from ragserve.units import MIB, format_size, round_up
-from ragserve.weights.formats import gguf_format
+from ragserve.weights.formats import PLAIN, Format, gguf_format
 from ragserve.weights.stored import StoredTensor, WeightFile
+
+SINGLE_FILE = "model.safetensors"
+SHARD_INDEX = "model.safetensors.index.json"
+BYTES = Format("U8", -1, 1, 1, dtype=torch.uint8)
+"""Never weights as they stand, but the codes or exponents of packed ones."""
+_FORMATS = {format.name: format for format in (*PLAIN, BYTES)}
+_LARGEST_JSON_BYTES = 100 * MIB
 
 _NUMBER_LETTERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -23,22 +33,58 @@ _MOST_ITEMS = 2**21
 _AGAIN = "download it again"
 
 
+def weight_files(folder: Path) -> list[str]:
+    """The names of the checkpoint's files: the shards that its index lists, or else the single file."""
+    index = folder / SHARD_INDEX
+    if not index.exists():
+        return [SINGLE_FILE]
+    with reading_model(f"{index} is not a safetensors index", "download the model again"):
+        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+
+
+def read_safetensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
+    """Every tensor in these files, by name, except those of a dtype that no weight has."""
+    tensors = {}
+    for path in paths:
+        with reading_model(f"{path} is cut short, unreadable or not a safetensors file", "download it again"):
+            tensors.update(_safetensors_in(path))
+    return tensors
+
+
+def _safetensors_in(path: Path) -> dict[str, StoredTensor]:
+    with path.open("rb") as stream:
+        stat = os.fstat(stream.fileno())
+        header_bytes = int.from_bytes(stream.read(8), "little")
+        if header_bytes > _LARGEST_JSON_BYTES:
+            raise ValueError("header too large")
+        header = json.loads(stream.read(header_bytes))
+    file = WeightFile.of(path, stat)
+    tensors = {}
+    for name, entry in header.items():
+        if name != "__metadata__" and entry["dtype"] in _FORMATS:
+            start, stop = (8 + header_bytes + offset for offset in entry["data_offsets"])
+            tensors[name] = StoredTensor(_FORMATS[entry["dtype"]], tuple(entry["shape"]), file=file, offset=start)
+            if stop > file.size_bytes or stop - start != tensors[name].size_bytes:
+                raise ValueError(f"{name} does not fit its place")
+    return tensors
+
+
 @dataclass(frozen=True)
 class Header:
     metadata: dict[str, Any]
     tensors: dict[str, StoredTensor]
 
 
-def read_local(path: Path) -> Header:
+def read_gguf(path: Path) -> Header:
     try:
         with path.open("rb") as stream:
             file = WeightFile.of(path, os.fstat(stream.fileno()))
-            return read_header(file, iter(partial(stream.read, MIB), b""))
+            return read_gguf_header(file, iter(partial(stream.read, MIB), b""))
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}; check the path and its permissions") from error
 
 
-def read_header(file: WeightFile, chunks: Iterable[bytes]) -> Header:
+def read_gguf_header(file: WeightFile, chunks: Iterable[bytes]) -> Header:
     """Takes no more `chunks` than the header fills. Every size is held to the file's before anything is allocated."""
     cursor = _Cursor(file, iter(chunks))
     _check_beginning(file, cursor)
