@@ -28,7 +28,7 @@ def write_large(path: Path, vocabulary_from: Path) -> None:
     import numpy as np
     from gguf import GGMLQuantizationType, GGUFValueType, GGUFWriter
 
-    from ragserve.kernels.samples import random_matrix
+    from ragserve.kernels.trials import random_matrix
     from ragserve.weights.formats import Q4_K, Q6_K, Format
     from ragserve.weights.headers import read_gguf
 

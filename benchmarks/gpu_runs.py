@@ -24,8 +24,7 @@ from ragserve.generation.scheduling.state import work_of
 from ragserve.models.encoder import Encoder
 from ragserve.models.encoder_tokens import Tokens
 from ragserve.models.sizes import model_shape
-from ragserve.placement.costs import PassCosts
-from ragserve.placement.forecast import Workload
+from ragserve.placement.costs import PassCosts, Workload
 from ragserve.placement.layout import Split, Tier, Tuning
 from ragserve.placement.planner import Planner
 from ragserve.records import no_progress

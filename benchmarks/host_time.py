@@ -32,8 +32,7 @@ from benchmarks.shapes import EXPERTS_35B, described
 from ragserve.device.base import DeviceMemory
 from ragserve.device.cpu import CpuDevice
 from ragserve.generation.running.runner import DeviceRunner
-from ragserve.kernels.reference import REFERENCE
-from ragserve.kernels.table import Routes, Routing
+from ragserve.kernels.table import REFERENCE, Routes, Routing
 from ragserve.models.architecture import Architecture
 from ragserve.placement.layout import Placement, Tier
 from ragserve.prefetch.blocks import Block

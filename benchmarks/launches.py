@@ -17,8 +17,8 @@ from benchmarks.shapes import DENSE_8B, described
 from ragserve.device.base import Precision
 from ragserve.kernels.cuda.card import Card
 from ragserve.kernels.cuda.table import cuda_kernels
-from ragserve.kernels.samples import scattered_batch
 from ragserve.kernels.table import Rotation
+from ragserve.kernels.trials import scattered_batch
 from ragserve.models.architecture import Architecture
 from ragserve.models.config import TABLE
 from ragserve.models.decoder import Decoder, Inputs

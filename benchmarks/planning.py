@@ -26,10 +26,10 @@ from ragserve import RagPipeline
 from ragserve.evaluation.arrivals import burst, steady
 from ragserve.evaluation.load import replay
 from ragserve.index.cells import CELLS_FILE
-from ragserve.placement.forecast import Workload
+from ragserve.placement.costs import Workload
 from ragserve.placement.layout import Placement, Tuning
 from ragserve.placement.planner import Planner
-from ragserve.profiler.calibration import local_generator
+from ragserve.profiler.profiling import local_generator
 from ragserve.units import MIB
 
 # With `keep` given, a question fills in no form, and so is one prompt, as serial RAG expects.

@@ -10,7 +10,7 @@ from typing import Any
 from unittest.mock import patch
 
 from ragserve import RagPipeline
-from ragserve.profiler.calibration import local_generator
+from ragserve.profiler.profiling import local_generator
 from ragserve.threads import relay
 
 

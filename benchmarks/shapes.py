@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ragserve.kernels.samples import random_matrix
+from ragserve.kernels.trials import random_matrix
 from ragserve.models.architecture import Architecture
 from ragserve.models.from_json import describe
 from ragserve.weights.formats import F32, Q4_K, Q6_K, Format

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ragserve.device.base import DeviceMemory, Precision
 from ragserve.kernels.cpu import cpu_kernels
-from ragserve.kernels.reference import REFERENCE
+from ragserve.kernels.table import REFERENCE
 from ragserve.memory.buffers import map_pages
 from ragserve.units import GIB
 from tests.simulated_graph import RaceError, SimulatedGraph, tensors_in

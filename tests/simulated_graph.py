@@ -17,8 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ragserve.kernels.carry import Carry
-from ragserve.kernels.reference import REFERENCE
-from ragserve.kernels.table import Batch, Span
+from ragserve.kernels.table import REFERENCE, Batch, Span
 
 _READS = {"item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__int__", "__float__", "__index__"}
 

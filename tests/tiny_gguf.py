@@ -5,7 +5,7 @@ import numpy as np
 import torch
 from tokenizers.pre_tokenizers import ByteLevel
 
-from ragserve.kernels.samples import random_matrix
+from ragserve.kernels.trials import random_matrix
 from ragserve.weights import formats
 from tests import tiny
 

@@ -13,13 +13,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from ragserve.device.base import DeviceMemory, Event, Graph, Precision, Stream, is_out_of_memory
-from ragserve.device.energy import EnergyMeter
+from ragserve.device.base import Device, DeviceMemory, Event, Graph, Precision, Stream, is_out_of_memory
 from ragserve.errors import DeviceError, first_line
 from ragserve.kernels.cpu import cpu_kernels
 from ragserve.kernels.cuda.card import Card
 from ragserve.kernels.cuda.check import checked_kernels
-from ragserve.kernels.reference import REFERENCE
+from ragserve.kernels.table import REFERENCE
 from ragserve.kernels.trials import Trial
 from ragserve.memory.buffers import HostBuffer, map_pages
 from ragserve.units import MIB, format_size
@@ -35,7 +34,7 @@ _PINNING_ROOM_BYTES = 256 * MIB  # Left after a refusal, for the buffers of a pa
 
 
 @dataclass(frozen=True)
-class CudaEvent:
+class CudaEvent(Event):
     marker: torch.cuda.Event
     device: torch.device
 
@@ -44,7 +43,7 @@ class CudaEvent:
             self.marker.synchronize()
 
 
-class CudaStream:
+class CudaStream(Stream):
     def __init__(self, device: torch.device) -> None:
         self.queue = torch.cuda.Stream(device)
 
@@ -96,7 +95,9 @@ class CudaGraph:
         self._graph.reset()
 
 
-class CudaDevice:
+class CudaDevice(Device):
+    compute: CudaStream
+
     def __init__(self, index: int, kernels: str = "auto") -> None:
         self.name = torch.cuda.get_device_name(index)
         self.torch_device = torch.device("cuda", index)
@@ -104,12 +105,9 @@ class CudaDevice:
         self._pinned_in_bulk: dict[int, tuple[int, Callable[[], object]]] = {}  # By address: the size, and its undoing.
         self._reference_only = kernels == "reference"
         self.kernels = REFERENCE
-        self.host_kernels = REFERENCE if self._reference_only else cpu_kernels(kernels)
+        self.host_kernels = cpu_kernels(kernels)
         with _explained(f"the {self.name} cannot be opened", "stop the programs that nvidia-smi lists"):
-            self._compute, weights, kv = (CudaStream(self.torch_device) for _ in range(3))
-        self.compute: Stream = self._compute
-        self.weights: Stream = weights
-        self.kv: Stream = kv
+            self.compute, self.weights, self.kv = (CudaStream(self.torch_device) for _ in range(3))
         properties, (major, minor) = torch.cuda.get_device_properties(index), torch.cuda.get_device_capability(index)
         self.card = Card(self.name, 10 * major + minor, properties.multi_processor_count)
         self._launch_one_kernel()
@@ -117,7 +115,7 @@ class CudaDevice:
         # The data sheet's figure. The clock is in kHz, and carries two words a cycle.
         clock, bus_bits = (getattr(properties, name, 0) for name in ("memory_clock_rate", "memory_bus_width"))
         self.memory_bytes_per_s = 2e3 * clock * bus_bits / 8
-        self._meter = EnergyMeter(self.uuid)
+        self._first_mj = _used_mj(self.uuid)
         torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each shape, and every pass has new ones.
         # The driver does not say whose the used memory is. On an idle card it is all our context's.
         free, total = torch.cuda.mem_get_info(index)
@@ -187,13 +185,15 @@ class CudaDevice:
             torch.cuda.cudart().cudaHostUnregister(address)
 
     def computing(self) -> AbstractContextManager[None]:
-        return self._compute.current()
+        return self.compute.current()
 
     def capture(self, beside: Graph | None) -> Graph:
         return CudaGraph(self.torch_device, cast(CudaGraph | None, beside))
 
     def energy_j(self) -> float | None:
-        return self._meter.joules()
+        if self._first_mj is None or (used_mj := _used_mj(self.uuid)) is None:
+            return None
+        return (used_mj - self._first_mj) / 1000
 
     def settle(self) -> None:
         with self.computing():
@@ -205,6 +205,18 @@ class CudaDevice:
         if dtype == torch.bfloat16 and torch.cuda.get_device_capability(self.torch_device) < (8, 0):
             dtype = torch.float32 if overflows_float16 else torch.float16
         return Precision(dtype, dtype)
+
+
+def _used_mj(uuid: str) -> int | None:
+    """The whole card's energy, other programs' too. Cards before Volta, and some virtual ones, do not answer."""
+    with suppress(ImportError):  # The GPU check installs nothing, and so may lack it.
+        import pynvml
+
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            # NVML numbers cards in its own order, and ignores CUDA_VISIBLE_DEVICES.
+            return int(pynvml.nvmlDeviceGetTotalEnergyConsumption(pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")))
+    return None
 
 
 @contextmanager

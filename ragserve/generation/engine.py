@@ -14,7 +14,6 @@ from ragserve.generation.scheduling.scheduler import Scheduler
 from ragserve.generation.scheduling.sequence import Chunk, Sequence
 from ragserve.generation.scheduling.state import work_of
 from ragserve.placement.adaptation import DWELL_S, Adapter, Upstream
-from ragserve.placement.footprint import footprint
 from ragserve.placement.layout import Placement, Split, StateKind
 from ragserve.records import Counters, FinishReason, Progress, no_progress
 from ragserve.threads import settle
@@ -175,7 +174,7 @@ class Engine:
 
     def _shrink(self, usable_bytes: int) -> None:
         planner = self.adapter.planner
-        planned_bytes = sum(footprint(planner.model, planner.budget, self.adapter.placement)[0].values())
+        planned_bytes = sum(planner.footprint(self.adapter.placement)[0].values())
         gpu_bytes = min(usable_bytes, int(_RETREAT * planned_bytes))
         log.warning("The GPU ran out of memory; planning for %s of it", format_size(gpu_bytes))
         self._retreat = self._clock(), self._retreat[1] if self._retreat else planner.budget.gpu_bytes or 0

@@ -18,7 +18,6 @@ from ragserve.models.source import ModelSource
 from ragserve.placement.adaptation import Adapter
 from ragserve.placement.budget import Budget, ceiling, host_memory, rss_bytes
 from ragserve.placement.costs import PassCosts
-from ragserve.placement.footprint import footprint
 from ragserve.placement.layout import MOST_GRAPHS, ModelShape, Placement, Tier, pages_for
 from ragserve.placement.planner import Planner
 from ragserve.records import Progress
@@ -111,8 +110,8 @@ def load_engine(
 def with_draft(planner: Planner, draft: ModelShape) -> Planner:
     """A draft model is held whole, so its bytes are set aside before anything else is placed."""
     budget = planner.budget
-    bare = replace(budget, reserved_ram_bytes=0, reserved_gpu_bytes=0)
-    gpu_bytes, ram_bytes = (sum(items.values()) for items in footprint(draft, bare, _draft_placement(draft, budget)))
+    alone = Planner(draft, planner.machine, replace(budget, reserved_ram_bytes=0, reserved_gpu_bytes=0))
+    gpu_bytes, ram_bytes = (sum(items.values()) for items in alone.footprint(_draft_placement(draft, budget)))
     gpu_bytes += _GPU_ROUNDING_BYTES * (len(draft.block_bytes) + draft.layers) if gpu_bytes else 0
     gpu_bytes, ram_bytes = gpu_bytes + budget.reserved_gpu_bytes, ram_bytes + budget.reserved_ram_bytes
     return replace(planner, budget=replace(budget, reserved_gpu_bytes=gpu_bytes, reserved_ram_bytes=ram_bytes))

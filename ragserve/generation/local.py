@@ -14,7 +14,6 @@ from ragserve.generation.schema import Grammars, check_reply, read_schema
 from ragserve.generation.text import TokenReply
 from ragserve.models.chat import ChatFormat
 from ragserve.placement.adaptation import Upstream
-from ragserve.placement.footprint import spare_bytes
 from ragserve.placement.layout import Tier
 from ragserve.placement.planner import Planner
 from ragserve.records import FinishReason, Message, Sampling
@@ -54,7 +53,7 @@ class LocalGenerator(Generator):
 
     def idle_bytes(self) -> int:
         adapter = self.engine.adapter
-        return max(spare_bytes(adapter.planner.model, adapter.planner.budget, adapter.placement)[Tier.RAM], 0)
+        return max(adapter.planner.spare_bytes(adapter.placement)[Tier.RAM], 0)
 
     def lend(self, size_bytes: int) -> None:
         self.engine.lend(size_bytes)

@@ -21,9 +21,8 @@ from ragserve.device import explained_if_full
 from ragserve.device.base import Device
 from ragserve.generation.running.graphs import Graphs
 from ragserve.generation.running.host import HostExecutor
-from ragserve.kernels.samples import scattered_batch
 from ragserve.kernels.table import Kernels, Rotation, page_shape
-from ragserve.kernels.trials import Noise, products
+from ragserve.kernels.trials import Noise, products, scattered_batch
 from ragserve.memory.buffers import HostBuffer, map_pages
 from ragserve.models.architecture import Architecture
 from ragserve.models.trials import trials_for

@@ -13,7 +13,7 @@ from ragserve.index.embedder import Embedder, PooledEmbedder, encoder_of
 from ragserve.index.writer import Embed
 from ragserve.memory.heap import rss_bytes
 from ragserve.placement.budget import ceiling, host_memory
-from ragserve.placement.forecast import Workload
+from ragserve.placement.costs import Workload
 from ragserve.placement.planner import Planner
 from ragserve.units import GIB
 

@@ -3,16 +3,16 @@
 So two tables can be compared on just what a model will ask of them, and a table can compile all that it will need.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass, replace
 from typing import Any, Concatenate, ParamSpec
 
 import torch
 from torch import Tensor
 
-from ragserve.kernels.reference import REFERENCE
-from ragserve.kernels.samples import expert_weights, random_matrix, scattered_batch
-from ragserve.kernels.table import Activation, Batch, DeltaHeads, Kernels, Rotation, Routing, Scores, page_shape
+from ragserve.kernels import table
+from ragserve.kernels.carry import Carry
+from ragserve.kernels.table import Activation, Batch, DeltaHeads, ExpertWeights, Kernels, Routing, Scores, Span
 from ragserve.weights.formats import Format
 from ragserve.weights.matrix import Matrix
 
@@ -20,6 +20,53 @@ _TOKENS = (1, 5, 33, 193)
 # Each sequence's cached and new tokens: a prompt beside an answer, one answer with guesses, and a short one.
 _BATCHES = ([(0, 70), (90, 1)], [(200, 3)], [(7, 1), (0, 2)])
 _CARRIED = [(0, 19), (30, 1), (15, 2)]
+
+
+def random_matrix(format: Format, rows: int, columns: int, seed: int = 0, scale: float = 0.01) -> Matrix:
+    """Random bytes, but for the blocks' own scales, which are finite and of about this size."""
+    generator, layout = torch.Generator().manual_seed(seed), format.layout
+    if layout is None:
+        values = (scale * torch.randn(rows * columns, generator=generator)).to(format.dtype)
+        return Matrix(format, values.view(torch.uint8), rows, columns)
+    count = rows * columns // format.block_weights
+    blocks = torch.randint(256, (count, format.block_bytes), generator=generator, dtype=torch.uint8)
+    for at in {layout.scale_at, layout.offset_at or layout.scale_at}:
+        values = scale * torch.randn(count, 1, generator=generator)
+        if layout.exponent_scale:
+            blocks[:, at : at + 1] = (values.abs().log2() + 128).clamp(2, 254).to(torch.uint8)
+        else:
+            blocks[:, at : at + 2] = values.half().view(torch.uint8)
+    return Matrix(format, blocks.flatten(), rows, columns)
+
+
+def scattered_batch(sizes: list[tuple[int, int]], page_tokens: int, device: torch.device) -> Batch:
+    """Sequences of (cached tokens, new tokens), whose pages are all of a cache's, in no order.
+
+    Of 3 * len(sizes) slots of state, each has three. Where it has several tokens, the last is a guess.
+    """
+    longest = max(cached + tokens for cached, tokens in sizes)
+    count = len(sizes) * -(-longest // page_tokens)
+    pages = torch.randperm(count, generator=torch.Generator().manual_seed(count)).view(len(sizes), -1)
+    spans: list[Span] = []
+    for cached, tokens in sizes:
+        spans.append(Span(sum(span.tokens for span in spans), tokens, cached))
+    positions = [torch.arange(cached, cached + tokens) for cached, tokens in sizes]
+    slots = [own[at // page_tokens] * page_tokens + at % page_tokens for own, at in zip(pages, positions, strict=True)]
+    tensors = torch.tensor([astuple(span) for span in spans]), pages, torch.cat(slots), torch.cat(positions)
+    carries = [
+        Carry(3 * at + at % 2 if cached else -1, 3 * at, max(1, tokens - 1), 3 * at + 2, tokens // 2)
+        for at, (cached, tokens) in enumerate(sizes)
+    ]
+    span_table, pages, all_slots, rotations = (tensor.to(device) for tensor in tensors)
+    carry_table = torch.tensor([astuple(carry) for carry in carries]).to(device)
+    return Batch(spans, span_table, pages, all_slots, rotations, carries, carry_table)
+
+
+def expert_weights(matrices: Mapping[int, Sequence[Matrix]], count: int, device: torch.device) -> ExpertWeights:
+    """Of `count` experts, those in `matrices`, which are on the device."""
+    rows = [[m.data.data_ptr() for m in matrices[number]] if number in matrices else [0] * 3 for number in range(count)]
+    memory = sorted((matrix.data for own in matrices.values() for matrix in own), key=torch.Tensor.data_ptr)
+    return ExpertWeights(next(iter(matrices.values())), torch.tensor(rows).to(device), memory)
 
 
 class Noise:
@@ -45,7 +92,7 @@ class Heads:
     kv: torch.dtype
 
     def empty_cache(self, batch: Batch) -> Tensor:
-        shape = page_shape(self.kv_heads, 16, self.size, self.kv)
+        shape = table.page_shape(self.kv_heads, 16, self.size, self.kv)
         return batch.pages.new_zeros(batch.pages.numel(), *shape, dtype=self.kv)
 
 
@@ -105,13 +152,13 @@ def gate(kernels: Kernels, noise: Noise, width: int, activation: Activation) -> 
 def rotate_and_store(kernels: Kernels, noise: Noise, heads: Heads, turning: int, interleaved: bool) -> Results:
     """`turning` is how many of a head's values are rotated."""
     batch = scattered_batch([(14, 3), (30, 1)], 16, noise.device)
-    cache, table = heads.empty_cache(batch), noise(31, 2, heads.size).float()
-    table[:, 0, turning:], table[:, 1, turning:] = 1, 0
+    cache, angles = heads.empty_cache(batch), noise(31, 2, heads.size).float()
+    angles[:, 0, turning:], angles[:, 1, turning:] = 1, 0
     queries, keys, values = (noise(4, n * heads.size) for n in (heads.heads, heads.kv_heads, heads.kv_heads))
-    rotation = Rotation(table, turning, interleaved) if turning else None
+    rotation = table.Rotation(angles, turning, interleaved) if turning else None
     yield kernels.rotate_and_store(queries, keys, values, cache, batch, rotation)
     # What was stored shows in what attention makes of it. The tolerance is not for single 8-bit steps.
-    yield REFERENCE.attend(noise(*queries.shape).float(), cache, batch, Scores(0.2 * heads.size**-0.5))
+    yield table.attend(noise(*queries.shape).float(), cache, batch, Scores(0.2 * heads.size**-0.5))
 
 
 @_trial
@@ -125,7 +172,7 @@ def attend(
         cache = heads.empty_cache(batch)
         every_slot = replace(batch, slots=torch.arange(16 * len(cache), device=noise.device))
         keys, values = noise(2, 16 * len(cache), heads.kv_heads * heads.size)
-        REFERENCE.rotate_and_store(keys, keys, values, cache, every_slot, None)
+        table.rotate_and_store(keys, keys, values, cache, every_slot, None)
         yield kernels.attend(noise(len(batch.slots), heads.heads * heads.size), cache, batch, scores)
 
 
@@ -152,7 +199,7 @@ def feed_experts(
     experts = expert_weights(matrices, 3, noise.device)
     for tokens in (1, 8, 50):
         x, out = noise(tokens, width), noise(2 * tokens, 48).zero_()
-        routes = REFERENCE.route(noise(tokens, 3), Routing(2), None)
+        routes = table.route(noise(tokens, 3), Routing(2), None)
         kernels.feed_experts(x, experts, biases, routes, activation, out)
         yield out
 

@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ragserve.device.base import Device
-from ragserve.kernels.reference import ACTIVATIONS, rotate
-from ragserve.kernels.table import Batch, ExpertBiases, Kernels, Rotation, Routes
+from ragserve.kernels.table import ACTIVATIONS, Batch, ExpertBiases, Kernels, Rotation, Routes, rotate
 from ragserve.models.architecture import Architecture
 from ragserve.models.config import EXPERT_PARTS, Attention, DeltaNet, ModelConfig
 from ragserve.models.rotary import Floats

@@ -18,8 +18,7 @@ from torch.nn import functional
 
 from ragserve.device.base import Device
 from ragserve.kernels.cpu import cpu_kernels
-from ragserve.kernels.reference import ACTIVATIONS
-from ragserve.kernels.table import Activation, Batch, Kernels, Rotation, Scores, Span, page_shape
+from ragserve.kernels.table import ACTIVATIONS, Activation, Batch, Kernels, Rotation, Scores, Span, page_shape
 from ragserve.kernels.trials import Heads, Trial, attend, rotate_and_store
 from ragserve.memory import heap
 from ragserve.models.encoder_tokens import MAX_TOKENS, Tokens

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 import torch
 
 from ragserve.device.base import Precision
-from ragserve.kernels.reference import SLICE_WEIGHTS
-from ragserve.kernels.table import Kernels
+from ragserve.kernels.table import SLICE_WEIGHTS, Kernels
 from ragserve.models.architecture import Architecture, Spec
 from ragserve.models.config import HEAD, TABLE, Attention, DeltaNet, Layer, ModelConfig
 from ragserve.placement.layout import (

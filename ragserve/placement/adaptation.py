@@ -7,12 +7,11 @@ shrinks late, and cannot oscillate.
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from ragserve.placement.costs import Machine, PassCosts, Work, surprise_at
-from ragserve.placement.forecast import Workload
-from ragserve.placement.layout import ModelShape, Placement
+from ragserve.placement.costs import Machine, PassCosts, Work, Workload
+from ragserve.placement.layout import Placement
 from ragserve.placement.planner import Planner
 from ragserve.records import IndexShape, Plan, PlanChange
 from ragserve.units import MIB, format_size, round_up
@@ -27,8 +26,6 @@ _GAIN_UNDER_LOAD = 0.1  # A backlog often drains before a plan that was made for
 _PASS_WEIGHT = 0.15
 _LEARNING_INTERVAL_S = 0.1  # Learning from every pass would take a twentieth of a small model's time.
 _REQUEST_WEIGHT = 0.1
-_TELLING_STALL = 0.1  # A pass that waits for less of its time than this says little of the disk.
-_INSTANT_BYTES_PER_S = 1e18
 _FITTING_ROUNDS = 20
 
 
@@ -51,7 +48,7 @@ class Adapter:
         self.workload = Workload(longest_tokens=min(LENGTH_STEP, planner.model.max_context))
         self.context_limit = planner.context_limit()
         self.changes: tuple[PlanChange, ...] = ()
-        self.passes: deque[TimedPass] = deque(maxlen=512)
+        self.passes: deque[tuple[Placement, Work, float, float | None]] = deque(maxlen=512)  # Durations and stalls.
         self.stalled_s: Callable[[], float] | None = None  # How long compute has waited for the disk, in all.
         self._stalled_before_s = self._unlearnt_s = 0.0
         self.on_change: Callable[[Placement], None] = lambda placement: None
@@ -76,10 +73,20 @@ class Adapter:
         if self.stalled_s is not None:
             before_s, self._stalled_before_s = self._stalled_before_s, self.stalled_s()
             stall_s = min(self._stalled_before_s - before_s, duration_s)
-        self.passes.append(TimedPass(self.placement, work, duration_s, stall_s))
+        self.passes.append((self.placement, work, duration_s, stall_s))
         self._unlearnt_s += duration_s
         if (weight := 2 / (3 + len(self.passes))) > _PASS_WEIGHT or self._unlearnt_s > _LEARNING_INTERVAL_S:
-            self.costs, self._unlearnt_s = learn(self.costs, self.passes[-1], max(_PASS_WEIGHT, weight)), 0.0
+            self.costs = self.costs.corrected(work, duration_s, max(_PASS_WEIGHT, weight), stall_s)
+            self._unlearnt_s = 0.0
+
+    def fitted(self) -> Machine:
+        """The corrections of the latest `passes`, repeated with a shrinking step until the rates settle."""
+        model, machine, passes = self.planner.model, self.costs.machine, list(self.passes)
+        for round_ in range(_FITTING_ROUNDS):
+            weight = 0.3 * (1 - round_ / _FITTING_ROUNDS) ** 2
+            for placement, work, duration_s, stall_s in passes:
+                machine = PassCosts(model, machine, placement).corrected(work, duration_s, weight, stall_s).machine
+        return machine
 
     def observe_upstream(self, upstream: Upstream) -> None:
         self.planner = replace(self.planner, index=upstream.index)
@@ -160,43 +167,3 @@ def _summary(placement: Placement, plan: Plan) -> dict[str, object]:
         "tokens a pass": placement.pass_tokens,
         "index cache": format_size(round_up(placement.index_bytes, MIB)),
     }
-
-
-@dataclass(frozen=True)
-class TimedPass:
-    """`stall_s` is the part of `duration_s` that compute spent waiting for the disk, if that is known."""
-
-    placement: Placement
-    work: Work
-    duration_s: float
-    stall_s: float | None = None
-
-
-def learn(costs: PassCosts, timed: TimedPass, weight: float) -> PassCosts:
-    """Compute and the disk are corrected apart where they were timed apart.
-
-    From the whole time alone, a disk that is slower than its probe would be taken for slow compute. Resident layers
-    would then seem to save nothing, and the planner would give them away.
-    """
-    work, disk_bytes_per_s = timed.work, costs.machine.disk_bytes_per_s
-    if timed.stall_s is None or not costs.read_s(work):
-        return costs.corrected(work, timed.duration_s, weight)
-    computing = _with_disk(costs, _INSTANT_BYTES_PER_S).corrected(work, timed.duration_s - timed.stall_s, weight)
-    costs = _with_disk(computing, disk_bytes_per_s)
-    predicted_s = costs.pass_s(work)
-    if max(timed.stall_s, predicted_s - costs.compute_s(work)) < _TELLING_STALL * timed.duration_s:
-        return costs
-    return _with_disk(costs, disk_bytes_per_s / surprise_at(timed.duration_s, predicted_s) ** weight)
-
-
-def fit(model: ModelShape, machine: Machine, passes: Sequence[TimedPass]) -> Machine:
-    """The correction that a server makes after each pass, repeated with a shrinking step until it settles."""
-    for round_ in range(_FITTING_ROUNDS):
-        for timed in passes:
-            weight = 0.3 * (1 - round_ / _FITTING_ROUNDS) ** 2
-            machine = learn(PassCosts(model, machine, timed.placement), timed, weight).machine
-    return machine
-
-
-def _with_disk(costs: PassCosts, bytes_per_s: float) -> PassCosts:
-    return replace(costs, machine=replace(costs.machine, disk_bytes_per_s=bytes_per_s))

@@ -1,12 +1,24 @@
-"""The physical cost of a pass and of a search: bytes over bandwidth, operations over rate, and fixed overheads."""
+"""The physical cost of a pass and of a search: bytes over bandwidth, operations over rate, and fixed overheads.
+
+A workload's latency follows from those in closed form, cheaply enough to judge hundreds of placements between passes.
+"""
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Self
 
-from ragserve.placement.layout import MOST_GRAPH_TOKENS, MOST_HOST_TOKENS, ModelShape, Placement, Split, Tier
+from ragserve.placement.layout import (
+    MOST_GRAPH_TOKENS,
+    MOST_HOST_TOKENS,
+    PAGE_TOKENS,
+    ModelShape,
+    Placement,
+    Split,
+    Tier,
+)
 from ragserve.records import IndexShape
 
 _NUDGE = 1.05
@@ -14,6 +26,7 @@ _TRIPS_A_LAYER = 4
 _LOCALITY = 2.0
 _CPU_OVERLAP, _GPU_OVERLAP = 1.2, 2.0  # The first is fitted to passes of 1 to 300 tokens, and the second assumed.
 _LARGEST_SURPRISE = 3.0
+_TELLING_STALL = 0.1  # A pass that waits for less of its time than this says little of the disk.
 
 
 @dataclass(frozen=True)
@@ -39,13 +52,6 @@ class Machine:
     fetches_per_s: float = 8_000
     """Layers a second whose lacking experts can be sent for: a measured 48 µs, and ten calls of about 8 µs."""
 
-    @property
-    def rates(self) -> dict[str, float]:
-        return {name: rate for name, rate in vars(self).items() if rate is not None}
-
-    def faster(self, factor: float) -> "Machine":
-        return Machine(**{name: factor * rate for name, rate in self.rates.items()})
-
 
 @dataclass(frozen=True)
 class RetrievalCosts:
@@ -62,11 +68,6 @@ class RetrievalCosts:
         missed_bytes = max(index.size_bytes - cached_bytes, 0) * (1 - (1 - probed) ** questions)
         scan_s = questions * probed * index.size_bytes / self.scan_bytes_per_s
         return self.batch_s + questions * self.question_s + scan_s + missed_bytes / disk_bytes_per_s
-
-    def slower(self, search: float, score: float) -> "RetrievalCosts":
-        return RetrievalCosts(
-            self.batch_s * search, self.question_s * search, self.scan_bytes_per_s / search, self.score_token_s * score
-        )
 
 
 @dataclass(frozen=True)
@@ -198,22 +199,41 @@ class PassCosts:
     def _transfers(self) -> tuple["_Transfer", "_Transfer"]:
         return _transfers(self.model, self.placement)
 
-    def corrected(self, work: Work, observed_s: float, weight: float) -> Self:
-        """Moves each rate towards explaining an observed pass, in proportion to that rate's part in the pass."""
+    def corrected(self, work: Work, observed_s: float, weight: float, stall_s: float | None = None) -> Self:
+        """Moves the rates towards explaining an observed pass, which waited for the disk for `stall_s`, if known.
+
+        From the whole time alone, a disk that is slower than its probe would be taken for slow compute. Resident layers
+        would then seem to save nothing, and the planner would give them away.
+        """
+        if stall_s is None or not self.read_s(work):
+            return self._corrected_together(work, observed_s, weight)
+        disk_rate = self.machine.disk_bytes_per_s
+        computing = self._with_rates(disk_bytes_per_s=math.inf)._corrected_together(work, observed_s - stall_s, weight)
+        costs = computing._with_rates(disk_bytes_per_s=disk_rate)
+        predicted_s = costs.pass_s(work)
+        if max(stall_s, predicted_s - costs.compute_s(work)) < _TELLING_STALL * observed_s:
+            return costs
+        return costs._with_rates(disk_bytes_per_s=disk_rate / _surprise(observed_s, predicted_s) ** weight)
+
+    def _corrected_together(self, work: Work, observed_s: float, weight: float) -> Self:
+        """Each rate moves in proportion to its part in the pass."""
         split = self.split(work)
         predicted_s = self._pass_s(work, split)
-        rates, parts, surprise = self.machine.rates, {}, surprise_at(observed_s, predicted_s)
+        rates = {name: rate for name, rate in vars(self.machine).items() if rate is not None}
+        parts, surprise = {}, _surprise(observed_s, predicted_s)
         for name, rate in rates.items():
-            slower = replace(self, machine=replace(self.machine, **{name: rate / _NUDGE}))
+            slower = self._with_rates(**{name: rate / _NUDGE})
             parts[name] = math.log(slower._pass_s(work, split) / predicted_s, _NUDGE)
         if split != Split():  # A link keeps its speed and shared cores do not, so a host that it hid takes its part.
             parts["host_memory_bytes_per_s"] += parts["link_bytes_per_s"]
             parts["link_bytes_per_s"] = 0.0
-        rates = {name: rate / surprise ** (weight * parts[name]) for name, rate in rates.items()}
-        return replace(self, machine=Machine(**rates))
+        return self._with_rates(**{name: rate / surprise ** (weight * parts[name]) for name, rate in rates.items()})
+
+    def _with_rates(self, **rates: float) -> Self:
+        return replace(self, machine=replace(self.machine, **rates))
 
 
-def surprise_at(observed_s: float, predicted_s: float) -> float:
+def _surprise(observed_s: float, predicted_s: float) -> float:
     """Their ratio, within bounds: one pass that met a busy machine must not teach too much."""
     return min(max(observed_s / predicted_s, 1 / _LARGEST_SURPRISE), _LARGEST_SURPRISE)
 
@@ -259,3 +279,111 @@ def _transfers(model: ModelShape, placement: Placement, hosted: tuple[int, ...] 
 def _overlapped(load_s: float, arithmetic_s: float, order: float) -> float:
     """A product hides some of its loads behind its arithmetic: none at order 1, and all as the order grows."""
     return float((load_s**order + arithmetic_s**order) ** (1 / order))
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`requests` typical questions at once. `longest_tokens` is a sequence that must fit, whatever the rest cost.
+
+    `tokens_per_pass` is above 1 where guesses come right.
+    """
+
+    requests: int = 1
+    longest_tokens: int = 0
+    prompt_tokens: float = 256
+    output_tokens: float = 32
+    scored_tokens: float = 900
+    tokens_per_pass: float = 1
+
+    @property
+    def request_tokens(self) -> float:
+        return self.prompt_tokens + self.output_tokens + PAGE_TOKENS
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """`interval_s` is the time between answers while there is a backlog.
+
+    The last three are means over the workload's requests, with `token_s` the time from one token to the next.
+    """
+
+    alone_s: float
+    interval_s: float
+    bottleneck: str
+    mean_s: float
+    first_token_s: float
+    token_s: float
+
+
+def forecast(costs: PassCosts, retrieval: RetrievalCosts, index: IndexShape, workload: Workload) -> Forecast:
+    placement, prompt, output = costs.placement, workload.prompt_tokens, workload.output_tokens
+    chunks, context = math.ceil(prompt / placement.pass_tokens), prompt + output / 2
+    prefill_s = chunks * costs.pass_s(Work(prompt / chunks, 1, prompt, prompt * prompt / chunks))
+
+    def decode_s(gained: float) -> float:
+        return output / gained * costs.pass_s(Work(_tried(gained), _tried(gained), context, _tried(gained) * context))
+
+    gained = min(1.0, workload.tokens_per_pass, key=decode_s) if workload.tokens_per_pass > 1 else 1.0
+    passes, generate_s = output / gained, prefill_s + decode_s(gained)
+
+    def retrieve_s(questions: int) -> float:
+        search_s = retrieval.search_s(questions, index, placement.index_bytes, costs.machine.disk_bytes_per_s)
+        return search_s / questions + workload.scored_tokens * retrieval.score_token_s
+
+    retrieving_s, alone_s = retrieve_s(math.isqrt(workload.requests)), retrieve_s(1) + generate_s
+    on_cpu = placement.home is Tier.RAM
+
+    def reading(cohort: float) -> Work:
+        """A pass that holds only prompts."""
+        tokens = min(cohort * prompt, placement.pass_tokens)
+        return Work(tokens, 1, prompt, tokens * prompt)
+
+    def limits_s(cohort: float) -> dict[str, float]:
+        """What an answer takes of each resource, as passes of some kinds and the number of each.
+
+        Prompts either ride on every pass that decodes, or go first in full passes, which is better for experts.
+        """
+        computed, rows = prompt + passes * _tried(gained), cohort * _tried(gained)
+        finished = min(cohort / (chunks + passes), placement.pass_tokens / computed)
+        tokens, decoding = finished * computed, finished * passes
+        mixed = Work(tokens, decoding * _tried(gained) + 1, (decoding + 1) * context, tokens * context)
+        ways = [[(mixed, 1 / finished)]]
+        if costs.model.experts:
+            writing = Work(rows, rows, cohort * context, rows * context)
+            ways.append([(reading(cohort), prompt / reading(cohort).tokens), (writing, passes / cohort)])
+        all_s, way = min(((_total_s(costs.pass_s, way), way) for way in ways), key=lambda priced: priced[0])
+        compute_s = _total_s(costs.compute_s, way)
+        return {
+            "compute": compute_s,
+            "link": _total_s(costs.copy_s, way),
+            "disk": _total_s(costs.read_s, way),
+            "retrieval": retrieving_s,
+            # Retrieval comes in lumps, so it fills a pass's waits only while it runs, and otherwise takes the cores.
+            "all": max(all_s + on_cpu * retrieving_s * compute_s / all_s, retrieving_s),
+        }
+
+    # A larger cohort shares more passes, but keeps its first members waiting. The batch policy finds the best size.
+    largest = max(1.0, min(workload.requests, placement.pass_rows, placement.kv_tokens / workload.request_tokens))
+    largest = min(largest, placement.states or largest)
+    limits, others = limits_s(largest), workload.requests - 1
+    turn_s = max(generate_s + on_cpu * retrieving_s, retrieving_s)
+    interval_s = min(limits.pop("all"), turn_s)
+    outcomes = [(alone_s + others / 2 * turn_s, retrieve_s(1) + prefill_s + others / 2 * turn_s)]
+    for cohort in (size for size in (largest, largest / 2, largest / 4) if size > 1):
+        answer_s, ahead = limits_s(cohort)["all"], (cohort + 1) / 2 * prompt
+        started_s = retrieve_s(1) + (workload.requests - cohort) / 2 * answer_s
+        reading_s = max(ahead / reading(cohort).tokens * costs.pass_s(reading(cohort)), prefill_s)
+        first_s = started_s + reading_s + (cohort - 1) / 2 * retrieving_s
+        outcomes.append((max(started_s + cohort * answer_s, first_s + decode_s(gained)), first_s))
+    mean_s, first_s = min(outcomes)
+    bottleneck = max(limits, key=limits.__getitem__)
+    return Forecast(alone_s, interval_s, bottleneck, mean_s, first_s, (mean_s - first_s) / output)
+
+
+def _total_s(cost_s: Callable[[Work], float], passes: list[tuple[Work, float]]) -> float:
+    return sum(count * cost_s(work) for work, count in passes)
+
+
+def _tried(gained: float) -> float:
+    """The tokens that a pass computes for a request, to gain so many. About half of all guesses are right."""
+    return 2 * gained - 1

@@ -1,7 +1,10 @@
 """The planner's vocabulary: the sizes of a model, and where its parts go."""
 
+import math
 from dataclasses import dataclass, replace
 from enum import StrEnum
+
+from ragserve.units import MIB, round_up
 
 PAGE_TOKENS = 16
 MOST_GRAPHS, MOST_GRAPH_TOKENS, MOST_GRAPH_ROWS = 16, 32, 4
@@ -36,6 +39,11 @@ class ExpertShape:
     @property
     def rank_bytes(self) -> int:
         return sum(self.expert_bytes)
+
+    @property
+    def gpu_rank_bytes(self) -> int:
+        """The GPU's allocator rounds large sizes up."""
+        return self.rank_bytes if self.rank_bytes < MIB else round_up(self.rank_bytes, 2 * MIB)
 
     def touched(self, tokens: float) -> float:
         """The share of the experts that a pass uses, if tokens choose evenly."""
@@ -84,6 +92,10 @@ class ModelShape:
             return self.state_bytes
         windowed = self.window_token_bytes
         return PAGE_TOKENS * (windowed if kind is StateKind.WINDOW else self.kv_token_bytes - windowed)
+
+    def state_price(self, kind: StateKind) -> int:
+        """One more page or state. They are resized a layer at a time, with both copies of that layer side by side."""
+        return math.ceil(self.slot_bytes(kind) * (1 + (self.largest_state_share or 1 / self.layers)))
 
     def with_state(self, placement: "Placement", sequences: int) -> "Placement":
         """With the windows and recurrent states of so many sequences, and a state to spare for a snapshot."""

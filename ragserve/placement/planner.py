@@ -7,9 +7,7 @@ from itertools import product
 
 from ragserve.errors import BudgetError
 from ragserve.placement.budget import Budget
-from ragserve.placement.costs import Machine, PassCosts, RetrievalCosts
-from ragserve.placement.footprint import footprint, gpu_rank_bytes, spare_bytes, state_price
-from ragserve.placement.forecast import Forecast, Workload, forecast
+from ragserve.placement.costs import Forecast, Machine, PassCosts, RetrievalCosts, Workload, forecast
 from ragserve.placement.layout import PAGE_TOKENS, ModelShape, Placement, StateKind, Tier, Tuning, pages_for
 from ragserve.records import IndexShape, Plan, Prediction
 from ragserve.units import MIB, format_size, round_up
@@ -53,8 +51,64 @@ class Planner:
     def forecast(self, placement: Placement, workload: Workload) -> Forecast:
         return forecast(PassCosts(self.model, self.machine, placement), self.retrieval, self.index, workload)
 
+    def footprint(self, placement: Placement) -> tuple[dict[str, int], dict[str, int]]:
+        """The bytes of each item in GPU memory, and of each in RAM."""
+        model, budget = self.model, self.budget
+
+        def held(tier: Tier) -> dict[str, int]:
+            sizes = [size if at is tier else 0 for size, at in zip(model.block_bytes, placement.tiers, strict=True)]
+            return {"layers": sum(sizes[: model.layers]), "output_head": sum(sizes[model.layers :])}
+
+        slot_bytes, page_bytes = max(model.block_bytes), PAGE_TOKENS * model.kv_token_bytes
+        context = placement.longest_tokens
+
+        def state(*kinds: StateKind) -> int:
+            return sum(placement.capacity(kind)[0] * model.state_price(kind) for kind in kinds)
+
+        working = {"recurrent_state": state(StateKind.RECURRENT)} if model.state_bytes else {}
+        working |= {
+            "kv_cache": state(StateKind.PAGES, StateKind.WINDOW),
+            "activations": model.fixed_bytes
+            + placement.pass_tokens * (model.token_scratch_bytes + context * model.pair_scratch_bytes)
+            + placement.pass_rows * model.row_scratch_bytes
+            + context * model.context_scratch_bytes,
+        }
+        working |= {"graphs": model.graph_bytes} if model.graph_bytes else {}
+        in_ram = held(Tier.RAM)
+        shared_with_head = in_ram["output_head"] if model.table_is_head else 0
+        ram = {
+            "runtime_and_helper_models": budget.reserved_ram_bytes,
+            **in_ram,
+            "embedding_table": model.table_bytes - shared_with_head if placement.table_in_ram else 0,
+            "prefetch_slots": placement.host_slots * slot_bytes,
+            "index_partitions": placement.index_bytes,
+            "kv_spill": (placement.kv_ram_pages + 1) * page_bytes,  # One page stages moves to and from disk.
+        }
+        on_gpu = {}
+        if experts := model.experts:
+            staging = {"expert_slots": placement.expert_slots * max(experts.expert_bytes)}
+            ram |= staging | {"experts": placement.ram_experts * experts.rank_bytes}
+            on_gpu = staging | {"experts": placement.gpu_experts * experts.gpu_rank_bytes}
+        if budget.gpu_bytes is None:
+            return {}, ram | working
+        gpu = {
+            "cuda_context_and_slack": budget.reserved_gpu_bytes,
+            **held(Tier.GPU),
+            "prefetch_slots": placement.gpu_slots * slot_bytes,
+        }
+        return gpu | on_gpu | working, ram | {"host_activations": model.host_scratch_bytes}
+
+    def spare_bytes(self, placement: Placement) -> dict[Tier, int]:
+        """What each tier has left. A negative figure means that the placement does not fit."""
+        gpu, ram = self.footprint(placement)
+        return {
+            Tier.GPU: (self.budget.gpu_bytes or 0) - sum(gpu.values()),
+            Tier.RAM: self.budget.ram_bytes - sum(ram.values()),
+            Tier.DISK: self.budget.spill_bytes - placement.kv_disk_pages * PAGE_TOKENS * self.model.kv_token_bytes,
+        }
+
     def fits(self, placement: Placement) -> bool:
-        return min(spare_bytes(self.model, self.budget, placement).values()) >= 0
+        return min(self.spare_bytes(placement).values()) >= 0
 
     def context_limit(self) -> int:
         """The longest sequence that some plan can hold. Raises `BudgetError` if that is too short to be of use."""
@@ -67,10 +121,13 @@ class Planner:
 
     def lendable_bytes(self, context_tokens: int) -> int:
         """The RAM that the plan could do without, and still hold a sequence of this length."""
-        return max(spare_bytes(self.model, self.budget, self._leanest(context_tokens))[Tier.RAM], 0)
+        return max(self.spare_bytes(self._leanest(context_tokens))[Tier.RAM], 0)
+
+    def plan(self, workload: Workload) -> Plan:
+        return self.describe(self.best(workload), workload)
 
     def describe(self, placement: Placement, workload: Workload) -> Plan:
-        gpu_bytes, ram_bytes = footprint(self.model, self.budget, placement)
+        gpu_bytes, ram_bytes = self.footprint(placement)
         cached_bytes = min(placement.index_bytes, self.index.size_bytes)
         cached = self.index.partitions * cached_bytes // (self.index.size_bytes or 1)
         kv_pages = {Tier.GPU: 0, Tier.RAM: placement.kv_ram_pages, Tier.DISK: placement.kv_disk_pages}
@@ -134,7 +191,7 @@ class Planner:
     def _filled(self, candidate: Placement) -> Placement | None:
         """`candidate` with as many resident blocks as fit, and its leftovers put to use. None if it cannot fit."""
         model, slot_bytes = self.model, max(self.model.block_bytes)
-        spare = spare_bytes(model, self.budget, candidate)
+        spare = self.spare_bytes(candidate)
         if min(spare.values()) < 0:
             return None
         tiers, waiting = list(candidate.tiers), list(_residency_order(model.layers, len(candidate.tiers)))
@@ -149,25 +206,20 @@ class Planner:
                 spare[tier] -= model.block_bytes[waiting[0]]
                 tiers[waiting.pop(0)] = tier
         placement = replace(candidate, tiers=tuple(tiers), gpu_slots=slots[Tier.GPU], host_slots=slots[Tier.RAM])
-        return self._with_leftovers(self._with_experts(placement))
-
-    def _with_experts(self, placement: Placement) -> Placement:
-        """Experts get what the blocks leave: a block is used by every token, and an expert by few."""
-        if (experts := self.model.experts) is None:
-            return placement
-        spare = spare_bytes(self.model, self.budget, placement)
-        on_gpu = min(experts.count, spare[Tier.GPU] // gpu_rank_bytes(experts))
-        in_ram = min(experts.count, spare[Tier.RAM] // experts.rank_bytes) if on_gpu < experts.count else 0
-        return replace(placement, gpu_experts=on_gpu, ram_experts=in_ram)
+        if experts := model.experts:  # They get what the blocks leave: every token uses a block, and few an expert.
+            on_gpu = min(experts.count, spare[Tier.GPU] // experts.gpu_rank_bytes)
+            in_ram = min(experts.count, spare[Tier.RAM] // experts.rank_bytes) if on_gpu < experts.count else 0
+            placement = replace(placement, gpu_experts=on_gpu, ram_experts=in_ram)
+        return self._with_leftovers(placement)
 
     def _with_leftovers(self, placement: Placement) -> Placement:
         model, page_bytes = self.model, PAGE_TOKENS * self.model.kv_token_bytes
         if self.fits(with_table := replace(placement, table_in_ram=True)):
             placement = with_table
-        spare = spare_bytes(model, self.budget, placement)
+        spare = self.spare_bytes(placement)
         # Windows and recurrent states grow with the pages, as if each further request took so many.
-        price = state_price(model, StateKind.PAGES) + state_price(model, StateKind.WINDOW)
-        price += -(-state_price(model, StateKind.RECURRENT) // _REQUEST_PAGES)
+        price = model.state_price(StateKind.PAGES) + model.state_price(StateKind.WINDOW)
+        price += -(-model.state_price(StateKind.RECURRENT) // _REQUEST_PAGES)
         most_pages = pages_for(min(_MOST_KV_TOKENS, 4 * model.max_context))
         more_pages = max(0, min(spare[self._home] // price, most_pages - placement.kv_pages))
         spill_pages = min(spare[Tier.RAM] // page_bytes, most_pages) if self._home is Tier.GPU else 0
@@ -180,7 +232,7 @@ class Planner:
         )
 
     def _refusal(self, kv_tokens: int) -> BudgetError:
-        spare = spare_bytes(self.model, self.budget, self._leanest(max(kv_tokens, 1)))
+        spare = self.spare_bytes(self._leanest(max(kv_tokens, 1)))
         budgets = {Tier.GPU: ("gpu_memory", self.budget.gpu_bytes or 0), Tier.RAM: ("ram", self.budget.ram_bytes)}
         # The runtime's own size varies a little from one start to the next, so the advice leaves a margin.
         problems = [

@@ -13,22 +13,77 @@ the work, each marked where it is kept:
 """
 
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass, field
+from itertools import cycle
+from queue import SimpleQueue
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from torch import Tensor
 
-from ragserve.device.base import Device
+from ragserve.device.base import Device, Event
 from ragserve.errors import CancelledError
 from ragserve.memory.buffers import HostBuffer
 from ragserve.placement.layout import Placement, Tier
 from ragserve.prefetch.blocks import Block
-from ragserve.prefetch.ring import Ring, Slot
 from ragserve.records import Progress, no_progress
+from ragserve.threads import Worker
 from ragserve.weights.matrix import Matrix
 from ragserve.weights.stored import read_rows
+
+Buffer = TypeVar("Buffer")
+
+
+@dataclass(eq=False)
+class Slot(Generic[Buffer]):
+    """`last_use` follows the latest work queued on the buffer. Whoever touches the buffer next waits for it."""
+
+    buffer: Buffer
+    last_use: Event
+    block: Block | None = None
+    parts: list[Buffer] = field(default_factory=list)
+
+
+class Ring(Generic[Buffer]):
+    """Its loader fills slots with `blocks` in turn, starting over at the end, so that loading runs on across passes.
+
+    A slot belongs to the loader while it is filled, and to the one consumer from `take` until `release`.
+    """
+
+    def __init__(
+        self, slots: Sequence[Slot[Buffer]], blocks: Sequence[Block], fill: Callable[[Block, Slot[Buffer]], None]
+    ) -> None:
+        self._free, self._blocks, self._fill = deque(slots), cycle(blocks), fill
+        self._filled: SimpleQueue[Slot[Buffer] | BaseException] = SimpleQueue()
+        self._loader = Worker("loader", self._load, self._filled.put)
+
+    def take(self) -> Slot[Buffer]:
+        """The slot that holds the next block. Raises what stopped the loader, if something did."""
+        slot = self._filled.get()
+        if isinstance(slot, BaseException):
+            self._filled.put(slot)
+            raise slot
+        return slot
+
+    def release(self, slot: Slot[Buffer], last_use: Event) -> None:
+        slot.last_use = last_use
+        self._free.append(slot)
+        self._loader.wake()
+
+    def stop(self) -> None:
+        self._loader.stop()
+        del self._loader  # It refers back to this ring, and the cycle would keep the slots' memory after a shed.
+
+    def _load(self) -> bool:
+        if self._free:  # Rule 4: only a released slot is free, whatever the block's number.
+            slot = self._free.popleft()
+            slot.block = next(self._blocks)
+            self._fill(slot.block, slot)
+            self._filled.put(slot)
+        return bool(self._free)
 
 
 class WeightStreamer:
@@ -117,9 +172,8 @@ class WeightStreamer:
             raise CancelledError("the generator has been closed")
 
     def _stop_loaders(self) -> None:
-        for ring in self._rings:
-            ring.stop()
-        self._rings = []
+        while self._rings:
+            self._rings.pop().stop()  # The uploader first, since it may be waiting for the reader.
 
     def _start_loaders(self) -> None:
         streamed = [block for block in self._blocks if block not in self._resident and block not in self._left_in_ram]

@@ -1,5 +1,6 @@
 """Runs the real engine, scheduler and adapter on a virtual clock, with passes that cost what the model predicts."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle
@@ -29,7 +30,8 @@ class Exchange:
 
 def simulate(planner: Planner, exchanges: Sequence[Exchange], arrivals: Sequence[float]) -> list[float]:
     """The predicted latency of each arrival. `exchanges` are used in turn, as often as needed."""
-    requests = list(zip(sorted(arrivals), cycle(exchanges)))
+    arrivals = sorted(arrivals)
+    requests = list(zip(arrivals, cycle(exchanges)))
     retrievals, free_at = [], 0.0
     for arrival, exchange in requests:
         retrievals.append((max(arrival, free_at), free_at := max(arrival, free_at) + exchange.retrieve_s))
@@ -38,7 +40,7 @@ def simulate(planner: Planner, exchanges: Sequence[Exchange], arrivals: Sequence
     engine.load(no_progress)
     runner.now = 0.0
 
-    latencies, handed, arrived = [0.0] * len(requests), 0, 0
+    latencies, handed = [0.0] * len(requests), 0
 
     def hand_over(number: int) -> None:
         arrival, exchange = requests[number]
@@ -56,9 +58,7 @@ def simulate(planner: Planner, exchanges: Sequence[Exchange], arrivals: Sequence
         while handed < len(requests) and retrievals[handed][1] <= runner.now:
             hand_over(handed)
             handed += 1
-        while arrived < len(requests) and requests[arrived][0] <= runner.now:
-            arrived += 1
-        engine.expect(Upstream(arrived - handed, planner.index))
+        engine.expect(Upstream(bisect_right(arrivals, runner.now) - handed, planner.index))
         if not engine.step():
             if handed == len(requests):
                 return latencies

@@ -8,7 +8,7 @@ import torch
 
 from ragserve.generation.running.kv_cache import KvCache
 from ragserve.generation.scheduling.pages import Move, Store
-from ragserve.kernels.samples import random_matrix
+from ragserve.kernels.trials import random_matrix
 from ragserve.units import MIB
 from ragserve.weights.formats import BF16, Q4_K, Q8_0
 from tests.device.choices import DEVICES, OWN_MEMORY_DEVICES, make_device

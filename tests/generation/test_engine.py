@@ -16,7 +16,6 @@ from ragserve.errors import BudgetError, GeneratorError, ModelError
 from ragserve.generation.scheduling.sequence import Guess, Sequence
 from ragserve.models.source import ModelSource
 from ragserve.placement.budget import Budget
-from ragserve.placement.footprint import footprint
 from ragserve.placement.layout import Tuning
 from ragserve.placement.planner import Planner
 from ragserve.prefetch import blocks
@@ -41,8 +40,8 @@ def models(tmp_path_factory):
 def least_budget(folder):
     """The smallest GPU memory and RAM that the planner accepts, and the size of a block."""
     shape = ModelSource.of(open_checkpoint(str(folder), no_progress), 256, None).shape(SimulatedDevice())
-    leanest = Planner(shape, tiny.MACHINE, Budget(GIB, GIB))._leanest(256)
-    gpu, ram = footprint(shape, Budget(GIB, GIB), leanest)
+    planner = Planner(shape, tiny.MACHINE, Budget(GIB, GIB))
+    gpu, ram = planner.footprint(planner._leanest(256))
     return sum(gpu.values()), sum(ram.values()) + 16 * 1024, max(shape.block_bytes)
 
 

@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from ragserve.kernels.reference import REFERENCE
-from ragserve.kernels.samples import expert_weights, random_matrix, scattered_batch
-from ragserve.kernels.table import DeltaHeads, Routing, Scores, page_shape
+from ragserve.kernels.table import REFERENCE, DeltaHeads, Routing, Scores, page_shape
+from ragserve.kernels.trials import expert_weights, random_matrix, scattered_batch
 from ragserve.weights.formats import BF16, MXFP4, Q4_K, Q6_K
 from tests.kernels.tables import TABLES, make_table
 

@@ -9,9 +9,8 @@ import pytest
 import torch
 
 from ragserve.kernels.cuda import check
-from ragserve.kernels.reference import REFERENCE
-from ragserve.kernels.samples import random_matrix
-from ragserve.kernels.trials import gate, products, rms_norm
+from ragserve.kernels.table import REFERENCE
+from ragserve.kernels.trials import gate, products, random_matrix, rms_norm
 from ragserve.weights.formats import Q4_0, Q8_0
 from tests.kernels.tables import INTERPRETED, make_table
 

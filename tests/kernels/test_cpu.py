@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 
 from ragserve.errors import DeviceError
 from ragserve.kernels.cpu import cpu_kernels, instructions, jit
-from ragserve.kernels.reference import REFERENCE
-from ragserve.kernels.samples import random_matrix
-from ragserve.kernels.table import Routing
+from ragserve.kernels.table import REFERENCE, Routing
+from ragserve.kernels.trials import random_matrix
 from ragserve.weights.formats import F16, F32, FORMATS, IQ4_NL, Q4_0, Q4_K, Q6_K, Q8_0, QUANTIZED, RECODED
 from ragserve.weights.matrix import Matrix, in_8_bits
 

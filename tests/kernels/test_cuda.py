@@ -8,9 +8,8 @@ import torch
 from ragserve.kernels import trials
 from ragserve.kernels.cuda.card import Card
 from ragserve.kernels.cuda.check import agrees
-from ragserve.kernels.reference import REFERENCE
-from ragserve.kernels.samples import random_matrix
-from ragserve.kernels.table import DeltaHeads, Routing
+from ragserve.kernels.table import REFERENCE, DeltaHeads, Routing
+from ragserve.kernels.trials import random_matrix
 from ragserve.placement.layout import Tuning
 from ragserve.weights.formats import BF16, F16, MXFP4, Q4_0, Q4_K, Q6_K, Q8_0, QUANTIZED, RECODED
 from tests import tiny
@@ -64,7 +63,6 @@ RAGGED = {
     "biased experts": trials.feed_experts((MXFP4,) * 3, 96, 32, "clamped_silu", True),
     "plain experts": trials.feed_experts((BF16,) * 3, 40, 24, "gelu", False),
     "norm": trials.rms_norm(24),
-    "sum": trials.weighted_sum(3, 1030),
     "convolution": trials.convolve(4, 70, True),
     "short convolution": trials.convolve(3, 24, False),
     "delta rule": trials.delta_rule(DeltaHeads(2, 4, 12, 8)),

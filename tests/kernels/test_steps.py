@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from ragserve.kernels.reference import REFERENCE
-from ragserve.kernels.samples import scattered_batch
-from ragserve.kernels.table import Rotation, Scores
+from ragserve.kernels.table import REFERENCE, Rotation, Scores
+from ragserve.kernels.trials import scattered_batch
 from ragserve.models.rotary import Rotary
 from tests.kernels.tables import TABLES, make_table
 

@@ -11,7 +11,7 @@ from ragserve.device.cpu import CpuDevice
 from ragserve.kernels.cpu import cpu_kernels
 from ragserve.kernels.cpu.instructions import supported
 from ragserve.kernels.cuda.check import agrees
-from ragserve.kernels.reference import REFERENCE
+from ragserve.kernels.table import REFERENCE
 from ragserve.models.encoder import Encoder
 from ragserve.models.encoder_tokens import Tokens
 from ragserve.units import MIB

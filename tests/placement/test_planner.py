@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from ragserve.errors import BudgetError
 from ragserve.placement.adaptation import DWELL_S, Adapter
-from ragserve.placement.costs import PassCosts, RetrievalCosts, Work
-from ragserve.placement.forecast import Workload
+from ragserve.placement.costs import PassCosts, RetrievalCosts, Work, Workload
 from ragserve.placement.layout import Tier
 from ragserve.records import IndexShape
 from ragserve.units import GIB, parse_size

@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-from ragserve.placement.costs import PassCosts, Work
-from ragserve.placement.forecast import Workload
+from ragserve.placement.costs import PassCosts, Work, Workload
 from ragserve.placement.layout import ExpertShape, Split, Tier
 from ragserve.units import MIB
 from tests.placement.shapes import GPU, MODEL, on_cpu, on_gpu

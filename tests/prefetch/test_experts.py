@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from ragserve.device.cpu import CpuDevice
 from ragserve.models.source import ModelSource
 from ragserve.placement.budget import Budget
-from ragserve.placement.footprint import footprint
 from ragserve.placement.layout import Placement
 from ragserve.placement.planner import Planner
 from ragserve.prefetch import experts
@@ -135,7 +134,8 @@ def test_experts_that_are_all_on_the_device_add_no_wait_to_a_pass(model):
 def test_the_planner_keeps_experts_within_both_budgets(model, gpu_ranks, ram_ranks):
     (folder, theirs, _), device, prompts = model, SimulatedDevice(), [tiny.prompt(length) for length in (90, 7)]
     shape = ModelSource.of(open_checkpoint(str(folder), no_progress), 256, None).shape(device)
-    gpu, ram = footprint(shape, Budget(GIB, GIB), Planner(shape, tiny.MACHINE, Budget(GIB, GIB))._leanest(256))
+    planner = Planner(shape, tiny.MACHINE, Budget(GIB, GIB))
+    gpu, ram = planner.footprint(planner._leanest(256))
     rank_bytes = shape.experts.rank_bytes
     budget = Budget(sum(ram.values()) + ram_ranks * rank_bytes, sum(gpu.values()) + gpu_ranks * rank_bytes)
     with tiny.rig(folder, device, budget=budget) as rig:

@@ -8,8 +8,8 @@ from transformers import AutoConfig
 
 from ragserve.cli import run
 from ragserve.errors import UsageError
-from ragserve.placement.forecast import Workload
-from ragserve.profiler.hardware import CARDS, find_hardware
+from ragserve.placement.costs import Workload
+from ragserve.profiler.preview import cards, find_hardware
 from ragserve.profiler.simulation import simulate
 from ragserve.units import GIB
 from tests.placement.shapes import invented, on_cpu, on_gpu
@@ -74,7 +74,16 @@ def test_suggestions_are_things_that_are_sold_and_give_what_they_promise(plan):
 
 @pytest.mark.parametrize("name", ["NVIDIA GeForce RTX 4060 Ti", "rtx-4060-ti", "4060ti", " RTX 4060 Ti 16 GB"])
 def test_a_card_is_found_as_people_type_it(name):
-    assert find_hardware(name) == CARDS["rtx4060ti"] != find_hardware("RTX 4060 Ti 8G")
+    assert find_hardware(name) == cards()["rtx4060ti"] != find_hardware("RTX 4060 Ti 8G")
+
+
+@pytest.mark.parametrize(
+    ("name", "gib", "gb_per_s", "link_gb_per_s"),
+    [("rtx3050", 8, 224, 16), ("rtx3060-8gb", 8, 240, 32), ("rtx3080", 10, 760, 32), ("rtx5060ti", 16, 448, 32)],
+)
+def test_a_card_that_is_sold_in_several_sizes_has_its_data_sheets_figures(name, gib, gb_per_s, link_gb_per_s):
+    card = find_hardware(name)
+    assert (card.gpu_bytes, round(card.memory_gb_per_s), card.link_gb_per_s) == (gib * GIB, gb_per_s, link_gb_per_s)
 
 
 def test_an_unknown_card_or_number_of_users_is_refused_with_a_cure(plan):

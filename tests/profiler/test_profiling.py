@@ -9,7 +9,7 @@ from ragserve.evaluation.arrivals import steady
 from ragserve.evaluation.metrics import paired_ratio
 from ragserve.placement.budget import watch_others
 from ragserve.placement.layout import Tuning
-from ragserve.profiler import calibration
+from ragserve.profiler import profiling
 from ragserve.profiler.profiling import DEFAULTS, Candidate, _write, choose
 
 DEFAULTS_S = [1.0, 2.0, 1.5, 3.0]
@@ -49,6 +49,6 @@ def test_a_settings_file_that_is_written_again_stays_private_and_behind_its_link
 
 
 def test_an_index_that_suggests_no_question_is_refused_with_a_cure(monkeypatch):
-    monkeypatch.setattr(calibration, "local_generator", Mock())
+    monkeypatch.setattr(profiling, "local_generator", Mock())
     with pytest.raises(UsageError, match="ingest documents first"):
-        calibration.calibrate(Mock(), [], Mock())
+        profiling.calibrate(Mock(), [], Mock())

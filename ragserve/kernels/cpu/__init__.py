@@ -3,17 +3,17 @@
 from dataclasses import replace
 from functools import partial
 
-from ragserve.kernels.cpu import attention, experts, pointwise, products, recurrence, whole_attention
+from ragserve.kernels.cpu import attention, experts, pointwise, products, recurrence
 from ragserve.kernels.cpu.instructions import PORTABLE, instruction_set
-from ragserve.kernels.reference import REFERENCE
-from ragserve.kernels.table import Kernels
+from ragserve.kernels.table import REFERENCE, Kernels
 
 
 def cpu_kernels(name: str) -> Kernels:
-    """The table for `auto`, or for the instruction set of that name. Activations must be float32."""
+    """The table for `auto`, `reference`, or the instruction set of that name. Activations must be float32."""
+    if name == REFERENCE.name:
+        return REFERENCE
     instructions = instruction_set(name)
-    kernels = replace(
-        REFERENCE,
+    kernels = Kernels(
         name=instructions.name,
         products=partial(products.products, instructions),
         feed_experts=partial(experts.feed_experts, instructions),
@@ -33,7 +33,7 @@ def cpu_kernels(name: str) -> Kernels:
         add_and_gelu=partial(pointwise.add_and_gelu, instructions),
         rotate_and_store=partial(attention.rotate_and_store, instructions),
         attend=partial(attention.attend, instructions),
-        attend_whole=partial(whole_attention.attend_whole, instructions),
+        attend_whole=partial(attention.attend_whole, instructions),
         weighted_sum=partial(pointwise.weighted_sum, instructions),
         convolve=partial(recurrence.convolve, instructions),
         delta_rule=partial(recurrence.delta_rule, instructions),

@@ -7,15 +7,14 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from ragserve.kernels import reference
 from ragserve.kernels.cpu import products
-from ragserve.kernels.cpu.arithmetic import arithmetic_for
+from ragserve.kernels.cpu.blocks import arithmetic_for
 from ragserve.kernels.cpu.instructions import InstructionSet
 from ragserve.kernels.cpu.ir import F32, I32, I64, Code, Value, Variable, divide_up, exp
 from ragserve.kernels.cpu.jit import compiled, in_turn
 from ragserve.kernels.cpu.pointwise import GATES, gated
 from ragserve.kernels.cpu.products import JOB_TOKENS, Panel, Product, Rows
-from ragserve.kernels.table import Activation, ExpertBiases, ExpertWeights, Routes, Routing
+from ragserve.kernels.table import REFERENCE, Activation, ExpertBiases, ExpertWeights, Routes, Routing
 from ragserve.weights.formats import Format
 
 _JOB_PAIRS = 16
@@ -85,7 +84,7 @@ def feed_experts(
 ) -> None:
     forms, pairs, table = experts.forms, len(routes.pairs), experts.addresses
     if activation not in GATES or any(products.expands(instructions, form) for form in forms):
-        in_turn(reference.feed_experts, x, experts, biases, routes, activation, out)
+        in_turn(REFERENCE.feed_experts, x, experts, biases, routes, activation, out)
         return
     x, at_hand, parallel = x.contiguous(), (table, routes.experts, pairs), pairs > 2 * _JOB_PAIRS
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import hashlib
-import secrets
 import struct
 import threading
 from collections.abc import Callable
@@ -117,9 +116,7 @@ def _read(path: Path) -> bytes | None:
 def _write(path: Path, contents: bytes) -> None:
     with suppress(OSError):  # A read-only home costs a few seconds at each start, and nothing else.
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(f".{secrets.token_hex(4)}")
-        partial.write_bytes(hashlib.sha256(contents).digest() + contents)
-        partial.replace(path)
+        path.write_bytes(hashlib.sha256(contents).digest() + contents)  # A reader knows a torn file by its digest.
 
 
 @cache

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ragserve.kernels import reference
 from ragserve.kernels.cpu.instructions import InstructionSet
 from ragserve.kernels.cpu.ir import F32, Code, Value, Variable, divide_up, exp
 from ragserve.kernels.cpu.jit import compiled
-from ragserve.kernels.table import CLAMP_LIMIT, CLAMP_SLOPE, Activation
+from ragserve.kernels.table import CLAMP_LIMIT, CLAMP_SLOPE, REFERENCE, Activation
 
 _LANES = 16
 _JOB_VALUES = 2**14
@@ -44,7 +43,7 @@ def gate(instructions: InstructionSet, gates: Tensor, values: Tensor, activation
     """May overwrite `gates`."""
     if sweep(instructions, activation, gates, gates, values):
         return gates
-    return reference.gate(gates, values, activation)
+    return REFERENCE.gate(gates, values, activation)
 
 
 def gated(x: Value, value: Value, activation: Activation) -> Value:

@@ -7,14 +7,12 @@ does not depend on the tokens beside it. Up to about eight tokens, prefetching h
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
 
 import torch
 from torch import Tensor
 
-from ragserve.kernels import reference
-from ragserve.kernels.cpu.arithmetic import Arithmetic, Operands, arithmetic_for
-from ragserve.kernels.cpu.blocks import BlockColumn
+from ragserve.kernels import table
+from ragserve.kernels.cpu.blocks import Arithmetic, BlockColumn, Operands, arithmetic_for
 from ragserve.kernels.cpu.instructions import InstructionSet
 from ragserve.kernels.cpu.ir import F32, I8, I32, Code, Value, Variable, divide_up, joined
 from ragserve.kernels.cpu.jit import compiled, in_turn
@@ -45,7 +43,7 @@ def products(instructions: InstructionSet, x: Tensor, matrices: Sequence[Matrix]
     parallel = sum(matrix.data.nbytes for matrix in matrices) * tokens >= _PARALLEL_BYTES
     for matrix, out, is_odd in zip(matrices, outputs, odd, strict=True):
         if is_odd:
-            in_turn(lambda out, x, matrix: out.copy_(reference.product(x, matrix)), out, x, matrix)
+            in_turn(lambda out, x, matrix: out.copy_(table.product(x, matrix)), out, x, matrix)
         else:
             kernel = compiled(_product, instructions, matrix.format, tokens == 1)
             operands = records[matrix.format], out, tokens, matrix.rows, columns, matrix.data
@@ -83,17 +81,9 @@ def records_of(instructions: InstructionSet, x: Tensor, format: Format) -> Tenso
 
 
 def empty_records(instructions: InstructionSet, format: Format, tokens: int, columns: int) -> Tensor:
-    return torch.empty(tokens * _token_bytes(instructions, format, columns), dtype=torch.uint8)
-
-
-@cache
-def _token_bytes(instructions: InstructionSet, format: Format, columns: int) -> int:
     arithmetic = arithmetic_for(instructions, format)
-    return -(-columns // arithmetic.slab_weights) * _slab_record_bytes(arithmetic)
-
-
-def _slab_record_bytes(arithmetic: Arithmetic) -> int:
-    return arithmetic.slab_weights // arithmetic.group_weights * arithmetic.record_bytes
+    slabs = -(-columns // arithmetic.slab_weights)
+    return torch.empty(tokens * slabs * arithmetic.slab_record_bytes, dtype=torch.uint8)
 
 
 def _records(code: Code, instructions: InstructionSet, format: Format) -> None:
@@ -107,7 +97,7 @@ def write_records(
 ) -> None:
     with x.code.loop(0, columns, arithmetic.block_weights) as column:
         slab, group = column // arithmetic.slab_weights, column % arithmetic.slab_weights // arithmetic.group_weights
-        first = records + (slab * tokens + token) * _slab_record_bytes(arithmetic) + group * arithmetic.record_bytes
+        first = records + (slab * tokens + token) * arithmetic.slab_record_bytes + group * arithmetic.record_bytes
         arithmetic.write_records(x + (token * columns + column) * 4, first)
 
 
@@ -137,7 +127,7 @@ class Product:
         return BlockColumn(self._instructions, address, self.row_bytes, self.arithmetic.block_bytes)
 
     def first_record(self, slab: Value, token: Value) -> Value:
-        return self._records + (slab * self.tokens + token) * _slab_record_bytes(self.arithmetic)
+        return self._records + (slab * self.tokens + token) * self.arithmetic.slab_record_bytes
 
     def place(self, token: Value, row: Value) -> Value:
         return self._out + (token * self.rows + row) * 4

@@ -23,8 +23,7 @@ import torch
 
 from ragserve.errors import first_line
 from ragserve.kernels.cuda.card import Card
-from ragserve.kernels.reference import REFERENCE
-from ragserve.kernels.table import Kernels
+from ragserve.kernels.table import REFERENCE, Kernels
 from ragserve.kernels.trials import Noise, Trial
 from ragserve.weights.hub import cache_folder
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ragserve.kernels import reference
+from ragserve.kernels import table
 from ragserve.kernels.cuda.blocks import form_of
 from ragserve.kernels.cuda.card import Card
 from ragserve.kernels.cuda.pointwise import gate, logistic
@@ -117,7 +117,7 @@ def feed_experts(
 ) -> None:
     forms = experts.forms
     if any(form.transposed or not (form.format.layout or form.format.dtype) for form in forms):
-        reference.feed_experts(x, experts, biases, routes, activation, out)
+        table.feed_experts(x, experts, biases, routes, activation, out)
         return
     pairs, count = len(routes.pairs), len(experts.addresses)
 

@@ -68,22 +68,3 @@ def gate(gates: Tensor, values: Tensor, activation: Activation) -> Tensor:
         gates, values, out, gates.stride(0), values.stride(0), width, activation, CLAMP_LIMIT, CLAMP_SLOPE, _VALUES
     )
     return out
-
-
-@triton.jit
-def weighted_sum_kernel(outputs, weights, out, width, used: tl.constexpr, count: tl.constexpr):
-    token, at = tl.program_id(0), tl.program_id(1) * count + tl.arange(0, count)
-    total = tl.zeros((count,), tl.float32)
-    for rank in tl.static_range(used):
-        pair = token * used + rank
-        total += tl.load(weights + pair) * tl.load(outputs + pair * width + at, at < width).to(tl.float32)
-    tl.store(out + token * width + at, total, at < width)
-
-
-def weighted_sum(outputs: Tensor, weights: Tensor) -> Tensor:
-    (tokens, used), width = weights.shape, outputs.shape[1]
-    out = outputs.new_empty(tokens, width)
-    weighted_sum_kernel[tokens, -(-width // _VALUES)](
-        outputs.contiguous(), weights.contiguous(), out, width, used, _VALUES
-    )
-    return out

@@ -1,17 +1,15 @@
 """The GPU's table: Triton's kernel for each step and format that is named, and the reference for the rest."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ragserve.kernels import reference
 from ragserve.kernels.cuda import attention, experts, pointwise, products, recurrence
 from ragserve.kernels.cuda.card import Card
-from ragserve.kernels.table import Kernels
+from ragserve.kernels.table import REFERENCE, Kernels
 from ragserve.weights.matrix import Matrix
 
 
@@ -22,7 +20,7 @@ def cuda_kernels(card: Card, names: Collection[str], replayable: bool = False) -
         outputs: dict[int, Tensor] = {}
         for format in dict.fromkeys(matrix.format for matrix in matrices):
             alike = [place for place, matrix in enumerate(matrices) if matrix.format == format]
-            fused = partial(products.products, card) if format.name in names else reference.products
+            fused = partial(products.products, card) if format.name in names else REFERENCE.products
             for start in range(0, len(alike), products.MOST_FUSED):
                 places = alike[start : start + products.MOST_FUSED]
                 outputs.update(zip(places, fused(x, [matrices[place] for place in places]), strict=True))
@@ -38,12 +36,10 @@ def cuda_kernels(card: Card, names: Collection[str], replayable: bool = False) -
         "attend": partial(attention.attend, card),
         "route": experts.route,
         "feed_experts": partial(experts.feed_experts, card),
-        "weighted_sum": pointwise.weighted_sum,
         "convolve": recurrence.convolve,
         "delta_rule": recurrence.delta_rule,
     }
-    return replace(
-        reference.REFERENCE,
+    return Kernels(
         name=f"triton ({', '.join(sorted(names))})",
         products=multiply,
         dequantize=dequantize,

@@ -13,7 +13,6 @@ from ragserve.generation.running import host
 from ragserve.models import sizes
 from ragserve.models.source import ModelSource
 from ragserve.placement.budget import Budget
-from ragserve.placement.footprint import footprint
 from ragserve.placement.layout import Split, Tier, Tuning
 from ragserve.placement.planner import Planner
 from ragserve.records import no_progress
@@ -104,7 +103,7 @@ def test_the_planners_own_splits_and_graphs_stay_within_both_budgets(model, monk
     stored = ModelSource.of(open_checkpoint(str(model[0]), no_progress), 256, None).load(no_progress)
     shape = sizes.model_shape(stored, stored.precision(device), device.kernels)
     planner = Planner(shape, tiny.MACHINE, Budget(GIB, GIB), tuning=tuning)
-    least_bytes = sum(footprint(shape, planner.budget, planner._leanest(256))[0].values())
+    least_bytes = sum(planner.footprint(planner._leanest(256))[0].values())
     with tiny.rig(model[0], device, budget=Budget(24 * MIB, least_bytes), tuning=tuning) as rig:
         assert rig.generate(PROMPTS, TOKENS) == model[1]
         assert rig.runner.counters["host_bytes"] and rig.runner.counters["graph_replays"]

@@ -10,8 +10,7 @@ from ragserve.generation.scheduling.batching import Remaining, guess_gain_s, lon
 from ragserve.generation.scheduling.scheduler import Scheduler
 from ragserve.generation.scheduling.sequence import Sequence
 from ragserve.placement.adaptation import Adapter
-from ragserve.placement.costs import PassCosts, Work
-from ragserve.placement.forecast import Workload
+from ragserve.placement.costs import PassCosts, Work, Workload
 from ragserve.placement.layout import ExpertShape, Tuning
 from ragserve.profiler.simulation import VirtualRunner, simulate
 from ragserve.records import Sampling
