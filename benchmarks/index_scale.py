@@ -107,8 +107,8 @@ def recall(folder: Path, data: Path) -> float:
             chunk = database.unpack([row[1] for row in rows])
             scores, positions = faiss.knn(vectors, chunk, TOP_K, faiss.METRIC_INNER_PRODUCT)
             best.add_result(scores, np.array([row[0] for row in rows])[positions])
-        select = "SELECT text FROM passages WHERE id IN (SELECT value FROM json_each(?))"
-        exact = [{row[0] for row in db.execute(select, (database.as_json(ids),))} for ids in best.I]
+        select = "SELECT text FROM passages WHERE id IN ?"
+        exact = [set(db.column(select, ids)) for ids in best.I]
     with closing(Store(folder, "topics", TopicEmbedder)) as knowledge:
         found = knowledge.search([Query(text, TOP_K, mode="dense") for text in questions])
     hits = sum(source.text in truth for truth, sources in zip(exact, found, strict=True) for source in sources)

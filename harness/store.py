@@ -1,6 +1,6 @@
 """An index that can be changed and searched without a pipeline, and so with any embedder."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -12,7 +12,7 @@ from ragserve.index.writer import Writer
 from ragserve.ingest import Editor
 from ragserve.memory.keeper import RamKeeper
 from ragserve.memory.shares import shares_for
-from ragserve.records import EVERYTHING, DocumentInfo, no_progress
+from ragserve.records import EVERYTHING, DocumentInfo, Query, Source, no_progress
 from ragserve.retrieval import KnowledgeBase
 from ragserve.units import GIB, MIB
 
@@ -41,6 +41,11 @@ class Store(KnowledgeBase):
         index = Index.open(folder, embedder=embedder, **options)
         index.close()
         return cls(index.folder, embedder, lambda name: load_embedder(name, no_progress))
+
+    def search(self, queries: Sequence[Query]) -> list[list[Source]]:
+        """The whole index's best passages for each query. A hybrid query with nothing relevant gets none."""
+        with self.view(EVERYTHING) as view:
+            return [found.sources if found.is_related else [] for found in view.find(queries)]
 
     def documents(self) -> list[DocumentInfo]:
         with self.view(EVERYTHING) as view:

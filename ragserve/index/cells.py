@@ -9,8 +9,9 @@ import sqlite3
 from contextlib import closing
 from functools import lru_cache
 from pathlib import Path
-from sqlite3 import Connection
 from typing import Any
+
+from ragserve.index.database import Database
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +30,11 @@ def keep(folder: Path, content: Content, key: bytes, cell: object) -> None:
     _run(folder, "INSERT OR REPLACE INTO cells VALUES (?, ?, ?, ?)", (*content, key, json.dumps(cell)))
 
 
-def prune(folder: Path, index: Connection) -> None:
+def prune(folder: Path, index: Database) -> None:
     """Erases the cells of documents that the `index` no longer has."""
     contents = _run(folder, "SELECT DISTINCT size, digest FROM cells", ()) if (folder / CELLS_FILE).exists() else []
     held = "SELECT 1 FROM documents WHERE size_bytes = ? AND digest = ?"
-    if gone := [content for content in contents if not index.execute(held, content).fetchone()]:
+    if gone := [content for content in contents if not index.value(held, *content)]:
         _run(folder, "DELETE FROM cells WHERE (size, digest) = (?, ?)", *gone)
 
 

@@ -8,10 +8,9 @@ import sqlite3
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from sqlite3 import Connection
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from numpy.typing import NDArray
 from ragserve.errors import DiskFullError, KnowledgeBaseError
 from ragserve.index import schema
 from ragserve.index.schema import APPLICATION_ID, FORMAT, format_of
+from ragserve.index.sources import Sources
 from ragserve.records import Progress, no_progress
 from ragserve.threads import Check, carry_on
 from ragserve.units import MIB
@@ -34,17 +34,64 @@ Ids = NDArray[np.int64]
 Vectors = NDArray[np.float32]
 
 
-class Snapshot(Connection):
-    """A connection that calls `check` before each statement, so that a search can be stopped anywhere."""
+class Database(sqlite3.Connection):
+    """A connection to an index. It calls `check` before each statement, so that a search can be stopped anywhere."""
 
+    sources: Sources
     check: Check = staticmethod(carry_on)
     is_unlocked = False
     file: tuple[int, ...]  # What it was opened on, and what its temporary tables were made from.
     old_version: tuple[int, str]
 
-    def execute(self, *statement: Any) -> sqlite3.Cursor:
+    def run(self, query: str, *values: object) -> sqlite3.Cursor:
+        """A path stands for its stored source, and `IN ?` takes a list or an array of any length."""
         self.check()
-        return super().execute(*statement)
+        return self.execute(query.replace("IN ?", "IN (SELECT value FROM json_each(?))"), [*map(self._bound, values)])
+
+    def value(self, query: str, *values: object) -> Any:
+        """The first column of the first row, or None."""
+        return (self.run(query, *values).fetchone() or [None])[0]
+
+    def column(self, query: str, *values: object) -> list[Any]:
+        return [row[0] for row in self.run(query, *values)]
+
+    def ids(self, query: str, *values: object) -> Ids:
+        """The whole numbers of one column, which come several times faster as one text than as rows."""
+        listed = self.value(f"WITH found (id) AS ({query}) SELECT group_concat(id) FROM found", *values)
+        return np.fromstring(listed or "", np.int64, sep=",")
+
+    def meta(self, key: str) -> Any:
+        return self.value("SELECT value FROM meta WHERE key = ?", key)
+
+    def set_meta(self, key: str, value: str | int | bytes) -> None:
+        self.run("INSERT OR REPLACE INTO meta VALUES (?, ?)", key, value)
+
+    def count_passages(self) -> int:
+        """How many distinct passages can be found."""
+        return int(self.value("SELECT total(size) FROM partitions"))
+
+    def digest(self, source: str | Path) -> bytes | None:
+        """That of the document with this source, if there is one."""
+        return self.value("SELECT digest FROM documents WHERE source = ?", source)
+
+    def vectors(self, ids: Ids) -> Vectors:
+        """The stored vectors of `ids`, which are ascending and distinct."""
+        return unpack(self.column("SELECT vector FROM vectors WHERE passage IN ? ORDER BY passage", ids))
+
+    def commit_and_go_on(self) -> None:
+        """Shows the writer's work to readers, and starts the next transaction."""
+        self.commit()
+        self.execute("BEGIN IMMEDIATE")
+
+    def commit_and_shrink(self) -> None:
+        """Frees the disk. A long reader, such as a backup, leaves the log for the next writer to empty."""
+        self.commit()
+        self.executescript("PRAGMA incremental_vacuum; PRAGMA busy_timeout = 200; PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def _bound(self, value: object) -> object:
+        if isinstance(value, (list, np.ndarray)):
+            return json.dumps(value if isinstance(value, list) else value.tolist())
+        return self.sources.stored(value) if isinstance(value, Path) else value
 
 
 def create(folder: Path) -> None:
@@ -80,12 +127,12 @@ class Readers:
 
     def __init__(self, folder: Path, *, upgraded: bool = True) -> None:
         self._folder, self._upgraded = folder, upgraded
-        self._idle = deque[Snapshot]()
+        self._idle = deque[Database]()
         self._most_idle = _IDLE_READERS
         self._lock = threading.Lock()
 
     @contextmanager
-    def snapshot(self) -> Iterator[Snapshot]:
+    def snapshot(self) -> Iterator[Database]:
         """The latest committed state, which stays as it is until the block ends."""
         with explained(self._folder):
             db = self._begin()
@@ -101,7 +148,7 @@ class Readers:
         self._most_idle = 0
         self._keep()
 
-    def _begin(self) -> Snapshot:
+    def _begin(self) -> Database:
         while True:
             with self._lock:
                 idle = self._idle.pop() if self._idle else None
@@ -111,7 +158,7 @@ class Readers:
                 return db
             db.close()
 
-    def _connect(self) -> Snapshot:
+    def _connect(self) -> Database:
         try:
             file = self._file(is_unlocked=False)
             db = _open(self._folder, "mode=rw")
@@ -136,36 +183,36 @@ class Readers:
         written = (stat.st_mtime_ns, stat.st_size, _log_bytes(self._folder)) if is_unlocked else ()
         return (stat.st_dev, stat.st_ino, *written)
 
-    def _keep(self, *connections: Snapshot) -> None:
+    def _keep(self, *connections: Database) -> None:
         with self._lock:
             self._idle += connections
             while len(self._idle) > self._most_idle:
                 self._idle.popleft().close()
 
 
-def _old_version(db: Connection) -> tuple[int, str]:
+def _old_version(db: Database) -> tuple[int, str]:
     """The format, and if that is an older one, the version."""
-    return (found := format_of(db)), get_meta(db, "version") if found < FORMAT else ""
+    return (found := format_of(db)), db.meta("version") if found < FORMAT else ""
 
 
 @contextmanager
-def reading(folder: Path, *, upgraded: bool = False) -> Iterator[Connection]:
+def reading(folder: Path, *, upgraded: bool = False) -> Iterator[Database]:
     """One snapshot on a connection of its own."""
     with closing(Readers(folder, upgraded=upgraded)) as readers, readers.snapshot() as db:
         yield db
 
 
 @contextmanager
-def writing(folder: Path, progress: Progress = no_progress, wait: bool = True) -> Iterator[Connection]:
+def writing(folder: Path, progress: Progress = no_progress, wait: bool = True) -> Iterator[Database]:
     """One small change, under the writer's lock."""
     with writer_lock(existing(folder).parent, progress, wait), transaction(folder, progress) as db:
         yield db
-        shrink(db)
+        db.commit_and_shrink()
 
 
 @contextmanager
-def transaction(folder: Path, progress: Progress, cache_bytes: int = 8 * MIB) -> Iterator[Connection]:
-    """A writing connection, for whoever holds the writer's lock. What `commit` has not covered is undone."""
+def transaction(folder: Path, progress: Progress, cache_bytes: int = 8 * MIB) -> Iterator[Database]:
+    """A writing connection, for whoever holds the writer's lock. What it has not committed is undone."""
     with explained(folder), closing(_open(folder, "mode=rw")) as db:
         db.execute(f"PRAGMA cache_size = -{cache_bytes // 1024}")
         db.execute("PRAGMA synchronous = FULL")  # An upload's file is put in place on the strength of a commit.
@@ -173,57 +220,14 @@ def transaction(folder: Path, progress: Progress, cache_bytes: int = 8 * MIB) ->
         if format_of(db) < FORMAT:
             progress("Upgrading the index", 0, 1)
             schema.upgrade(db, in_place=True)
-            commit(db)
+            db.commit_and_go_on()
             progress("Upgrading the index", 1, 1)
         yield db
-
-
-def shrink(db: Connection) -> None:
-    """Commits, and frees the disk. A long reader, such as a backup, leaves the log for the next writer to empty."""
-    db.commit()
-    db.executescript("PRAGMA incremental_vacuum; PRAGMA busy_timeout = 200; PRAGMA wal_checkpoint(TRUNCATE)")
-
-
-def commit(db: Connection) -> None:
-    """Shows the writer's work to readers, and starts the next transaction."""
-    db.commit()
-    db.execute("BEGIN IMMEDIATE")
 
 
 def new_version() -> str:
     """Random, so that a version names one content even across copies of an index that went separate ways."""
     return secrets.token_hex(8)
-
-
-def get_meta(db: Connection, key: str, default: Any = None) -> Any:
-    row = db.execute("SELECT value FROM meta WHERE key = ?", (key,)).fetchone()
-    return row[0] if row else default
-
-
-def set_meta(db: Connection, key: str, value: str | int | float | bytes) -> None:
-    db.execute("INSERT OR REPLACE INTO meta VALUES (?, ?)", (key, value))
-
-
-def count_passages(db: Connection) -> int:
-    """How many distinct passages can be found."""
-    return int(db.execute("SELECT total(size) FROM partitions").fetchone()[0])
-
-
-def stored_digest(db: Connection, source: str) -> bytes | None:
-    """That of the document with this source, if there is one."""
-    row = db.execute("SELECT digest FROM documents WHERE source = ?", (source,)).fetchone()
-    return row[0] if row else None
-
-
-def as_json(ids: Iterable[int]) -> str:
-    """Any number of ids as one parameter, for `json_each`."""
-    return json.dumps(ids.tolist() if isinstance(ids, np.ndarray) else [int(each) for each in ids])
-
-
-def select_ids(db: Connection, query: str, parameters: tuple[object, ...] = ()) -> Ids:
-    """The whole numbers of one column, which come several times faster as one text than as rows."""
-    [listed] = db.execute(f"WITH found (id) AS ({query}) SELECT group_concat(id) FROM found", parameters).fetchone()
-    return np.fromstring(listed or "", np.int64, sep=",")
 
 
 def mask_of(ids: Ids, last: int) -> NDArray[np.bool_]:
@@ -238,12 +242,6 @@ def pack(vector: Vectors) -> bytes:
 
 def unpack(blobs: list[bytes]) -> Vectors:
     return np.frombuffer(b"".join(blobs), "<f2").astype(np.float32).reshape(len(blobs), -1 if blobs else 0)
-
-
-def read_vectors(db: Connection, ids: Ids) -> Vectors:
-    """The stored vectors of `ids`, which are ascending and distinct."""
-    query = "SELECT vector FROM vectors WHERE passage IN (SELECT value FROM json_each(?)) ORDER BY passage"
-    return unpack([row[0] for row in db.execute(query, (as_json(ids),))])
 
 
 @contextmanager
@@ -276,9 +274,10 @@ def existing(folder: Path) -> Path:
     return folder / DATABASE_FILE
 
 
-def _open(folder: Path, options: str) -> Snapshot:
+def _open(folder: Path, options: str) -> Database:
     uri = f"{(folder / DATABASE_FILE).as_uri()}?{options}"
-    db = sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False, factory=Snapshot)
+    db = sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False, factory=Database)
+    db.sources = Sources(folder)
     try:
         if db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
             raise KnowledgeBaseError(f"{folder / DATABASE_FILE} is not a ragserve index; give another --index")

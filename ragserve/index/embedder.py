@@ -1,6 +1,7 @@
-"""Turns text into unit vectors with a sentence-transformers model on the CPU. Any thread may call it."""
+"""Turns text into unit vectors with a sentence-transformers model, and ties an index to it. Any thread may call it."""
 
 import copy
+import hashlib
 import json
 import math
 import re
@@ -11,14 +12,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from tokenizers import Tokenizer, normalizers
 
-from ragserve.errors import ModelError, first_line
-from ragserve.index.database import Vectors
+from ragserve.config import DEFAULT_EMBEDDER
+from ragserve.errors import KnowledgeBaseError, reading_model
+from ragserve.index.database import Database, Vectors, pack, unpack
+from ragserve.index.words import FUNCTION_WORDS
 from ragserve.models.encoder_tokens import MAX_TOKENS, Tokens, batches, load_tokenizer, plain
+from ragserve.paths import at_home
 from ragserve.records import Progress
 from ragserve.threads import Check
 from ragserve.units import round_up
@@ -38,22 +42,29 @@ _GENERAL_FILE = "config_sentence_transformers.json"
 _MEAN, _FIRST = "pooling_mode_mean_tokens", "pooling_mode_cls_token"
 _E5 = re.compile(r"(?<![a-z0-9])e5-(small|base|large)(?!.*instruct)", re.IGNORECASE)
 
-
-class Embedder(Protocol):
-    tokenizer: Tokenizer
-    max_tokens: int
-
-    @property
-    def passage_tokens(self) -> int:
-        """The most tokens that are embedded whole: title, text and special tokens."""
-
-    def embed_queries(self, texts: Sequence[str]) -> Vectors: ...
-
-    def embed_passages(self, texts: Sequence[str]) -> Vectors: ...
+# Part of the format. A model is known by the vector that it gives this text, whatever it is called.
+_PROBE = "The quick brown fox jumps over the lazy dog."
+_SAME_MODEL = 0.99
+# These have nothing in common, so their similarity is what this embedder gives to unrelated texts.
+_UNRELATED = (
+    "How long should pasta boil?",
+    "The tenant pays the deposit before the lease begins.",
+    "Which planet has the most moons?",
+    "Restart the router, then reinstall the driver.",
+    "Who won the cup final?",
+    "Insulin lowers the level of glucose in the blood.",
+)
+_NAME_ODDS = 0.5
+_RUNNING_WORD = re.compile(r"(?<![\w./@-])[^\W\d_]+(?![\w/@(=-]|\.\w)")
+_LEAST_SAMPLE_BYTES = 20
+_ONE_LANGUAGE_VOCABULARY = 70_000  # Multilingual models have 100,000 tokens or more.
+# Bytes of letters to a token, in an English vocabulary: over 4 for English, under 3 for most other languages.
+_FOREIGN_BYTES_PER_TOKEN = 3.3
+_ENGLISH_SHARE = 0.2  # Function words make up a third of English, and a few of them are words elsewhere too.
 
 
 @dataclass
-class SentenceEmbedder(ABC):
+class Embedder(ABC):
     """A loaded model. Its tokenizer neither pads nor truncates."""
 
     tokenizer: Tokenizer
@@ -68,13 +79,9 @@ class SentenceEmbedder(ABC):
 
     @cached_property
     def passage_tokens(self) -> int:
+        """The most tokens that are embedded whole: title, text and special tokens."""
         prefix_tokens = len(self.tokenizer.encode(self.passage_prefix, add_special_tokens=False))
         return min(self.max_tokens, _PASSAGE_TOKENS) - prefix_tokens
-
-    def as_first_released(self) -> Self | None:
-        """The same model as it ran for an index of format 1, if that differs: it did not know the `corpus` prompt."""
-        first = replace(self, prompts=self.prompts | {"corpus": None})
-        return None if first.passage_prefix == self.passage_prefix else first
 
     def embed_queries(self, texts: Sequence[str]) -> Vectors:
         return self._embed(texts, self.prompts.get("query") or "", is_query=True)
@@ -95,7 +102,7 @@ class SentenceEmbedder(ABC):
 
 
 @dataclass
-class PooledEmbedder(SentenceEmbedder):
+class PooledEmbedder(Embedder):
     """The commonest kind: an encoder of a known family, and then the first token or the mean."""
 
     encoder: "Encoder"
@@ -153,7 +160,7 @@ class PooledEmbedder(SentenceEmbedder):
 
 
 @dataclass
-class LibraryEmbedder(SentenceEmbedder):
+class LibraryEmbedder(Embedder):
     """Any model that sentence-transformers can run. Some send queries and passages through different networks."""
 
     model: Any
@@ -199,6 +206,97 @@ class LibraryEmbedder(SentenceEmbedder):
             yield batch, vectors
 
 
+class NamedEmbedder:
+    """A loaded embedder, with what an index needs to recognise it and to judge its similarities."""
+
+    def __init__(self, name: str, model: Embedder) -> None:
+        self.name = name
+        self.model = model
+        self._examples: dict[tuple[str, ...], Vectors] = {}
+        passages = model.embed_passages([_PROBE, *_UNRELATED[1::2]])
+        self._fingerprint = passages[0]
+        self.id = hashlib.sha256(name.encode() + pack(self._fingerprint)).digest()[:8]
+        self._unrelated_similarity = float(np.mean(model.embed_queries(_UNRELATED[::2]) @ passages[1:].T))
+
+    def nearness(self, similarity: float) -> float:
+        """A similarity on a scale from 0, for unrelated texts, to 1, for equal ones."""
+        return (similarity - self._unrelated_similarity) / (1 - self._unrelated_similarity)
+
+    def knows(self, word: str) -> bool:
+        """Whether the vocabulary holds the word whole, which a misspelling seldom is."""
+        encode = self.model.tokenizer.encode
+        forms = (encode(f" {form}", add_special_tokens=False).tokens for form in (word.lower(), word.capitalize()))
+        return any(len(tokens) == 1 and word.lower() in tokens[0].lower() for tokens in forms)
+
+    def is_name(self, word: str) -> bool:
+        """Whether the word is usually written with a capital."""
+        return self.capital_odds(word) > _NAME_ODDS
+
+    def capital_odds(self, word: str) -> float:
+        """About the log-odds that the word has a capital in a text: a vocabulary lists its commonest tokens first.
+
+        They are 0 for every word if the vocabulary has no capitals.
+        """
+        lower, capital = (
+            sum(map(math.log1p, self.model.tokenizer.encode(f" {form}", add_special_tokens=False).ids))
+            for form in (word.lower(), word.capitalize())
+        )
+        return lower - capital
+
+    def examples(self, texts: tuple[str, ...]) -> Vectors:
+        """The vectors of fixed texts, which are embedded once."""
+        if texts not in self._examples:
+            self._examples[texts] = self.model.embed_queries(texts)
+        return self._examples[texts]
+
+    def language_warning(self, text: str) -> str | None:
+        """The cause and the cure, if the vocabulary can only spell the text out."""
+        tokenizer = self.model.tokenizer
+        words = _RUNNING_WORD.findall(text)
+        sample = " ".join(words)
+        if len(sample.encode()) < _LEAST_SAMPLE_BYTES or not 1 < tokenizer.get_vocab_size() < _ONE_LANGUAGE_VOCABULARY:
+            return None
+        is_running_text = not sample.isascii() or sum(map(str.islower, words)) >= max(3, len(words) / 3)
+        is_english = sum(word.lower() in FUNCTION_WORDS for word in words) >= max(
+            _ENGLISH_SHARE * len(words), 1 if sample.isascii() else 2
+        )
+        tokens = len(tokenizer.encode(sample, add_special_tokens=False))
+        if is_english or not is_running_text or len("".join(words).encode()) > _FOREIGN_BYTES_PER_TOKEN * tokens:
+            return None
+        return (
+            f"the embedder {self.name} does not seem to know the language, so search finds little but exact words; "
+            f"run `ragserve reembed {DEFAULT_EMBEDDER}`, or start a new index with that --embedder"
+        )
+
+    def bind(self, db: Database) -> None:
+        db.set_meta("embedder", self.name)
+        db.set_meta("fingerprint", pack(self._fingerprint))
+
+    def checked(self, db: Database) -> "NamedEmbedder":
+        """This model, run in the way that filled the index. Any other is refused: their vectors cannot be compared."""
+        if (name := db.meta("embedder")) is None:
+            return self
+        stored = unpack([db.meta("fingerprint")])[0]
+        best = max(filter(None, [self, self._as_first_released]), key=lambda way: way._likeness(stored))
+        if best._likeness(stored) < _SAME_MODEL:
+            given = f"not {self.name}" if name != self.name else "whose weights have changed since"
+            raise KnowledgeBaseError(
+                f"the index in {db.sources.folder} was built with the embedder {name}, {given}; "
+                f"use the model that built it, or change over with `ragserve reembed {self.name}`"
+            )
+        return best
+
+    def _likeness(self, fingerprint: Vectors) -> float:
+        return float(fingerprint @ self._fingerprint) if fingerprint.shape == self._fingerprint.shape else 0.0
+
+    @cached_property
+    def _as_first_released(self) -> "NamedEmbedder | None":
+        """The same model as it ran for an index of format 1, if that differs: it did not know the `corpus` prompt."""
+        if not (isinstance(model := self.model, Embedder) and model.prompts.get("corpus")):
+            return None
+        return NamedEmbedder(self.name, replace(model, prompts=model.prompts | {"corpus": None}))
+
+
 def in_steps(embed: Callable[[Sequence[str]], Vectors], texts: Sequence[str], check: Check) -> list[Vectors]:
     """The vector of each text, with a check before every few."""
     vectors: dict[int, Vectors] = {}
@@ -206,6 +304,12 @@ def in_steps(embed: Callable[[Sequence[str]], Vectors], texts: Sequence[str], ch
         check()
         vectors.update(zip(step, embed([texts[row] for row in step]), strict=True))
     return [vectors[row] for row in range(len(texts))]
+
+
+def portable_name(name: str) -> str:
+    """A Hub name as it is, and a folder as a path that holds from any working directory."""
+    folder = at_home(name)
+    return str(folder.resolve()) if folder.is_dir() else name
 
 
 def encoder_of(embedder: Embedder) -> "Encoder | None":
@@ -224,15 +328,12 @@ def load_embedder(name: str, progress: Progress) -> Embedder:
     folder = fetch_helper(name, progress, modular=True)
     task = f"Loading {name}"
     progress(task, 0, 1)
-    embedder: SentenceEmbedder
+    embedder: Embedder
     try:
         embedder = PooledEmbedder.load(folder)
     except Exception:  # sentence-transformers then runs the folder, or says what is wrong with it.
-        try:
+        with reading_model(f"cannot load {name} as an embedder", "give a sentence-transformers model"):
             embedder = LibraryEmbedder.load(folder)
-        except Exception as error:  # A folder can be wrong in more ways than the library has errors for.
-            cure = "give a sentence-transformers model"
-            raise ModelError(f"cannot load {name} as an embedder ({first_line(error)}); {cure}") from error
     progress(task, 1, 1)
     # The e5 models need their prefixes, but state them only in the model card.
     if _E5.search(name) and not (embedder.prompts.get("query") or embedder.passage_prefix):

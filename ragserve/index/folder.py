@@ -4,18 +4,15 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from sqlite3 import Connection
 from typing import Self
 
 from ragserve.config import DEFAULT_EMBEDDER
 from ragserve.index import database
-from ragserve.index.binding import NamedEmbedder, portable_name, stored_name
-from ragserve.index.database import count_passages, get_meta
-from ragserve.index.embedder import Embedder, load_embedder
-from ragserve.index.partitions import PartitionFiles, Partitioning, encoded_bytes, list_partitions
+from ragserve.index.database import Database
+from ragserve.index.embedder import Embedder, NamedEmbedder, load_embedder, portable_name
+from ragserve.index.partitions import Partition, Partitioning
 from ragserve.index.schema import format_of
-from ragserve.index.sources import Sources, is_missing
-from ragserve.paths import at_home
+from ragserve.index.sources import is_missing
 from ragserve.records import IndexInfo, IndexShape, Progress, Skipped, no_progress
 
 DEFAULT_LAYOUT = Partitioning()
@@ -45,8 +42,7 @@ class Index:
     def __init__(
         self, folder: Path, embedder: str | None, load: Callable[[str], Embedder], layout: Partitioning = DEFAULT_LAYOUT
     ) -> None:
-        self.folder, self.load, self.layout = folder, load, layout
-        self.sources, self.files, self.readers = Sources(folder), PartitionFiles(folder), database.Readers(folder)
+        self.folder, self.load, self.layout, self.readers = folder, load, layout, database.Readers(folder)
         self._requested_embedder = embedder
         self._embedder: NamedEmbedder | None = None
         self._loading = threading.Lock()
@@ -56,25 +52,25 @@ class Index:
         cls, folder: Path, *, embedder: str | None = None, create: bool = False, progress: Progress = no_progress
     ) -> Self:
         """The embedder loads at first need, unless it is named otherwise than the index's own and must be compared."""
-        folder = at_home(folder).resolve()
+        folder = folder.resolve()
         embedder = embedder and portable_name(embedder)
         if create:
             database.create(folder)
         database.upgrade(folder, progress)
         index = cls(folder, embedder, lambda name: load_embedder(name, progress))
         with database.reading(folder) as db:
-            if embedder and stored_name(db) not in (None, embedder):
+            if embedder and db.meta("embedder") not in (None, embedder):
                 index.embedder(db)
         return index
 
-    def embedder(self, db: Connection) -> NamedEmbedder:
+    def embedder(self, db: Database) -> NamedEmbedder:
         """The model that filled this version of the index. Any other is refused."""
         name = self._embedder_name(db)
         with self._loading:
             if self._embedder is None or self._embedder.name != name:
                 self._embedder = NamedEmbedder(name, self.load(name))
             embedder = self._embedder
-        return embedder.checked(db, self.folder)
+        return embedder.checked(db)
 
     def warm_up(self) -> Embedder:
         """Loads the embedder and runs it once."""
@@ -88,23 +84,23 @@ class Index:
     def version(self) -> str:
         """Changes whenever a document does."""
         with self.readers.snapshot() as db:
-            return get_meta(db, "version", "")
+            return db.meta("version") or ""
 
     def info(self) -> IndexInfo:
         """Describes the index, and reads all of it to verify it."""
         with database.reading(self.folder, upgraded=True) as db:
-            shown, path = self.sources.shown, self.sources.path
-            held = db.execute("SELECT source FROM documents WHERE source IS NOT NULL ORDER BY source")
-            roots = db.execute("SELECT source FROM roots EXCEPT SELECT source FROM documents")
-            refusals = db.execute("SELECT source, reason, cause FROM skipped ORDER BY source")
+            shown, path, partitions = db.sources.shown, db.sources.path, self.layout.partitions(db)
+            held = db.run("SELECT source FROM documents WHERE source IS NOT NULL ORDER BY source")
+            roots = db.run("SELECT source FROM roots EXCEPT SELECT source FROM documents")
+            refusals = db.run("SELECT source, reason, cause FROM skipped ORDER BY source")
             return IndexInfo(
-                documents=db.execute("SELECT count(source) FROM documents").fetchone()[0],
-                passages=count_passages(db),
-                embedder=stored_name(db) or self._embedder_name(db),
+                documents=db.value("SELECT count(source) FROM documents"),
+                passages=db.count_passages(),
+                embedder=db.meta("embedder") or self._embedder_name(db),
                 format=format_of(db),
-                partitions=len(list_partitions(db)),
+                partitions=len(partitions),
                 disk_bytes=_folder_bytes(self.folder),
-                problems=tuple(_problems(db, self.files)),
+                problems=tuple(_problems(db, partitions)),
                 folders=tuple(shown(root) for (root,) in roots if not path(root).is_file()),
                 missing=tuple(shown(source) for (source,) in held if is_missing(path(source))),
                 skipped=tuple(Skipped(shown(source), why, False, cause) for source, why, cause in refusals),
@@ -112,18 +108,14 @@ class Index:
 
     def shape(self) -> IndexShape:
         with database.reading(self.folder) as db:
-            partitions = list_partitions(db)
-            dimension = len(get_meta(db, "fingerprint", b"")) // 2
-        exact = self.layout.is_exact(len(partitions))
-        size_bytes = sum(encoded_bytes(partition.size, dimension, exact) for partition in partitions)
-        return IndexShape(len(partitions), size_bytes, min(len(partitions), self.layout.probes))
+            return self.layout.shape(db)
 
     def close(self) -> None:
         self.readers.close()
         self._embedder = None
 
-    def _embedder_name(self, db: Connection) -> str:
-        return self._requested_embedder or stored_name(db) or DEFAULT_EMBEDDER
+    def _embedder_name(self, db: Database) -> str:
+        return self._requested_embedder or db.meta("embedder") or DEFAULT_EMBEDDER
 
 
 def _folder_bytes(folder: Path) -> int:
@@ -134,15 +126,15 @@ def _folder_bytes(folder: Path) -> int:
     return total
 
 
-def _problems(db: Connection, files: PartitionFiles) -> list[str]:
+def _problems(db: Database, partitions: list[Partition]) -> list[str]:
     """Where the parts of an index do not agree with each other."""
-    faults = [row[0] for row in db.execute("PRAGMA quick_check(5)") if row[0] != "ok"]
+    faults = [fault for fault in db.column("PRAGMA quick_check(5)") if fault != "ok"]
     for fault, query in _FAULTS.items():
-        if count := db.execute(f"SELECT count(*) FROM ({query})").fetchone()[0]:
+        if count := db.value(f"SELECT count(*) FROM ({query})"):
             faults.append(f"{count} {fault}")
     problems = [f"{fault}; restore a copy of the index, or delete it and ingest again" for fault in faults]
     return problems + [
         f"the file of partition {partition.id} is missing or damaged; the next search or ingest rebuilds it"
-        for partition in list_partitions(db)
-        if partition.checksum is not None and not files.is_sound(partition)
+        for partition in partitions
+        if partition.checksum is not None and partition.read(db) is None
     ]

@@ -105,8 +105,8 @@ def format_of(db: Connection) -> int:
     return int(db.execute("PRAGMA main.user_version").fetchone()[0])
 
 
-def new_uid(source: str) -> str:
-    """A document's id, which its later versions inherit. Every copy of an index gives one source the same."""
+def uid_of(source: str) -> str:
+    """A document's id, which is the same in all its versions and in every copy of an index."""
     return hashlib.sha256(source.encode()).hexdigest()[:16]
 
 
@@ -146,11 +146,11 @@ def _add_format_2(db: Connection, schema: str) -> None:
     shared = shared_folders(*(PurePath(end or "") for end in db.execute(outside).fetchone()))
     db.create_function("guessed_name", 1, lambda source: source and _guessed_name(PurePath(source), len(shared)))
     db.create_function("target_of", 1, _target_of)
-    db.create_function("new_uid", 1, lambda source: source and new_uid(source))
+    db.create_function("uid_of", 1, lambda source: source and uid_of(source))
     db.create_function("indexed_words", 1, indexed_words)
     db.execute(
         """INSERT INTO documents (id, source, digest, size_bytes, passages, warnings, uid, name, target)
-           SELECT *, new_uid(source), guessed_name(source), target_of(source) FROM old_documents"""
+           SELECT *, uid_of(source), guessed_name(source), target_of(source) FROM old_documents"""
     )
     db.execute("DROP TABLE old_documents")
     db.execute("INSERT INTO names (rowid, name) SELECT id, indexed_words(name) FROM documents WHERE name IS NOT NULL")

@@ -4,6 +4,6 @@ An ingest walks the folders, surveys what differs, judges what is missing, and t
 """
 
 from ragserve.ingest.editor import Editor, preview
-from ragserve.ingest.sync import SyncOptions
+from ragserve.ingest.roots import SyncOptions
 
 __all__ = ["Editor", "SyncOptions", "preview"]

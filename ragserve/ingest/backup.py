@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ragserve.errors import KnowledgeBaseError, UsageError
 from ragserve.index import database
-from ragserve.index.partitions import PartitionFiles, Partitioning
+from ragserve.index.partitions import Partitioning
 from ragserve.index.sources import UPLOADS_FOLDER, digest_of, under
 from ragserve.ingest.uploads import stages
 from ragserve.records import Progress
@@ -34,8 +34,8 @@ def back_up(folder: Path, destination: Path, layout: Partitioning, progress: Pro
             with database.writer_lock(draft):
                 _copy(folder, draft, progress)
                 with database.transaction(draft, progress) as db:
-                    PartitionFiles(draft).write_all(db, layout, progress)
-                    database.shrink(db)
+                    layout.write_files(db, progress)
+                    db.commit_and_shrink()
             with suppress(FileNotFoundError):
                 destination.rmdir()
             draft.replace(destination)
@@ -57,7 +57,7 @@ def _copy(folder: Path, draft: Path, progress: Progress) -> None:
     lacking: set[tuple[str, bytes]] = set()
     for _ in range(_ROUNDS):
         with database.reading(folder) as db, database.explained(draft):
-            wanted = dict(db.execute(f"SELECT source, digest FROM documents WHERE {under()}", (UPLOADS_FOLDER,)))
+            wanted = dict(db.run(f"SELECT source, digest FROM documents WHERE {under()}", UPLOADS_FOLDER))
             stale = sorted(wanted.items() - copied.items())
             for done, (source, digest) in enumerate(stale, start=1):
                 copied[source] = _copy_upload(folder, draft, source, digest)

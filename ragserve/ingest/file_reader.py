@@ -1,5 +1,6 @@
 """Reads one file at a time into the index, within the RAM for readers. The change whose turn it is owns it."""
 
+import json
 import os
 import re
 import time
@@ -14,10 +15,10 @@ from ragserve.documents import Passage, ReadOptions, Splitter, UnreadableError, 
 from ragserve.documents.limits import blamed
 from ragserve.documents.reading import reader_version
 from ragserve.errors import BusyError
-from ragserve.index.binding import NamedEmbedder
+from ragserve.index.embedder import NamedEmbedder
 from ragserve.index.folder import Index
 from ragserve.index.sources import as_text, digest_of
-from ragserve.index.writer import DocumentRow, Location
+from ragserve.index.writer import DocumentRow
 from ragserve.ingest.queue import WriterQueue, WriterTurn
 from ragserve.memory.keeper import RamKeeper
 
@@ -38,13 +39,11 @@ class FileReader:
         self._give_way = partial(queue.give_way, turn)
         self._foreign = Counter[str]()  # Documents, by what is wrong with their language.
 
-    def read(
-        self, path: Path, place: Location, options: ReadOptions, on_chars: OnChars = lambda chars: None
-    ) -> Reading:
-        """Puts the file at `place`, or raises `UnreadableError`. `on_chars` is told how much text it has given."""
+    def read(self, path: Path, row: DocumentRow, options: ReadOptions, on_chars: OnChars = lambda _: None) -> Reading:
+        """Puts the file in the row's place, or raises `UnreadableError`. `on_chars` is told how much text has come."""
         while True:
             try:
-                return self._read(path, place, options, on_chars)
+                return self._read(path, row, options, on_chars)
             except BusyError:  # A change that this one has passed holds the memory, and must go first after all.
                 if not self._queue.go_back(self._turn):
                     raise
@@ -52,7 +51,7 @@ class FileReader:
     def language_warnings(self) -> list[str]:
         return [f"{count} of the documents: {warning}" for warning, count in self._foreign.items()]
 
-    def _read(self, path: Path, place: Location, options: ReadOptions, on_chars: OnChars) -> Reading:
+    def _read(self, path: Path, row: DocumentRow, options: ReadOptions, on_chars: OnChars) -> Reading:
         warnings: list[str] = []
         metadata: dict[str, str] = {}
         unfinished: dict[str, int] = {}
@@ -69,24 +68,19 @@ class FileReader:
 
         def check_unchanged() -> None:
             with blamed():
-                if stamp_of(path.stat()) != stamp_of(before) or _leads_elsewhere(path, place):
+                if stamped(row, path.stat()) != row or _leads_elsewhere(path, row):
                     raise UnreadableError("changing", "it changed while it was being read; ingest it again")
 
         def describe() -> DocumentRow:
             with blamed():
                 digest = digest_of(path)  # After reading, so that a huge file of an unknown type is never hashed.
             check_unchanged()
-            return DocumentRow(
-                **vars(stamped(place, before)),
-                digest=digest,
-                size_bytes=before.st_size,
-                warnings=tuple(warnings),
-                reader_version=reader_version(path.name, options),
-                metadata=_stored(metadata),
-            )
+            found = replace(row, digest=digest, warnings=json.dumps(warnings), metadata=_stored(metadata))
+            return replace(found, reader_version=reader_version(path.name, options))
 
         with blamed():
             wait_out_stamp(before := path.stat())
+        row = stamped(row, before)
         options = replace(options, progress=on_page, room=room, check_cancelled=self._give_way)
         try:
             passages = read_passages(path, self._splitter, warnings.append, options, metadata.update)
@@ -123,15 +117,14 @@ class FileReader:
             self._foreign[warning] += 1
 
 
-def stamp_of(stat: os.stat_result) -> str:
-    """A program can put a file's date back after writing to it, but not the time of its last change."""
-    return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+def stamped(row: DocumentRow, stat: os.stat_result) -> DocumentRow:
+    """A program can put a file's date back after writing to it, but not the time of its last change.
 
-
-def stamped(place: Location, stat: os.stat_result) -> Location:
-    """A date that SQLite cannot hold, such as the 1601 of a Windows file that has none, counts as unknown."""
+    A date that SQLite cannot hold, such as the 1601 of a Windows file that has none, counts as unknown.
+    """
     modified_ns = stat.st_mtime_ns if abs(stat.st_mtime_ns) < 2**63 else None
-    return replace(place, modified_ns=modified_ns, stamp=stamp_of(stat))
+    stamp = f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+    return replace(row, size_bytes=stat.st_size, modified_ns=modified_ns, stamp=stamp)
 
 
 def wait_out_stamp(stat: os.stat_result) -> None:
@@ -142,14 +135,14 @@ def wait_out_stamp(stat: os.stat_result) -> None:
         time.sleep((tick_ns - age_ns) / 1e9)
 
 
-def _leads_elsewhere(path: Path, place: Location) -> bool:
+def _leads_elsewhere(path: Path, row: DocumentRow) -> bool:
     """A link that was put in since the survey must not bring text from beyond a key's folders."""
-    surveyed = place.target or place.source
+    surveyed = row.target or row.source
     return Path(surveyed).is_absolute() and as_text(path.resolve()) != surveyed
 
 
-def _stored(metadata: Mapping[str, str]) -> dict[str, str]:
+def _stored(metadata: Mapping[str, str]) -> str:
     """A `date` stands in for the file's own, so it is a day in ISO form or is left out."""
     day = _DAY.match(metadata.get("date", ""))
     fields = {**metadata, "date": day[0] if day else ""}
-    return {name: value[:_METADATA_CHARS] for name, value in fields.items() if value}
+    return json.dumps({name: value[:_METADATA_CHARS] for name, value in fields.items() if value})

@@ -1,8 +1,6 @@
 """Embeds a large change's passages on the GPU, if it has room. Only the change whose turn it is comes here."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -10,7 +8,6 @@ from ragserve.config import Settings
 from ragserve.errors import DeviceError, first_line
 from ragserve.index.database import Vectors
 from ragserve.index.embedder import Embedder, PooledEmbedder, encoder_of
-from ragserve.index.writer import Embed
 from ragserve.memory.heap import rss_bytes
 from ragserve.placement.budget import ceiling, host_memory
 from ragserve.placement.costs import Workload
@@ -35,7 +32,8 @@ class GpuEmbedding:
         self._is_decided = False  # By the plan, or else by the first large change.
         self._device: Device | None = None
         self._needs: object = None  # Those of the encoder that the room and the kernels are for.
-        self._is_taken = False
+        self._chars = 0
+        self._copy: Embedder | None = None
 
     def set_aside(self, planner: Planner, embedder: Embedder) -> Planner:
         """The planner less the embedder's room, if the generator is then still held whole beside a full backlog."""
@@ -50,37 +48,28 @@ class GpuEmbedding:
         self._keep(device, encoder)
         return smaller
 
-    @contextmanager
-    def embedding(self) -> Iterator[Embed]:
-        """For one change, which stays on the CPU until it has proved large."""
-        chars, copy = 0, None
-
-        def embed(embedder: Embedder, texts: list[str]) -> Vectors:
-            nonlocal chars, copy
-            chars += sum(map(len, texts))
-            try:
-                if chars > LARGE_CHARS and (copy := copy or self._copy_of(embedder)):
-                    return copy.embed_passages(texts)
-            except (DeviceError, RuntimeError) as error:  # Another program may have filled the card.
-                log.warning("The GPU cannot embed (%s), so the CPU goes on", first_line(error))
-                copy, self._device, self._is_taken = None, None, False
-            return embedder.embed_passages(texts)
-
+    def embed(self, embedder: Embedder, texts: list[str]) -> Vectors:
+        """The work stays on the CPU until it has proved large. The embedder must be the same until `release`."""
+        self._chars += sum(map(len, texts))
         try:
-            yield embed
-        finally:
-            if copy:
-                copy, self._is_taken = None, False
+            if self._chars > LARGE_CHARS and self._copy is None and isinstance(embedder, PooledEmbedder):
+                self._copy = self._copy_of(embedder)
+            if self._copy:
+                return self._copy.embed_passages(texts)
+        except (DeviceError, RuntimeError) as error:  # Another program may have filled the card.
+            log.warning("The GPU cannot embed (%s), so the CPU goes on", first_line(error))
+            self._copy = self._device = None
+        return embedder.embed_passages(texts)
 
-    def _copy_of(self, embedder: Embedder) -> Embedder | None:
-        if not isinstance(embedder, PooledEmbedder) or self._is_taken:
-            return None
+    def release(self) -> None:
+        self._chars, self._copy = 0, None
+
+    def _copy_of(self, embedder: PooledEmbedder) -> Embedder | None:
         encoder = embedder.encoder
         if not self._is_decided:
             self._take_without_plan(encoder)
         if (device := self._device) is None or self._needs != (encoder.bytes_on(device), encoder.trials(device)):
             return None
-        self._is_taken = True
         return embedder.on(device)
 
     def _take_without_plan(self, encoder: "Encoder") -> None:

@@ -1,13 +1,27 @@
 """What the index remembers of its user's choices: the paths that were named, their settings, and what was removed."""
 
 import json
-from collections.abc import Container, Mapping
+import os
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from sqlite3 import Connection
-from typing import Any
+from typing import Any, Literal
 
-from ragserve.index.database import get_meta, set_meta
-from ragserve.index.sources import Sources
+from ragserve.index.database import Database
+
+
+@dataclass(frozen=True)
+class SyncOptions:
+    """`exclude` and `encoding` replace what the index remembers for the paths, unless they are None.
+
+    `restore` says which of the paths that `remove` dropped come back: all that the run reaches, only those that it
+    names, or none. `force` trusts no stamp or earlier refusal, and removes what is missing however much that is.
+    """
+
+    exclude: Sequence[str] | None = None
+    encoding: str | None = None
+    force: bool = False
+    restore: Literal["all", "named", "none"] = "all"
 
 
 class Roots:
@@ -16,19 +30,21 @@ class Roots:
     `unfinished` are the folders whose first run has not ended, which answers warn of.
     """
 
-    def __init__(self, db: Connection, sources: Sources) -> None:
-        self._sources = sources
-        self.settings: dict[Path, dict[str, Any]] = {
-            sources.path(source): json.loads(settings) for source, settings in db.execute("SELECT * FROM roots")
-        }
-        self.removed = {sources.path(row[0]) for row in db.execute("SELECT source FROM removed")}
-        self.unfinished = set(map(sources.path, json.loads(get_meta(db, "unfinished_ingest") or "[]")))
+    def __init__(self, db: Database) -> None:
+        self._db, self._folders_above, path = db, db.sources.folders_above, db.sources.path
+        self.settings = {path(source): json.loads(settings) for source, settings in db.run("SELECT * FROM roots")}
+        self.removed = set(map(path, db.column("SELECT source FROM removed")))
+        self.unfinished = set(map(path, json.loads(db.meta("unfinished_ingest") or "[]")))
 
-    def remember(self, path: Path, given: Mapping[str, Any]) -> None:
-        if self.above(path) is None and path.is_dir():
-            self.unfinished.add(path)
-        self.settings[path] = {**self.settings.get(path, {}), **given}
-        self.removed.discard(path)
+    def remember(self, paths: Sequence[Path], options: SyncOptions) -> None:
+        given = {name: value for name in ("exclude", "encoding") if (value := getattr(options, name)) is not None}
+        for path in filter(os.path.lexists, paths):
+            is_folder = os.path.isdir(path)  # noqa: PTH112 (it never raises)
+            if is_folder and self.above(path) is None:
+                self.unfinished.add(path)
+            if is_folder or options.restore != "none":  # A file that a watcher passes on was not named by the user.
+                self.settings[path] = self.settings.get(path, {}) | given
+                self.removed.discard(path)
 
     def forget(self, place: Path) -> None:
         """Drops all that is known of `place` and what lies below it."""
@@ -53,26 +69,26 @@ class Roots:
 
     def holder(self, path: Path, folders: Container[Path]) -> Path | None:
         """The nearest of these folders from which a walk could come to `path`."""
-        return next((folder for folder in self._sources.folders_above(path) if folder in folders), None)
+        return next((folder for folder in self._folders_above(path) if folder in folders), None)
 
     def above(self, folder: Path) -> Path | None:
         """The outermost root that is this folder or holds it."""
-        steps = (folder, *self._sources.folders_above(folder))
+        steps = (folder, *self._folders_above(folder))
         return next((step for step in reversed(steps) if step in self.settings), None)
 
     def setting(self, path: Path, name: str) -> Any:
         """As the nearest root gives it."""
-        given = (self.settings.get(step, {}) for step in (path, *self._sources.folders_above(path)))
+        given = (self.settings.get(step, {}) for step in (path, *self._folders_above(path)))
         return next((own[name] for own in given if name in own), None)
 
     def is_removed(self, path: Path) -> bool:
         return path not in self.settings and (path in self.removed or bool(self.holder(path, self.removed)))
 
-    def save(self, db: Connection) -> None:
-        stored = self._sources.stored
-        db.execute("DELETE FROM roots")
-        db.execute("DELETE FROM removed")
+    def save(self) -> None:
+        db, stored = self._db, self._db.sources.stored
+        db.run("DELETE FROM roots")
+        db.run("DELETE FROM removed")
         rows = ((stored(path), json.dumps(own)) for path, own in self.settings.items())
         db.executemany("INSERT OR IGNORE INTO roots VALUES (?, ?)", rows)
         db.executemany("INSERT OR IGNORE INTO removed VALUES (?)", zip(map(stored, self.removed)))
-        set_meta(db, "unfinished_ingest", json.dumps(sorted(map(stored, self.unfinished))) if self.unfinished else 0)
+        db.set_meta("unfinished_ingest", json.dumps(sorted(map(stored, self.unfinished))) if self.unfinished else 0)

@@ -12,10 +12,9 @@ import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from sqlite3 import Connection
 
 from ragserve.errors import NameTakenError, UsageError
-from ragserve.index.database import stored_digest
+from ragserve.index.database import Database
 from ragserve.index.sources import UPLOADS_FOLDER, digest_of
 
 INCOMING_FOLDER = "incoming"
@@ -43,20 +42,24 @@ def source_of(name: str) -> str:
     return str(Path(UPLOADS_FOLDER, name))
 
 
-def check_free(folder: Path, name: str) -> None:
-    """Refuses a name whose file could not be put in place once the index in `folder` has taken it."""
+def check_free(db: Database, name: str, replace: bool) -> bool:
+    """Returns whether there is an upload to replace. Refuses a name whose file could not be put in place."""
+    folder = db.sources.folder
     path = folder / source_of(name)
     for step in (path, *path.parents[: name.count("/")]):
         if step.exists() and (step.is_dir() == (step == path) or step.name not in os.listdir(step.parent)):  # noqa: PTH208
             taken = step.relative_to(folder / UPLOADS_FOLDER).as_posix()
             raise NameTakenError(f"another {'folder' if step.is_dir() else 'file'} is called {taken}; rename one")
+    if (is_held := db.digest(path) is not None) and not replace:
+        raise NameTakenError(f"there is already an upload called {name}", is_replaceable=True)
+    return is_held
 
 
 @contextmanager
-def staging(db: Connection, folder: Path, name: str) -> Iterator[Path]:
+def staging(db: Database, name: str) -> Iterator[Path]:
     """The place for a file that is arriving or leaving. The block must commit, and is undone if it raises first."""
-    (folder / INCOMING_FOLDER).mkdir(exist_ok=True)
-    stage = Path(tempfile.mkdtemp(prefix=_STAGE_PREFIX, dir=folder / INCOMING_FOLDER))
+    (incoming := db.sources.folder / INCOMING_FOLDER).mkdir(exist_ok=True)
+    stage = Path(tempfile.mkdtemp(prefix=_STAGE_PREFIX, dir=incoming))
     try:
         (stage / name).parent.mkdir(parents=True, exist_ok=True)
         yield stage / name
@@ -65,26 +68,26 @@ def staging(db: Connection, folder: Path, name: str) -> Iterator[Path]:
         raise
     finally:
         with suppress(OSError):  # What was committed stands, and the next writer settles the file.
-            _settle(db, folder, stage)
+            _settle(db, stage)
 
 
 def stages(folder: Path) -> list[Path]:
     return list((folder / INCOMING_FOLDER).glob(f"{_STAGE_PREFIX}*"))
 
 
-def recover(db: Connection, folder: Path) -> None:
+def recover(db: Database) -> None:
     """No other change may be under way."""
-    for stage in stages(folder):
-        _settle(db, folder, stage)
+    for stage in stages(db.sources.folder):
+        _settle(db, stage)
 
 
-def _settle(db: Connection, folder: Path, stage: Path) -> None:
+def _settle(db: Database, stage: Path) -> None:
     for staged in [path for path in stage.rglob("*") if path.is_file()]:
-        source = Path(UPLOADS_FOLDER, staged.relative_to(stage))
-        if (held := stored_digest(db, str(source))) and held == digest_of(staged):
-            (folder / source).parent.mkdir(parents=True, exist_ok=True)
-            staged.replace(folder / source)
-        for above in source.parents[:-2]:
+        path = db.sources.folder / UPLOADS_FOLDER / (name := staged.relative_to(stage))
+        if (held := db.digest(path)) and held == digest_of(staged):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            staged.replace(path)
+        for above in path.parents[: len(name.parts) - 1]:
             with suppress(OSError):  # It holds other uploads.
-                (folder / above).rmdir()
+                above.rmdir()
     shutil.rmtree(stage)

@@ -32,63 +32,48 @@ _OPENS_FOLDERS = os.stat in os.supports_dir_fd  # Looking up a name in an open f
 _MOST_EDITED = 1000
 _LOOKS_A_LISTING = 8  # On some shares a folder's stamp never changes, so it is listed now and then regardless.
 
+_Sync = Callable[[list[Path] | None, "Stamps"], IngestReport]
+
 
 class Watcher:
-    """`sync` ingests some files, or with None all that is watched, and notes what it sees.
+    """Carries on from an ingest that saw these `stamps`, and whose `report` has been shown, until `closed` is set.
 
-    `version` is the index's, which another process may change.
+    `sync` ingests some files, or with None all that is watched, and notes what it sees. `version` is the index's, which
+    another process may change.
     """
 
-    def __init__(self, sync: Callable[[list[Path] | None, "Stamps"], IngestReport], version: Callable[[], str]) -> None:
-        self._sync, self._version = sync, version
-        self._due_at = math.inf
-        self._seen: tuple[Stamps, str] | None = None
-        self._said: set[str] = set()
-        self._costs_s = deque[float](maxlen=_LOOKS_AVERAGED)
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="ragserve-watch", daemon=True)
-
-    def start(self, snapshot: "Stamps", report: IngestReport) -> None:
-        """Carries on from an ingest whose report has been shown."""
-        self._seen, self._said = (snapshot, self._version()), set(_complaints(report))
-        self._due_at = time.monotonic() + HELD_RETRY_S if report.held else math.inf
-        self._thread.start()
-
-    def stop(self) -> None:
-        """Returns once the ingest under way, if any, has ended."""
-        self._stopping.set()
-        if self._thread.is_alive():
-            self._thread.join()
+    def __init__(
+        self, sync: _Sync, version: Callable[[], str], closed: threading.Event, stamps: "Stamps", report: IngestReport
+    ) -> None:
+        self._sync, self._version, self._closed = sync, version, closed
+        self._stamps, self._known_version, self._due_at = stamps, version(), _next_run_at(report)
+        self._said, self._costs_s = set(_complaints(report)), deque[float](maxlen=_LOOKS_AVERAGED)
+        self.thread = threading.Thread(target=self._run, name="ragserve-watch", daemon=True)
+        self.thread.start()
 
     def _run(self) -> None:
         pause_s = LEAST_PAUSE_S
-        while not self._stopping.wait(pause_s):
+        while not self._closed.wait(pause_s):
             try:
                 pause_s = self._step()
             except CancelledError:
                 return
             except Exception as error:  # The index may be busy, or its disk full. Watching must outlast that.
-                self._seen, pause_s = None, RETRY_S
+                self._due_at, pause_s = -math.inf, RETRY_S
                 self._say([f"Changes are waiting: {error}"], False, None if isinstance(error, RagserveError) else error)
 
     def _step(self) -> float:
         """Returns how long to wait. On a slow share that is at least as long as the look took."""
         started_s, started_cpu_s = time.monotonic(), time.thread_time()
-        snapshot, version = self._seen or (Stamps(), None)
-        edited = snapshot.edited() if version == self._version() and started_s < self._due_at else None
-        if edited is not None:
+        edited = self._stamps.edited() if started_s < self._due_at and self._version() == self._known_version else None
+        if edited == []:
             self._costs_s.append(time.thread_time() - started_cpu_s)
-            if not edited:
-                return max(LEAST_PAUSE_S, fmean(self._costs_s) / _CPU_SHARE, time.monotonic() - started_s)
-            if any(resolved(file) != file for file in edited):  # Named alone, it would be stored under the link's end.
-                edited = None
-        # Edits need a run over those files alone, and what it notes of them is already known.
-        self._seen, noted = None, Stamps()
-        report = self._sync(edited, noted)
-        self._seen = (snapshot if edited else noted, self._version())
+            return max(LEAST_PAUSE_S, fmean(self._costs_s) / _CPU_SHARE, time.monotonic() - started_s)
+        report = self._sync(edited, noted := Stamps())
+        self._known_version = self._version()
         self._say(_complaints(report), is_all=not edited)
-        if not edited:
-            self._due_at = time.monotonic() + HELD_RETRY_S if report.held else math.inf
+        if not edited:  # Edits need a run over those files alone, and what it notes of them is already known.
+            self._stamps, self._due_at = noted, _next_run_at(report)
         if report.added or report.updated or report.removed:
             log.info("Documents: %d added, %d updated, %d removed", report.added, report.updated, report.removed)
         return LEAST_PAUSE_S
@@ -99,6 +84,10 @@ class Watcher:
             if message not in self._said:
                 log.warning("%s", message, exc_info=unforeseen)
         self._said = set(messages) if is_all else self._said.union(messages)
+
+
+def _next_run_at(report: IngestReport) -> float:
+    return time.monotonic() + HELD_RETRY_S if report.held else math.inf
 
 
 def _complaints(report: IngestReport) -> list[str]:
@@ -145,8 +134,9 @@ class Stamps:
                 changes = zip(folder.files, folder.stamps, stamps, strict=True)
                 edited += [Path(path, name) for name, old, new in changes if old != new]
                 folder.stamps = stamps
-        are_files = all(os.path.isfile(path) and path.name != ".gitignore" for path in edited)  # noqa: PTH113
-        return edited if are_files and len(edited) <= _MOST_EDITED else None
+        # Named alone, a file behind a linked folder would be stored under the link's end.
+        are_plain = (os.path.isfile(file) and file.name != ".gitignore" and resolved(file) == file for file in edited)  # noqa: PTH113
+        return edited if len(edited) <= _MOST_EDITED and all(are_plain) else None
 
 
 def _has_same_names(path: str, folder: _Folder, trusting: bool) -> bool:

@@ -26,7 +26,7 @@ from ragserve.pipeline.stage import RetrievalStage
 from ragserve.placement.budget import ceiling, host_memory, tune_threads
 from ragserve.placement.costs import RetrievalCosts
 from ragserve.placement.planner import Planner
-from ragserve.records import Progress, Query
+from ragserve.records import EVERYTHING, Progress, Query
 from ragserve.retrieval import KnowledgeBase
 from ragserve.threads import Check, carry_on
 
@@ -212,7 +212,8 @@ class Components:
         # Everything runs once first, so that what it takes is measured and not guessed.
         knowledge.cache.resize(0)
         embedder = knowledge.index.warm_up()
-        knowledge.search([Query("question")])
+        with knowledge.view(EVERYTHING) as view:
+            view.find([Query("question")])
         self.score([("question", "sentence")])
         progress("Starting", 1, 1)
         budget = measure_budget(device, shape, settings.ram, settings.gpu_memory, settings.max_requests)

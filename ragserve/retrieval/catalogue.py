@@ -4,7 +4,7 @@ import json
 import math
 import os
 import stat
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -12,7 +12,7 @@ from functools import partial
 from typing import BinaryIO
 
 from ragserve.errors import UsageError
-from ragserve.index.database import Snapshot, as_json
+from ragserve.index.database import Database
 from ragserve.index.sources import UPLOADS_FOLDER, as_path, as_text
 from ragserve.records import DocumentInfo, ExtentKind, Source, Where
 from ragserve.retrieval.fence import Fence
@@ -69,9 +69,9 @@ class Outlined:
 class Catalogue:
     """It lasts as long as its snapshot."""
 
-    def __init__(self, db: Snapshot, fence: Fence) -> None:
+    def __init__(self, db: Database, fence: Fence) -> None:
         self.db, self.documents = db, fence.document_count
-        self._sources, self._fence, self._shared = fence.sources, fence, fence.shared_folders
+        self._sources, self._fence, self._shared = db.sources, fence, fence.shared_folders
         self._rows = partial(fence.read, db)
 
     def count(self, where: Where) -> int:
@@ -103,9 +103,9 @@ class Catalogue:
                 return Original(self._sources.shown(source), self._sources.shown(real), uid)
         return None
 
-    def entries(self, where: Where, limit: int, among: Iterable[int] | None = None) -> list[Entry]:
+    def entries(self, where: Where, limit: int, among: list[int] | None = None) -> list[Entry]:
         """The latest ingested first. `among` holds row numbers, as `named` gives them."""
-        only, listed = ("", []) if among is None else ("WHERE id IN (SELECT value FROM json_each(?))", [as_json(among)])
+        only, listed = ("", []) if among is None else ("WHERE id IN ?", [among])
         rows = self._rows(f"SELECT uid, name FROM inside {only} ORDER BY id DESC LIMIT ?", *listed, limit, where=where)
         return [Entry(uid, name[len(self._shared) :]) for uid, name in rows]
 
@@ -115,11 +115,10 @@ class Catalogue:
         found = {term: [row[0] for row in self._rows(query, quoted(term), _NAME_HOLDERS + 1)] for term in terms}
         return {term: rows for term, rows in found.items() if 0 < len(rows) <= _NAME_HOLDERS}
 
-    def opened_by(self, passages: Collection[int]) -> list[int]:
+    def opened_by(self, passages: list[int]) -> list[int]:
         """The row numbers of the documents whose first passage is one of these."""
-        query = """SELECT id FROM occurrences CROSS JOIN inside ON id = document
-                   WHERE passage IN (SELECT value FROM json_each(?)) AND +position = 0"""
-        return [row[0] for row in self._rows(query, as_json(passages))]
+        query = "SELECT id FROM occurrences CROSS JOIN inside ON id = document WHERE passage IN ? AND +position = 0"
+        return [row[0] for row in self._rows(query, passages)]
 
     def outline(self, document: str, limit: int, page: int | None = None, within: range = _ANYWHERE) -> list[Outlined]:
         """The passages at these positions, on one page if that is given. Of more than `limit`, every so many."""
@@ -154,8 +153,7 @@ class Catalogue:
 
     def read(self, document: str, positions: Iterable[int]) -> list[Source]:
         """Those of the positions that the document has, in order."""
-        listed = "position IN (SELECT value FROM json_each(?))"
-        return list(self._passages(f"uid = ? AND {listed}", document, as_json(positions)))
+        return list(self._passages("uid = ? AND position IN ?", document, list(map(int, positions))))
 
     def source_of(
         self, passage: int, where: Where, among: Sequence[str], preferred: Mapping[int, float]
@@ -173,7 +171,7 @@ class Catalogue:
         query = f"""SELECT passage, source, page, title, text, name, uid, position, modified_ns, metadata
                     FROM {_OCCURRENCES} WHERE {condition} ORDER BY position LIMIT {limit}"""
         for passage, path, page, title, text, name, uid, position, modified_ns, metadata in self._rows(query, *values):
-            blocks = tuple(self.db.execute(_BLOCKS, (passage,)))
+            blocks = tuple(self.db.run(_BLOCKS, passage))
             modified = datetime.fromtimestamp(modified_ns / 1e9, UTC).date().isoformat() if modified_ns else None
             found = Source(self._sources.shown(path), page, text, 0.0, title, document=uid, position=position)
             date = json.loads(metadata).get("date") or modified

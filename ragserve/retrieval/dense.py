@@ -4,18 +4,16 @@ import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
-from sqlite3 import Connection
 
 import faiss
 import numpy as np
 
-from ragserve.index.clustering import read_centroids
-from ragserve.index.database import Ids, Vectors, as_json, mask_of, new_version, read_vectors
-from ragserve.index.partitions import Partition, PartitionFiles, Partitioning, faiss_threads, list_partitions
+from ragserve.index.database import Database, Ids, Vectors, mask_of, new_version
+from ragserve.index.partitions import Partition, Partitioning, one_faiss_thread, read_centroids
 
 ScoreById = dict[int, float]
 """Scores by passage id."""
-Search = Callable[[Connection, Vectors, int], list[ScoreById]]
+Search = Callable[[Database, Vectors, int], list[ScoreById]]
 """So many of the nearest passages to each query, with exact similarities."""
 _Route = Callable[[Vectors, int], Iterable[Partition]]
 
@@ -68,14 +66,12 @@ class PartitionCache:
 class DenseIndex:
     """The partitions of one version of the index."""
 
-    def __init__(self, db: Connection, files: PartitionFiles, cache: PartitionCache, layout: Partitioning) -> None:
-        self._files, self._cache, self._layout = files, cache, layout
-        self._partitions = list_partitions(db)
-        self._centroids = read_centroids(db)[1]
-        self._exact = layout.is_exact(len(self._partitions))
+    def __init__(self, db: Database, cache: PartitionCache, layout: Partitioning) -> None:
+        self._cache, self._layout = cache, layout
+        self._partitions, self._centroids = layout.partitions(db), read_centroids(db)
         cache.keep_only({partition.version for partition in self._partitions})
 
-    def among(self, db: Connection, ids: Ids | None, *, is_kept: bool) -> Search:
+    def among(self, db: Database, ids: Ids | None, *, is_kept: bool) -> Search:
         """A search of these passages, or of all. A few are simply compared with each query.
 
         If the search `is_kept` for many questions, as many as an exact index holds get partitions of their own, which
@@ -85,19 +81,18 @@ class DenseIndex:
         if ids is None:
             return partial(self._search, partial(self._route, sizes, 1), None)
         if is_kept and len(ids) <= self._layout.probes * size:
-            own = [Partition(0, size, new_version(), None, ids[at : at + size]) for at in range(0, len(ids), size)]
+            own = [Partition(new_version(), members=ids[at : at + size]) for at in range(0, len(ids), size)]
             return partial(self._search, lambda vector, count: own, None)
         if len(ids) <= 8 * size:
-            return partial(_best_of, ids=ids)
-        query = "SELECT partition, count(*) FROM members WHERE passage IN (SELECT value FROM json_each(?)) GROUP BY 1"
-        held = dict(db.execute(query, (as_json(ids),)))
+            return partial(nearest_of, ids=ids)
+        held = dict(db.run("SELECT partition, count(*) FROM members WHERE passage IN ? GROUP BY partition", ids))
         sizes = np.array([held.get(partition.id, 0) for partition in self._partitions])
         selector = faiss.IDSelectorBitmap(np.packbits(mask_of(ids, int(ids[-1])), bitorder="little"))
         # The nearest of a few passages are spread over more partitions than the nearest of all.
         return partial(self._search, partial(self._route, sizes, 8), selector)
 
     def _search(
-        self, route: _Route, selector: faiss.IDSelector | None, db: Connection, queries: Vectors, count: int
+        self, route: _Route, selector: faiss.IDSelector | None, db: Database, queries: Vectors, count: int
     ) -> list[ScoreById]:
         wanted, visits = count + _RESCORED_EXTRA, defaultdict[Partition, list[int]](list)
         for asker, vector in enumerate(queries):
@@ -105,12 +100,12 @@ class DenseIndex:
                 visits[partition].append(asker)
         for partition in visits:
             if partition.version not in self._cache:
-                self._files.read_ahead(partition)
+                partition.read_ahead(db)
         found: list[list[tuple[Vectors, Ids]]] = [[] for _ in queries]
-        with faiss_threads(1):
+        with one_faiss_thread():
             # Cached partitions come first: nothing has evicted them yet, and the others are being read meanwhile.
             for partition, askers in sorted(visits.items(), key=lambda visit: visit[0].version not in self._cache):
-                index = self._cache.get(partition.version, partial(self._files.load, db, partition, self._exact))
+                index = self._cache.get(partition.version, partial(partition.load, db))
                 best = index.search(queries[askers], wanted, params=selector and faiss.SearchParameters(sel=selector))
                 for asker, scores, ids in zip(askers, *best, strict=True):
                     found[asker].append((scores, ids))
@@ -118,7 +113,7 @@ class DenseIndex:
         for query, parts in zip(queries, found, strict=True):
             scores, ids = map(np.concatenate, zip(*parts, strict=True))
             ids = ids[np.argsort(-scores)[:wanted]]
-            results += _best_of(db, query[None], count, np.sort(ids[ids >= 0]))  # FAISS pads its results with -1.
+            results += nearest_of(db, query[None], count, np.sort(ids[ids >= 0]))  # FAISS pads its results with -1.
         return results
 
     def _route(self, sizes: Ids, spread: int, vector: Vectors, count: int) -> list[Partition]:
@@ -134,15 +129,9 @@ def similarities(vectors: Vectors, query: Vectors) -> Vectors:
     return np.einsum("nd,d->n", vectors, query)
 
 
-def score_exactly(db: Connection, query: Vectors, passages: Collection[int]) -> ScoreById:
-    return _best_of(db, query[None], len(passages), np.array(sorted(passages), np.int64))[0]
-
-
-def _best_of(db: Connection, queries: Vectors, count: int, ids: Ids) -> list[ScoreById]:
-    if not len(ids):
-        return [{} for _ in queries]
-    vectors = read_vectors(db, ids)
-    results = []
+def nearest_of(db: Database, queries: Vectors, count: int, ids: Ids) -> list[ScoreById]:
+    """Compares each query with the stored vectors of `ids`, which are ascending and may be none."""
+    vectors, results = db.vectors(ids).reshape(len(ids), queries.shape[1]), []
     for query in queries:
         scores = similarities(vectors, query)
         best = np.argsort(-scores, kind="stable")[:count]

@@ -118,14 +118,14 @@ def find(view: IndexView, query: Query, subject: Subject, history: Sequence[Mess
         weights[replace(query, text=f"{turn} {query.text}")] += _EARLIER_WEIGHT * total
     found = view.find(list(weights))
     fused: dict[Key, Source] = {}
-    for each in found:
+    for own, each in zip(weights.values(), found, strict=True):
         for rank, source in enumerate(each.sources):
-            weight = weights[each.query] * math.exp(_LEAD * (source.score - each.sources[0].score))
+            weight = own * math.exp(_LEAD * (source.score - each.sources[0].score))
             weight *= _UNNAMED_WEIGHT ** len(subject.names and subject.names - stems(f"{source.name} {source.text}"))
             first = fused.get(key_of(source)) or replace(source, score=0.0)
             fused[key_of(source)] = replace(first, score=first.score + weight / (_RANK_OFFSET + rank))
     candidates = labelled(view, sorted(fused.values(), key=lambda source: -source.score)[:count])
-    nearness, searches = max(each.nearness for each in found), tuple(each.query.text for each in found)
+    nearness, searches = max(each.nearness for each in found), tuple(each.text for each in weights)
     return Found(candidates, nearness, searches, any(each.is_related for each in found))
 
 

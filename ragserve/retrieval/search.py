@@ -5,135 +5,159 @@ Each signal gives `ScoreById`, and `Searcher._rank` weighs them together.
 
 import heapq
 import math
+import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import PurePath
-from sqlite3 import Connection
 
 import numpy as np
 
-from ragserve.index.database import Ids, Vectors, as_json
+from ragserve.documents import clean_text
+from ragserve.index.database import Database, Ids, Vectors
+from ragserve.index.embedder import NamedEmbedder, in_steps
 from ragserve.index.words import content_terms, fold, is_identifier, search_terms
-from ragserve.records import Query, Source
+from ragserve.records import Query, Scope, Source
 from ragserve.retrieval.catalogue import Catalogue
-from ragserve.retrieval.dense import DenseIndex, ScoreById, score_exactly
+from ragserve.retrieval.dense import DenseIndex, ScoreById, nearest_of
 from ragserve.retrieval.fence import Fence
 from ragserve.retrieval.keywords import KeywordIndex
 
 _DEPTH = 40  # Candidates that each kind of search puts forward, beyond top_k.
 _DENSE_WEIGHT = 0.5
+_RELATED_NEARNESS = 0.2
 _IDENTIFIER_HOLDERS = 10  # A number in more passages than this identifies none of them.
 _NAMED_DOCUMENTS = 8
 _NAMED_PASSAGES = 32  # Of each document that the question names, this many are candidates whatever they say.
 _DISTINCTIVE_CHARS = 200  # Shorter texts may be equal by chance, and say different things under their headings.
 _SHARED = 0.8
+_RARITY_COUNTED = 1000
 _DECORATION = "\"'“”‘’«»„()[]*_#>.,;:!?•–—"
+_OPENINGS = "SELECT passage FROM occurrences WHERE document IN ? AND position < ?"
+_HELD_BY = "SELECT passage, document FROM occurrences WHERE passage IN ? AND +document IN ?"
 
 
 @dataclass(frozen=True)
-class Ranking:
-    """`similarity` is that of the nearest passage. `is_named` says that a reference number or a name has matched."""
+class Findings:
+    """`nearness` is that of the nearest passage, from 0 for unrelated texts to 1.
+
+    `is_related` is a first judgement, made without the scorer: it errs towards yes.
+    """
 
     sources: list[Source]
-    similarity: float
-    is_named: bool
+    nearness: float
+    is_related: bool
 
 
-class Searcher:
-    """One version of the index inside one fence, made ready for many searches. Any thread may call it."""
+class Prepared:
+    """One version of the index inside one scope, made ready for many searches. Any thread may use it."""
 
-    def __init__(self, db: Connection, dense: DenseIndex, fence: Fence) -> None:
-        self.fence, self.keywords = fence, KeywordIndex(db, fence)
-        self._dense, self._nearest = dense, dense.among(db, fence.passages, is_kept=True)
+    def __init__(self, db: Database, dense: DenseIndex, scope: Scope) -> None:
+        fence = Fence(db, scope)
+        self.fence, self.dense, self.nearest = fence, dense, dense.among(db, fence.passages, is_kept=True)
 
-    def run(self, catalogue: Catalogue, queries: Sequence[Query], vectors: Mapping[str, Vectors]) -> list[Ranking]:
-        """`vectors` holds the embedding of the text of every query that is not by keyword alone."""
-        db, results = catalogue.db, dict[Query, Ranking]()
+
+class Searcher(Catalogue):
+    """`search_s` is the time that its searches have taken."""
+
+    def __init__(self, db: Database, prepared: Prepared, embedder: Callable[[], NamedEmbedder]) -> None:
+        super().__init__(db, prepared.fence)
+        self._prepared, self._keywords = prepared, KeywordIndex(db, prepared.fence)
+        self.passages, self.embedder, self.search_s = self._keywords.passages, embedder, 0.0
+        self._vectors: dict[str, Vectors] = {}
+
+    def find(self, queries: Sequence[Query]) -> list[Findings]:
+        if not self.documents:
+            return [Findings([], 0.0, False) for _ in queries]
+        started, results = time.perf_counter(), dict[Query, Findings]()
+        queries = [replace(query, text=clean_text(query.text)) for query in queries]
+        self._embed(query.text for query in queries if query.mode != "keyword")
         for place in dict.fromkeys((query.where, query.documents) for query in queries):
             group = [query for query in dict.fromkeys(queries) if (query.where, query.documents) == place]
-            allowed = self.fence.narrowed(db, *place)
-            search = self._nearest if allowed is None else self._dense.among(db, allowed, is_kept=False)
-            texts = list(dict.fromkeys(query.text for query in group if query.mode != "keyword"))
-            depth = max(query.top_k for query in group) + _DEPTH
-            found = search(db, np.array([vectors[text] for text in texts]), depth) if texts else []
-            nearest = dict(zip(texts, found, strict=True))
-            for query in group:
-                # Cut to this query's own depth, so that its result does not depend on the rest of the batch.
-                own = () if query.mode == "keyword" else nearest[query.text].items()
-                dense = dict(islice(own, query.top_k + _DEPTH))
-                results[query] = self._rank(catalogue, query, vectors.get(query.text), dense, allowed)
+            allowed = self._fence.narrowed(self.db, *place)
+            nearest = self._nearest([query for query in group if query.mode != "keyword"], allowed)
+            results |= {query: self._rank(query, nearest.get(query, {}), allowed) for query in group}
+        self.search_s += time.perf_counter() - started
         return [results[query] for query in queries]
 
-    def _rank(
-        self, catalogue: Catalogue, query: Query, vector: Vectors | None, dense: ScoreById, allowed: Ids | None
-    ) -> Ranking:
-        db, similarity = catalogue.db, max(dense.values(), default=0.0)
-        if query.mode == "dense":
-            return Ranking(_as_sources(catalogue, query, dense, {}), similarity, False)
-        terms, depth = search_terms(query.text), query.top_k + _DEPTH
-        named, rarity = self._named_documents(catalogue, terms)
-        likeliest = heapq.nlargest(_NAMED_DOCUMENTS, named, key=named.__getitem__)
-        also = _opening_passages(db, likeliest, _NAMED_PASSAGES) if named else set()
-        also = also if allowed is None else also.intersection(allowed.tolist())
+    def rarity(self, word: str) -> float:
+        """How much it says of a passage that it holds the word. It is greatest for a word that none holds."""
+        holding = len(self._keywords.holders(word, _RARITY_COUNTED))
+        return math.log1p(self.passages / (holding + 0.5)) * (0.5 if holding == _RARITY_COUNTED else 1)
 
-        matches = self.keywords.search(db, terms, depth, allowed, suggested={*dense, *also})
+    def _embed(self, texts: Iterable[str]) -> None:
+        if new := [text for text in dict.fromkeys(texts) if text not in self._vectors]:
+            self._vectors |= zip(new, in_steps(self.embedder().model.embed_queries, new, self.db.check), strict=True)
+
+    def _nearest(self, queries: list[Query], allowed: Ids | None) -> dict[Query, ScoreById]:
+        """Each is cut to its query's own depth, so that a result does not depend on the rest of the batch."""
+        if not queries:
+            return {}
+        db, prepared, depths = self.db, self._prepared, [query.top_k + _DEPTH for query in queries]
+        search = prepared.nearest if allowed is None else prepared.dense.among(db, allowed, is_kept=False)
+        found = search(db, np.array([self._vectors[query.text] for query in queries]), max(depths))
+        return {q: dict(islice(own.items(), depth)) for q, own, depth in zip(queries, found, depths, strict=True)}
+
+    def _rank(self, query: Query, dense: ScoreById, allowed: Ids | None) -> Findings:
+        """A query is unrelated if no passage is near it in meaning, and most of its words are nowhere in the index."""
+        nearness = 0.0 if query.mode == "keyword" else self.embedder().nearness(max(dense.values(), default=0.0))
+        if query.mode == "dense":
+            return Findings(self._as_sources(query, dense, {}), nearness, True)
+        db, terms, depth = self.db, search_terms(query.text), query.top_k + _DEPTH
+        named, rarity = self._named_documents(terms)
+        likeliest = heapq.nlargest(_NAMED_DOCUMENTS, named, key=named.__getitem__)
+        also = set(db.column(_OPENINGS, likeliest, _NAMED_PASSAGES))
+        also = also.intersection(allowed.tolist()) if also and allowed is not None else also
+
+        matches = self._keywords.search(terms, depth, allowed, suggested={*dense, *also})
         scores = dict(islice(matches.items(), depth)) | {p: matches[p] for p in also if p in matches}
-        identified: set[int] = set()
-        if query.mode == "hybrid" and vector is not None:
-            dense = dense | score_exactly(db, vector, also - dense.keys())
+        identified: ScoreById = {}
+        if query.mode == "hybrid":
+            unscored = np.array(sorted(also - dense.keys()), np.int64)
+            dense = dense | nearest_of(db, self._vectors[query.text][None], len(unscored), unscored)[0]
             # A list that is not full holds every match, so what it leaves out scores zero, not as its last.
             keyword = _scaled(scores, 0.0 if len(scores) < depth else None)
-            identified = set(self._identified(db, query.text, allowed))
-            parts = (_DENSE_WEIGHT, _scaled(dense)), (1 - _DENSE_WEIGHT, keyword), (1.0, dict.fromkeys(identified, 1.0))
-            scores = _weighted_sum(*parts)
+            identified = dict.fromkeys(self._identified(query.text, allowed), 1.0)
+            scores = _weighted_sum((_DENSE_WEIGHT, _scaled(dense)), (1 - _DENSE_WEIGHT, keyword), (1.0, identified))
         by_name: ScoreById = {}
-        for passage, document in _holders(db, {*scores, *also}, named) if named else ():
+        for passage, document in db.run(_HELD_BY, [*scores, *also], list(named)) if named else ():
             by_name[passage] = max(by_name.get(passage, 0.0), named[document])
         scores = _weighted_sum((1.0, scores), (1.0 if query.mode == "keyword" else 1 / rarity, by_name))
-        return Ranking(_as_sources(catalogue, query, scores, named), similarity, bool(identified or by_name))
+        is_related = query.mode == "keyword" or query.where or identified or by_name or nearness >= _RELATED_NEARNESS
+        return Findings(self._as_sources(query, scores, named), nearness, bool(is_related or self._knows(query.text)))
 
-    def _named_documents(self, catalogue: Catalogue, terms: Sequence[str]) -> tuple[ScoreById, float]:
+    def _knows(self, text: str) -> bool:
+        """Whether half or more of its words are in the index."""
+        terms = content_terms(text)
+        return sum(bool(self._keywords.holders(term, 1)) for term in terms) >= len(terms) / 2
+
+    def _named_documents(self, terms: Sequence[str]) -> tuple[ScoreById, float]:
         """Scores for the documents whose names hold some of the terms, and the score of a name that held them all."""
-        documents, scores = catalogue.documents, defaultdict[int, float](float)
-        if documents < 2 or not (holders := catalogue.named(terms)):
+        documents, scores = self.documents, defaultdict[int, float](float)
+        if documents < 2 or not (holders := self.named(terms)):
             return {}, 1.0
-        rarities = {term: self.keywords.rarity(catalogue.db, term) for term in terms}
+        rarities = {term: self.rarity(term) for term in terms}
         for term, rows in holders.items():
             if len(rows) < documents:  # A term counts as far as it singles a document out.
                 for row in rows:
                     scores[row] += rarities[term] * math.log(documents / len(rows), documents)
         return dict(scores), sum(rarities.values())
 
-    def _identified(self, db: Connection, question: str, allowed: Ids | None) -> Iterator[int]:
+    def _identified(self, question: str, allowed: Ids | None) -> Iterator[int]:
         """The passages that hold a reference number of the question. Embeddings barely tell such numbers apart."""
         for term in filter(is_identifier, content_terms(question)):
-            holders = self.keywords.holders(db, term, _IDENTIFIER_HOLDERS + 1)
-            if len(holders) <= _IDENTIFIER_HOLDERS:
+            if len(holders := self._keywords.holders(term, _IDENTIFIER_HOLDERS + 1)) <= _IDENTIFIER_HOLDERS:
                 yield from (passage for passage in holders if allowed is None or passage in allowed)
 
-
-def _holders(db: Connection, passages: Collection[int], among: Collection[int]) -> list[tuple[int, int]]:
-    """Each of `passages` with each document `among` these that holds it."""
-    query = """SELECT passage, document FROM occurrences WHERE passage IN (SELECT value FROM json_each(?))
-               AND +document IN (SELECT value FROM json_each(?))"""
-    return db.execute(query, (as_json(passages), as_json(among))).fetchall()
-
-
-def _opening_passages(db: Connection, documents: Iterable[int], count: int) -> set[int]:
-    query = "SELECT passage FROM occurrences WHERE document IN (SELECT value FROM json_each(?)) AND position < ?"
-    return {row[0] for row in db.execute(query, (as_json(documents), count))}
-
-
-def _as_sources(catalogue: Catalogue, query: Query, scores: ScoreById, named: ScoreById) -> list[Source]:
-    distinct = DistinctSources()
-    for passage in sorted(scores, key=lambda passage: (-scores[passage], passage)):
-        if source := catalogue.source_of(passage, query.where, query.documents, named):
-            distinct.add(replace(source, score=scores[passage]))
-        if len(distinct.sources) > query.top_k:  # Only now have the copies of the last result been seen.
-            break
-    return distinct.sources[: query.top_k]
+    def _as_sources(self, query: Query, scores: ScoreById, named: ScoreById) -> list[Source]:
+        distinct = DistinctSources()
+        for passage in sorted(scores, key=lambda passage: (-scores[passage], passage)):
+            if source := self.source_of(passage, query.where, query.documents, named):
+                distinct.add(replace(source, score=scores[passage]))
+            if len(distinct.sources) > query.top_k:  # Only now have the copies of the last result been seen.
+                break
+        return distinct.sources[: query.top_k]
 
 
 def _scaled(scores: ScoreById, lowest: float | None = None) -> ScoreById:

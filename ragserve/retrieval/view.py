@@ -2,27 +2,19 @@
 
 import re
 import threading
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from functools import cache
 
-from ragserve.documents import clean_text
-from ragserve.index.binding import NamedEmbedder
-from ragserve.index.database import Snapshot, Vectors, get_meta
-from ragserve.index.embedder import in_steps
 from ragserve.index.folder import Index
-from ragserve.index.words import FUNCTION_WORDS, ONLY_ENGLISH, content_terms, fold, names, phrase_term, words
-from ragserve.records import EVERYTHING, Query, Scope, Source, Where
-from ragserve.retrieval.catalogue import Catalogue, Entry
+from ragserve.index.words import FUNCTION_WORDS, ONLY_ENGLISH, fold, names, phrase_term, words
+from ragserve.records import Scope, Source, Where
+from ragserve.retrieval.catalogue import Entry
 from ragserve.retrieval.dense import DenseIndex, PartitionCache, similarities
-from ragserve.retrieval.fence import Fence
-from ragserve.retrieval.search import Ranking, Searcher
+from ragserve.retrieval.search import Prepared, Searcher
 from ragserve.threads import Check, carry_on
 from ragserve.units import MIB
 
-_RELATED_NEARNESS = 0.2
 _SPELT_WORD = re.compile(r"(?<![\w./@-])[^\W\d_]{5,24}(?![\w/@-]|\.\w)")
 _MOST_RESPELT = 12
 _MOST_NAMES = 32
@@ -32,37 +24,8 @@ _MOST_NAMED = 2000
 _READY_SCOPES = 32
 
 
-@dataclass(frozen=True)
-class Findings:
-    """`nearness` is that of the nearest passage, from 0 for unrelated texts to 1.
-
-    `is_related` is a first judgement, made without the scorer: it errs towards yes.
-    """
-
-    query: Query
-    sources: list[Source]
-    nearness: float
-    is_related: bool
-
-
-class IndexView(Catalogue):
-    """`search_s` is the time that its searches have taken."""
-
-    def __init__(self, db: Snapshot, searcher: Searcher, embedder: Callable[[], NamedEmbedder]) -> None:
-        super().__init__(db, searcher.fence)
-        self.passages, self.embedder, self.search_s = searcher.keywords.passages, embedder, 0.0
-        self._searcher, self._keywords = searcher, searcher.keywords
-        self._vectors: dict[str, Vectors] = {}
-
-    def find(self, queries: Sequence[Query]) -> list[Findings]:
-        if not self.documents:
-            return [Findings(query, [], 0.0, False) for query in queries]
-        started = time.perf_counter()
-        asked = [replace(query, text=clean_text(query.text)) for query in queries]
-        self._embed(query.text for query in asked if query.mode != "keyword")
-        rankings = self._searcher.run(self, asked, self._vectors)
-        self.search_s += time.perf_counter() - started
-        return [self._judged(*each) for each in zip(queries, asked, rankings, strict=True)]
+class IndexView(Searcher):
+    """Besides searching, it says what the documents make of the words of a question."""
 
     def nearest_example(self, text: str, examples: Mapping[str, Sequence[str]]) -> tuple[str, float]:
         """The key of the example that is nearest to `text` in meaning, and how near it is."""
@@ -73,10 +36,6 @@ class IndexView(Catalogue):
             for key, own in examples.items()
         }
         return max(best, key=best.__getitem__), embedder.nearness(max(best.values()))
-
-    def rarity(self, word: str) -> float:
-        """How much it says of a passage that it holds the word."""
-        return self._keywords.rarity(self.db, word)
 
     def names(self, text: str) -> list[str]:
         """The names, codes and years in `text`, in whatever case they are typed."""
@@ -99,7 +58,7 @@ class IndexView(Catalogue):
         embedder, common = self.embedder(), max(_FEW_HOLDERS, int(_COMMON_SHARE * self.passages))
 
         def holders(word: str) -> int:
-            return len(self._keywords.holders(self.db, word, common + 1))
+            return len(self._keywords.holders(word, common + 1))
 
         def is_name(word: str) -> bool:
             if not word.isalpha() or not word.isascii() or embedder.is_name(word):
@@ -125,24 +84,24 @@ class IndexView(Catalogue):
     def _is_english(self) -> bool:
         """Whether the documents are, in good part."""
         least = min(self.passages // 5 + 1, _MOST_NAMED)
-        return any(len(self._keywords.holders(self.db, word, least)) == least for word in ("the", "and"))
+        return any(len(self._keywords.holders(word, least)) == least for word in ("the", "and"))
 
     def mentioning(self, text: str, where: Where, limit: int) -> list[Source]:
         """The passages that hold these words side by side, or else whose titles do; if at most `limit` do."""
-        holders = self._keywords.holders(self.db, phrase_term(text), limit + 1)
+        holders = self._keywords.holders(phrase_term(text), limit + 1)
         if len(holders) > limit:
-            holders = self._keywords.holders(self.db, phrase_term(text), limit + 1, in_title=True)
+            holders = self._keywords.holders(phrase_term(text), limit + 1, in_title=True)
         found = (self.source_of(passage, where, (), {}) for passage in holders)
         return list(filter(None, found)) if len(holders) <= limit else []
 
     def is_mentioned(self, text: str) -> bool:
-        return bool(self._keywords.holders(self.db, phrase_term(text), 1))
+        return bool(self._keywords.holders(phrase_term(text), 1))
 
     def about(self, text: str, where: Where, *, openings: bool) -> list[Entry]:
         """The documents whose names hold these words side by side, or whose titles and openings do. None if many."""
         term = phrase_term(text)
         if openings:
-            holders = self._keywords.holders(self.db, term, _MOST_NAMED + 1)
+            holders = self._keywords.holders(term, _MOST_NAMED + 1)
             rows = self.opened_by(holders) if len(holders) <= _MOST_NAMED else []
         else:
             rows = self.named([term]).get(term, [])
@@ -152,7 +111,7 @@ class IndexView(Catalogue):
         """What is wrong with the index as a whole, for this question."""
         language = self.embedder().language_warning(question)
         unfinished = "The index is not complete yet: documents are still being read for the first time"
-        is_unfinished = bool(get_meta(self.db, "unfinished_ingest"))
+        is_unfinished = bool(self.db.meta("unfinished_ingest"))
         return [f"For this question {language}"] * bool(language) + [unfinished] * is_unfinished
 
     def respelt(self, text: str) -> tuple[str, dict[str, str]]:
@@ -165,22 +124,9 @@ class IndexView(Catalogue):
             folded = fold(word)
             if not folded or folded in FUNCTION_WORDS or self.embedder().knows(word):
                 continue
-            if better := self._keywords.respelt(self.db, folded):
+            if better := self._keywords.respelt(folded):
                 spellings[word] = better.capitalize() if word[0].isupper() else better
         return _SPELT_WORD.sub(lambda word: spellings.get(word[0], word[0]), text), spellings
-
-    def _embed(self, texts: Iterable[str]) -> None:
-        if new := [text for text in dict.fromkeys(texts) if text not in self._vectors]:
-            self._vectors |= zip(new, in_steps(self.embedder().model.embed_queries, new, self.db.check), strict=True)
-
-    def _judged(self, query: Query, asked: Query, ranking: Ranking) -> Findings:
-        """A query is unrelated if no passage is near it in meaning, and most of its words are nowhere in the index."""
-        nearness = 0.0 if query.mode == "keyword" else self.embedder().nearness(ranking.similarity)
-        is_related = query.mode != "hybrid" or bool(query.where) or ranking.is_named or nearness >= _RELATED_NEARNESS
-        if not is_related:
-            terms = content_terms(asked.text)
-            is_related = sum(bool(self._keywords.holders(self.db, term, 1)) for term in terms) >= len(terms) / 2
-        return Findings(query, ranking.sources, nearness, is_related)
 
 
 class KnowledgeBase:
@@ -190,7 +136,7 @@ class KnowledgeBase:
         self.index = index
         self.cache = PartitionCache(cache_bytes)
         self._dense: tuple[str, DenseIndex] | None = None
-        self._searches: dict[Scope, Searcher] = {}  # For that version, the most recently used last.
+        self._prepared: dict[Scope, Prepared] = {}  # For that version, the most recently used last.
         self._preparing = threading.Lock()
 
     @contextmanager
@@ -198,18 +144,11 @@ class KnowledgeBase:
         """One version of what `scope` holds, for as many reads as a question takes."""
         index = self.index
         with index.readers.snapshot() as db:
-            version = get_meta(db, "version", "")
+            version = db.meta("version")
             with self._preparing:
                 if self._dense is None or self._dense[0] != version:
-                    self._dense = (version, DenseIndex(db, index.files, self.cache, index.layout))
-                    self._searches.clear()
-                search = self._searches.pop(scope, None)
-                search = search or Searcher(db, self._dense[1], Fence(db, index.sources, scope))
-                self._searches = dict([*self._searches.items(), (scope, search)][-_READY_SCOPES:])
+                    self._dense, self._prepared = (version, DenseIndex(db, self.cache, index.layout)), {}
+                prepared = self._prepared.pop(scope, None) or Prepared(db, self._dense[1], scope)
+                self._prepared = dict([*self._prepared.items(), (scope, prepared)][-_READY_SCOPES:])
             db.check = check  # Only now, since a check may wait.
-            yield IndexView(db, search, cache(lambda: index.embedder(db)))
-
-    def search(self, queries: Sequence[Query]) -> list[list[Source]]:
-        """The whole index's best passages for each query. A hybrid query with nothing relevant gets none."""
-        with self.view(EVERYTHING) as view:
-            return [found.sources if found.is_related else [] for found in view.find(queries)]
+            yield IndexView(db, prepared, cache(lambda: index.embedder(db)))

@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from ragserve.index.binding import NamedEmbedder
+from ragserve.index.embedder import NamedEmbedder
 from tests.server.modelless import Embedder, modelless, write_files
 
 

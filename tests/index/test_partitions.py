@@ -6,10 +6,10 @@ import pytest
 
 from harness.embedders import WordEmbedder
 from ragserve.index import database
-from ragserve.index.partitions import Partitioning, list_partitions
+from ragserve.index.partitions import Partitioning
 from ragserve.records import Query
-from ragserve.retrieval import fence
 from ragserve.retrieval.dense import PartitionCache
+from ragserve.retrieval.fence import Fence
 
 LAYOUT = Partitioning(target_size=32, probes=4)
 TOPICS = 16
@@ -42,7 +42,7 @@ def dense(library, question, **options):
 
 def sizes(library):
     with database.reading(library.folder) as db:
-        return [partition.size for partition in list_partitions(db)]
+        return [partition.size for partition in LAYOUT.partitions(db)]
 
 
 def test_a_question_reads_few_partitions_and_finds_what_brute_force_finds(clustered):
@@ -175,8 +175,8 @@ def test_an_upload_leaves_clustering_afresh_to_the_next_ingest(clustered):
 
 
 def test_a_filter_that_comes_again_is_listed_once_for_each_version(clustered, monkeypatch):
-    listed, select_ids = [], fence.select_ids
-    monkeypatch.setattr(fence, "select_ids", lambda *given: listed.append(given) or select_ids(*given))
+    listed, plain = [], Fence._passages
+    monkeypatch.setattr(Fence, "_passages", lambda *given: listed.append(given) or plain(*given))
     for question in clustered.questions[:3]:
         clustered.search(question, where="odd")
     assert len(listed) == 1

@@ -13,7 +13,7 @@ import pytest
 from ragserve import BudgetError, CancelledError
 from ragserve.errors import KnowledgeBaseError, UsageError
 from ragserve.index import writer
-from ragserve.index.partitions import PartitionFiles, Partitioning
+from ragserve.index.partitions import Partitioning
 from ragserve.index.writer import Writer
 from ragserve.ingest import Editor, editor
 from ragserve.ingest.file_reader import FileReader
@@ -100,11 +100,11 @@ def test_every_change_holds_a_lease_and_closing_stops_it_and_waits(library, tmp_
 @pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left on device"), CancelledError()])
 def test_a_committed_change_is_reported_as_done_whatever_becomes_of_the_tidying(library, monkeypatch, error):
     library.fill("notes", 2)
-    monkeypatch.setattr(PartitionFiles, "write_all", Mock(side_effect=error))
+    monkeypatch.setattr(Partitioning, "write_files", Mock(side_effect=error))
     editor = library.index.editor
     assert (library.ingest().added, editor.upload("a.txt", io.BytesIO(b"Text.")).added) == (2, 1)
     assert (editor.remove_upload("a.txt"), editor.remove([library.docs / "notes/0.txt"])) == (1, 1)
-    monkeypatch.setattr(PartitionFiles, "write_all", Mock(side_effect=[0, error]))  # It also tidies before it starts.
+    monkeypatch.setattr(Partitioning, "write_files", Mock(side_effect=[0, error]))  # It also tidies before it starts.
     assert (editor.change_embedder("other"), library.names()) == ([], ["notes/1.txt"])
 
 

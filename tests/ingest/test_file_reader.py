@@ -23,7 +23,7 @@ def test_a_run_reads_and_hashes_only_what_has_changed(library, read, monkeypatch
     library.ingest()
     version, opened = library.index.index.version(), []
     monkeypatch.setattr(survey, "digest_of", lambda path: opened.append(path.name) or b"")
-    monkeypatch.setattr(partitions.PartitionFiles, "is_sound", lambda _, each: opened.append(each.checksum))
+    monkeypatch.setattr(partitions.Partition, "read", lambda each, _: opened.append(each.checksum))
     read.clear()
     assert (library.ingest().unchanged, read, opened, library.index.index.version()) == (20, [], [], version)
     paths[3].write_text("Note X of notes.")

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from ragserve.index import database
-from ragserve.ingest import missing, survey
+from ragserve.ingest import survey
 
 
 def unmount(folder):
@@ -51,7 +51,7 @@ def test_a_folder_that_loses_most_of_its_files_at_once_is_held(library, had, del
 def test_a_mount_that_is_away_keeps_its_documents_past_the_grace_period(library, monkeypatch, how):
     mounts = {"/", str(share := library.docs / "share")}
     monkeypatch.setattr(os.path, "ismount", lambda path: str(path) in mounts)
-    monkeypatch.setattr(missing, "GRACE_S", 0)
+    monkeypatch.setattr(survey, "GRACE_S", 0)
     [deleted, _], _ = library.fill("share/deep", 2), library.fill("share", 1)
     library.ingest()
     library.fill("local", 9)
@@ -73,13 +73,13 @@ def test_a_deleted_subfolder_leaves_at_once_and_an_emptied_one_after_the_grace_p
     library.ingest()
     shutil.rmtree(library.docs / "deleted"), paths[0].unlink(), paths[1].unlink()
     assert (library.ingest().removed, library.ingest().held) == (2, 2)
-    monkeypatch.setattr(missing, "GRACE_S", 0)
+    monkeypatch.setattr(survey, "GRACE_S", 0)
     assert (library.ingest().removed, library.index.info().skipped) == (2, ())
     assert [record.args[0] for record in caplog.records][2:] == [str(path) for path in paths]
 
 
 def test_a_vanished_folder_whose_mount_an_older_format_did_not_record_is_kept(library, monkeypatch):
-    monkeypatch.setattr(missing, "GRACE_S", 0)
+    monkeypatch.setattr(survey, "GRACE_S", 0)
     library.fill("share", 1), library.fill("local", 3)
     library.ingest()
     with database.writing(library.folder) as db:

@@ -10,7 +10,7 @@ from harness.client import until
 from harness.embedders import WordEmbedder
 from ragserve.index import database
 from ragserve.index import folder as index_folder
-from ragserve.ingest import Editor, missing, survey, watching
+from ragserve.ingest import Editor, survey, watching
 from ragserve.ingest.watching import Stamps
 
 
@@ -118,7 +118,7 @@ def test_a_subfolder_that_goes_is_kept_for_the_grace_period_and_then_named(rag, 
         (docs / "hr").mkdir()
     until(lambda: "2 of its documents are missing" in caplog.text)
     assert len(rag.documents()) == 3
-    monkeypatch.setattr(missing, "GRACE_S", 0)
+    monkeypatch.setattr(survey, "GRACE_S", 0)
     until(lambda: f"Removed {docs / 'hr/pay.txt'}: missing" in caplog.text)
     assert holding(rag, "apple") == ["wifi.txt"]
 

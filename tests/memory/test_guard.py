@@ -2,7 +2,7 @@ import pytest
 
 from ragserve import BusyError
 from ragserve.memory import Account
-from ragserve.memory.guard import Guard
+from ragserve.memory.keeper import Guard
 from ragserve.units import MIB
 
 
@@ -12,10 +12,11 @@ class Process:
     def __init__(self, monkeypatch):
         self.other, self.cache, self.layers, self.loan, self.now, self.collections = 500, 40, 300, 0, 0.0, 0
         self.account = Account({"requests": 100 * MIB, "readers": 200 * MIB})
-        self.guard = Guard(self.account, 1000 * MIB, self.rss_bytes, self.shed, self.borrow)
+        self.guard = Guard(self.account, 1000 * MIB, self.shed, self.borrow)
         self.account.shortage = self.guard.shortage
-        monkeypatch.setattr("ragserve.memory.guard.time.monotonic", lambda: self.now)
-        monkeypatch.setattr("ragserve.memory.guard.gc.collect", self.collect)
+        monkeypatch.setattr("ragserve.memory.keeper.time.monotonic", lambda: self.now)
+        monkeypatch.setattr("ragserve.memory.keeper.gc.collect", self.collect)
+        monkeypatch.setattr("ragserve.memory.keeper.rss_bytes", self.rss_bytes)
 
     def rss_bytes(self):
         return (self.other + self.cache + self.layers) * MIB - self.loan

@@ -6,7 +6,7 @@ import pytest
 
 from ragserve.index.partitions import Partitioning
 from ragserve.records import Query, Scope
-from ragserve.retrieval import keywords, postings
+from ragserve.retrieval import fence, keywords
 from tests.index.test_migration import TO_FORMAT_1, execute
 
 WORDS = ["".join(random.Random(number).choices("bcdfgklmnprtvz", k=6)) for number in range(60)]
@@ -33,7 +33,7 @@ def names(library, *folders):
 
 
 def test_a_scope_gets_the_results_and_scores_of_an_index_of_its_folder_alone(library, monkeypatch):
-    monkeypatch.setattr(postings, "LEAST_GAP", 4)
+    monkeypatch.setattr(fence, "LEAST_GAP", 4)
     write_folders(library, 10)
     alone = library.open(library.folder.with_name("alone"))
     alone.ingest([library.docs / "in" / f"{number}.md" for number in range(10)])

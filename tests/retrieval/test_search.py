@@ -4,7 +4,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ragserve.index.sources import Sources
 from ragserve.records import EVERYTHING, Query
 from ragserve.retrieval import keywords
 from ragserve.retrieval.fence import Fence
@@ -177,9 +176,9 @@ def test_a_common_word_costs_the_same_in_a_larger_corpus(library, monkeypatch):
         library.write(f"{part}.txt", *(f"common {text}" for text in library.paragraphs(count, seed=part)))
         library.ingest()
         with library.index.index.readers.snapshot() as db:
-            index, ticks = KeywordIndex(db, Fence(db, Sources(library.folder), EVERYTHING)), []
+            index, ticks = KeywordIndex(db, Fence(db, EVERYTHING)), []
             db.set_progress_handler(lambda ticks=ticks: ticks.append(1), 1)
-            assert [len(index.search(db, terms, 5)) for terms in (["common"], ["common", "needle"])] == [5, 5]
+            assert [len(index.search(terms, 5, None, ())) for terms in (["common"], ["common", "needle"])] == [5, 5]
             steps.append(len(ticks))
     assert steps[1] < 1.5 * steps[0]
     assert library.texts("common needle", mode="keyword")[0] == "common needle"

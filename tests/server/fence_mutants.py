@@ -20,14 +20,13 @@ from types import FunctionType
 from unittest.mock import patch
 
 from ragserve.records import EVERYTHING
-from ragserve.retrieval.fence import Fence
-from ragserve.retrieval.postings import Postings
+from ragserve.retrieval.fence import Fence, Postings
 from tests.server.test_fences import ROUNDS, SEEDS, Trial, make_trials
 
 MUTATIONS = {
-    r"(?:self\._?)?fence(?=\.(?:documents|narrowed|read)\b)": r"unfenced(\g<0>)",
-    r"(?<=\(db, )fence\.passages": "None",
-    r"self\._postings(?=\.(?:holders|count|bm25|passages))": "Postings(db)",
+    r"(?:self\._?)?fence(?=\.(?:narrowed|read)\b)": r"unfenced(\g<0>)",
+    r"(?<=\(db, )(?:fence|self)\.passages": "None",
+    r"self\._postings(?=\.(?:holders|count|bm25))": "Postings(self._db)",
     r"(?<=\.view\()(?:request\.|self\.)?scope": "EVERYTHING",
     r"(?<=scope=)scope|(?:service\.|self\.)?caller\.scope": "EVERYTHING",
 }
@@ -84,7 +83,7 @@ def failure(trials: list[tuple[int, Trial]]) -> str | None:
     """What the property test fails on. A crash is no finding, so it ends the run."""
     for seed, trial in trials:
         for client in (trial.whole, trial.bare):
-            client.pipeline.parts.knowledge()._searches.clear()
+            client.pipeline.parts.knowledge()._prepared.clear()
         try:
             trial.check(random.Random(seed), ROUNDS)
         except AssertionError as error:

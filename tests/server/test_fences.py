@@ -242,10 +242,10 @@ class Trial:
 
 
 def weigh_common_words(view):
-    index, db = view._keywords, view.db
+    index = view._keywords
     for word in SHARED:  # In so small an index, the estimate of a common word's passages is exact.
-        assert getattr(index._look_up(db, word), "passages", 0) == len(index.holders(db, word, 1000)), word
-    return [index.search(db, [word], 50) for word in SHARED]
+        assert index._estimate(keywords.quoted(word)) == len(index.holders(word, 1000)), word
+    return [index.search([word], 50, None, ()) for word in SHARED]
 
 
 def sent_by(key):

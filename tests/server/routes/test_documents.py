@@ -69,7 +69,7 @@ def found(client, word):
 
 
 def waiting(client):
-    return [ticket for ticket in client.pipeline.parts.editor().queue.tickets if not ticket.has_started]
+    return [turn for turn in client.pipeline.parts.editor().queue.turns if not turn.has_started]
 
 
 @pytest.mark.parametrize(
