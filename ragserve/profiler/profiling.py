@@ -11,10 +11,9 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean, median
 from timeit import timeit
-from typing import Any
 
 import leather
-import tomli_w
+import tomlkit
 
 from ragserve.config import Settings, read_toml
 from ragserve.device import open_device
@@ -120,7 +119,8 @@ def profile(
         raise UsageError(f"the rate must be above 0, not {rate}")
     if not os.access(output.parent, os.W_OK) or output.is_dir():
         raise UsageError(f"cannot write {output}; choose another file with --output")
-    _settings_in(output)  # A file that cannot be read is refused before the work.
+    if output.exists():
+        read_toml(output)  # A file that cannot be kept is refused before the work.
     with open_pipeline(profile=Profile().table()) as rag:
         settings, others_share = rag.settings, watch_others()
         texts = [question.text for question in questions] if questions else _questions_from_index(rag)
@@ -147,7 +147,7 @@ def profile(
         verdict += f" Other programs used {busy_share:.0%} of the cores, so the measured rates are not saved."
     else:
         made = replace(made, machine=planner.machine, retrieval=planner.retrieval)
-    _write(output, tomli_w.dumps(_settings_in(output) | _recorded(settings) | {"profile": made.table()}))
+    _save(output, settings, made)
 
     curve = [
         (60 * load, calibration.predicted_s(chosen.tuning, [[at * rate / load for at in own] for own in rounds]))
@@ -192,8 +192,8 @@ def calibrate(rag: RagPipeline, questions: Sequence[str], progress: Progress) ->
 
     forget_texts()  # A server seldom meets the same passages twice in a row.
     score_s = [max(seconds - hot_s, seconds / 100) for seconds in _seconds(rag.explain, contexts)]
-    usual, index = RetrievalCosts(), adapter.planner.index
-    slowness, token_s = hot_s / usual.search_s(1, index, index.size_bytes, 1.0), fmean(score_s) / Workload.scored_tokens
+    usual, index, token_s = RetrievalCosts(), adapter.planner.index, fmean(score_s) / Workload.scored_tokens
+    slowness = hot_s / usual.search_s(1, index, index.size_bytes, 1.0)
     retrieval = RetrievalCosts(
         usual.batch_s * slowness, usual.question_s * slowness, usual.scan_bytes_per_s / slowness, token_s
     )
@@ -320,15 +320,14 @@ def _chart(title: str, predicted: list[tuple[float, float]], measured: tuple[flo
     return str(chart.to_svg())
 
 
-def _settings_in(path: Path) -> dict[str, Any]:
-    """They are the user's, and stay."""
-    return read_toml(path) if path.exists() else {}
-
-
-def _recorded(settings: Settings) -> dict[str, Any]:
+def _save(path: Path, settings: Settings, made: Profile) -> None:
+    """The file's other settings and its comments are the user's, and stay."""
     names = {*_RECORDED_SETTINGS, *settings.model_fields_set.intersection(_RECORDED_IF_SET)}
-    values = settings.model_dump(mode="json", include=names, exclude_none=True)
-    return values | {"index": str(settings.index.resolve())}
+    document = read_toml(path, tomlkit.parse) if path.exists() else {}
+    document.pop("profile", None)
+    document.update(settings.model_dump(mode="json", include=names, exclude_none=True))
+    document.update(index=str(settings.index.resolve()), profile=made.table())
+    _write(path, tomlkit.dumps(document))
 
 
 def _write(path: Path, text: str) -> None:

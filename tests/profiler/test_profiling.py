@@ -1,16 +1,19 @@
 import subprocess
 import sys
+import tomllib
 from unittest.mock import Mock
 
 import pytest
 
+from ragserve.config import Settings
 from ragserve.errors import UsageError
 from ragserve.evaluation.arrivals import steady
 from ragserve.evaluation.metrics import paired_ratio
+from ragserve.pipeline.profile_file import Profile
 from ragserve.placement.budget import watch_others
 from ragserve.placement.layout import Tuning
 from ragserve.profiler import profiling
-from ragserve.profiler.profiling import DEFAULTS, Candidate, _write, choose
+from ragserve.profiler.profiling import DEFAULTS, Candidate, _save, _write, choose
 
 DEFAULTS_S = [1.0, 2.0, 1.5, 3.0]
 
@@ -46,6 +49,26 @@ def test_a_settings_file_that_is_written_again_stays_private_and_behind_its_link
     (link := tmp_path / "ragserve.toml").symlink_to(private)
     _write(link, 'api_key = "secret"')
     assert link.is_symlink() and private.read_text() == 'api_key = "secret"' and private.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "earlier",
+    [
+        "",
+        "profile.tuning.batch = 2\n",
+        "profile = { format = 1 }\n",
+        "[profile]\nformat = 1\n[profile.tuning]\nslots = 2\n",
+    ],
+)
+def test_saving_keeps_the_files_comments_and_other_settings(tmp_path, earlier, encoding):
+    path, made = tmp_path / "ragserve.toml", Profile(tuning=Tuning(batch=4))
+    path.write_text(f'# Ours\nport = 9000  # Agreed with IT\n{earlier}[[keys]]\nname = "hr"', encoding, newline="\r\n")
+    for ram in ("4GiB", "8GiB"):
+        _save(path, Settings(ram=ram), made)
+    saved = tomllib.loads(text := path.read_bytes().decode())
+    assert "# Ours" in text and "port = 9000  # Agreed with IT" in text
+    assert (saved["ram"], saved["keys"], saved["profile"]) == ("8GiB", [{"name": "hr"}], made.table())
 
 
 def test_an_index_that_suggests_no_question_is_refused_with_a_cure(monkeypatch):
