@@ -25,7 +25,7 @@ from ragserve.kernels import cuda
 from ragserve.kernels.cuda.card import Card
 from ragserve.kernels.cuda.table import cuda_kernels
 from ragserve.kernels.trials import Noise
-from ragserve.models.trials import trials_for
+from ragserve.models.demands import trials_for
 
 SHARED_KIB = {75: 64, 86: 99, 89: 99, 90: 227, 120: 99}
 """The most shared memory that a program may have, by compute capability."""

@@ -21,9 +21,9 @@ from ragserve.generation.loading import measure_budget
 from ragserve.generation.probe import measure, warm_up
 from ragserve.generation.running.runner import DeviceRunner
 from ragserve.generation.scheduling.state import work_of
+from ragserve.models.demands import model_shape
 from ragserve.models.encoder import Encoder
 from ragserve.models.encoder_tokens import Tokens
-from ragserve.models.sizes import model_shape
 from ragserve.placement.costs import PassCosts, Workload
 from ragserve.placement.layout import Split, Tier, Tuning
 from ragserve.placement.planner import Planner

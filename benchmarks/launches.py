@@ -22,9 +22,9 @@ from ragserve.kernels.trials import scattered_batch
 from ragserve.models.architecture import Architecture
 from ragserve.models.config import TABLE
 from ragserve.models.decoder import Decoder, Inputs
-from ragserve.models.trials import trials_for
+from ragserve.models.demands import trials_for
 from ragserve.placement.layout import PAGE_TOKENS, StateKind
-from ragserve.weights.matrix import Matrix
+from ragserve.weights.formats import Matrix
 from ragserve.weights.stored import TensorSpec
 
 _CONTEXT_TOKENS = 2048

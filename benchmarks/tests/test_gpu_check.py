@@ -21,7 +21,7 @@ def test_the_gpu_check_runs_end_to_end_with_no_network_and_only_the_engines_libr
     (tmp_path / "sitecustomize.py").write_text(SITE)
     environment = os.environ | {"PYTHONPATH": str(tmp_path), "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
     environment["CUDA_VISIBLE_DEVICES"] = ""
-    # One family of each way of loading: as stored, transposed, and rearranged first.
+    # One family of each way of loading: as stored, transposed first, and with its experts rearranged.
     families = "test_parity and (olmo2 or gpt2 or gpt_oss)"
     options = f"""--tiny --output {tmp_path}/report.json --tests='-k "{families}"'"""
     command = ["make", "gpu-check", f"GPU_PYTHON={sys.executable}", f"GPU_CHECK={options}"]

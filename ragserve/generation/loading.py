@@ -13,7 +13,7 @@ from ragserve.generation.scheduling.guessing import DraftModel
 from ragserve.generation.scheduling.scheduler import Scheduler
 from ragserve.memory import heap
 from ragserve.memory.shares import SLACK_BYTES, headroom_bytes
-from ragserve.models.sizes import model_shape
+from ragserve.models.demands import model_shape
 from ragserve.models.source import ModelSource
 from ragserve.placement.adaptation import Adapter
 from ragserve.placement.budget import Budget, ceiling, host_memory, rss_bytes

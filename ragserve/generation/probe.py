@@ -25,7 +25,7 @@ from ragserve.kernels.table import Kernels, Rotation, page_shape
 from ragserve.kernels.trials import Noise, products, scattered_batch
 from ragserve.memory.buffers import HostBuffer, map_pages
 from ragserve.models.architecture import Architecture
-from ragserve.models.trials import trials_for
+from ragserve.models.demands import trials_for
 from ragserve.placement.budget import watch_others
 from ragserve.placement.costs import Machine
 from ragserve.placement.layout import MOST_HOST_TOKENS, PAGE_TOKENS

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ragserve.kernels.carry import Carry
-from ragserve.weights.matrix import Matrix
+from ragserve.weights.formats import Matrix
 
 Activation = Literal["silu", "gelu_tanh", "gelu", "relu", "sigmoid", "clamped_silu"]
 CLAMP_LIMIT, CLAMP_SLOPE = 7.0, 1.702

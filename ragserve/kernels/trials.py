@@ -13,8 +13,7 @@ from torch import Tensor
 from ragserve.kernels import table
 from ragserve.kernels.carry import Carry
 from ragserve.kernels.table import Activation, Batch, DeltaHeads, ExpertWeights, Kernels, Routing, Scores, Span
-from ragserve.weights.formats import Format
-from ragserve.weights.matrix import Matrix
+from ragserve.weights.formats import Format, Matrix
 
 _TOKENS = (1, 5, 33, 193)
 # Each sequence's cached and new tokens: a prompt beside an answer, one answer with guesses, and a short one.

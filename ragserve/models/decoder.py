@@ -16,7 +16,7 @@ from ragserve.kernels.table import ACTIVATIONS, Batch, ExpertBiases, Kernels, Ro
 from ragserve.models.architecture import Architecture
 from ragserve.models.config import EXPERT_PARTS, Attention, DeltaNet, ModelConfig
 from ragserve.models.rotary import Floats
-from ragserve.weights.matrix import Matrix
+from ragserve.weights.formats import Matrix
 from ragserve.weights.stored import StoredTensor, read_matrix
 
 BlockWork = Callable[[Kernels, Mapping[str, Matrix]], None]

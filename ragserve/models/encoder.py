@@ -25,9 +25,8 @@ from ragserve.models.encoder_tokens import MAX_TOKENS, Tokens
 from ragserve.models.rotary import Rotary
 from ragserve.placement.layout import PAGE_TOKENS, pages_for
 from ragserve.units import MIB
-from ragserve.weights.formats import PLAIN
+from ragserve.weights.formats import PLAIN, Matrix, in_8_bits
 from ragserve.weights.headers import SINGLE_FILE, read_safetensors
-from ragserve.weights.matrix import Matrix, in_8_bits
 from ragserve.weights.stored import StoredTensor, read_matrix, read_rows
 
 _FAMILIES = {

@@ -15,7 +15,6 @@ from ragserve.kernels.table import CLAMP_LIMIT, CLAMP_SLOPE, Activation, DeltaHe
 from ragserve.models.config import HEAD, Attention, DeltaNet, Experts, Layer, ModelConfig, ShortConvolution
 from ragserve.models.families import FAMILIES, Family, last_of_every, shared_pages
 from ragserve.models.rotary import Rotary, yarn_amplitude
-from ragserve.models.tensors import is_transposed
 from ragserve.units import round_up
 from ragserve.weights.formats import BF16, F16, F32, MXFP4
 from ragserve.weights.stored import TensorSpec
@@ -81,10 +80,7 @@ def describe(whole: Values, name: str) -> tuple[ModelConfig, dict[str, TensorSpe
     )
     dtype = next(filter(None, (part.get(key) for part in (text, whole) for key in ("dtype", "torch_dtype"))), "")
     format = _FORMATS.get(dtype, BF16 if method else F32)
-    specs = {
-        f"{part}.weight": TensorSpec(format, shape, is_transposed(family, part, shape))
-        for part, shape in config.parts().items()
-    }
+    specs = {f"{part}.weight": TensorSpec(format, shape) for part, shape in config.parts().items()}
     specs |= {key: TensorSpec(MXFP4 if method else format, shape) for key, shape in config.expert_shapes().items()}
     if whole.get("tie_word_embeddings", values.get("tie_word_embeddings")):
         del specs[HEAD]

@@ -11,7 +11,7 @@ from ragserve.models import from_gguf, from_json
 from ragserve.models.architecture import Architecture
 from ragserve.models.chat import ChatFormat
 from ragserve.models.config import HEAD
-from ragserve.models.sizes import model_shape
+from ragserve.models.demands import model_shape
 from ragserve.models.tensors import in_gguf, in_safetensors
 from ragserve.models.vocabulary import gguf_vocabulary, read_vocabulary
 from ragserve.placement.layout import ModelShape

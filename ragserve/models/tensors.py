@@ -7,12 +7,12 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import accumulate, product
+from typing import Any
 
 from ragserve.errors import ModelError
 from ragserve.models.config import EXPERT_PARTS, HEAD, TABLE, Attention, Experts, ModelConfig, expert_tensor
-from ragserve.models.families import Family
 from ragserve.weights.converting import Scattered
-from ragserve.weights.formats import MXFP4
+from ragserve.weights.formats import MXFP4, Format
 from ragserve.weights.headers import BYTES
 from ragserve.weights.stored import StoredTensor
 
@@ -95,8 +95,8 @@ def in_safetensors(config: ModelConfig, tied: bool, stored: Mapping[str, StoredT
     left, found = Tensors(), Tensors()
     for theirs, tensor in stored.items():
         name = _THEIR_LAYER.sub(r"blk.\1.", _WRAPPERS.sub("", theirs))
-        flipped = is_transposed(config.family, name, tensor.shape)
-        left[name] = replace(tensor, shape=tensor.shape[::-1], transposed=True) if flipped else tensor
+        is_transposed = config.family.transposed and name.startswith("blk.") and len(tensor.shape) == 2
+        left[name] = _within(tensor, tensor.format, tensor.shape[::-1], transposed=True) if is_transposed else tensor
     for number, experts in config.experts.items():
         if config.family.interleaves_experts:
             found.update(_scattered(left, number, experts, "gate_up_proj", EXPERT_PARTS[:2]))
@@ -110,10 +110,6 @@ def in_safetensors(config: ModelConfig, tied: bool, stored: Mapping[str, StoredT
     if not tied and HEAD not in found:
         raise ModelError("the checkpoint has no 16-bit or 32-bit tensor lm_head.weight; download the model again")
     return {name: tensor for name, tensor in found.items() if tensor.format != BYTES}
-
-
-def is_transposed(family: Family, part: str, shape: tuple[int, ...]) -> bool:
-    return family.transposed and part.startswith("blk.") and len(shape) == 2
 
 
 def _take_parts(left: Tensors, config: ModelConfig) -> Tensors:
@@ -163,23 +159,23 @@ def _scattered(
     names = (f"blk.{layer}.experts.{name}{ending}" for ending in ("", "_blocks", "_scales", "_bias"))
     plain, codes, exponents, bias = (left.pop(name, None) for name in names)
     count, step = experts.count, len(parts)
-    if codes and exponents and len(codes.shape) == 4 and codes.shape == (count, *exponents.shape[1:], 16):
-        stack, format, rows, columns = codes, MXFP4, codes.shape[1], 32 * codes.shape[2]
-    elif plain and len(plain.shape) == 3 and plain.shape[0] == count:
-        stack, format, rows, columns, exponents = plain, plain.format, plain.shape[2], plain.shape[1], None
-    else:
-        return
-
-    def turn(index: int, whole: StoredTensor) -> dict[str, object]:
-        return {"file": whole.file, "offset": whole.offset, "whole": whole, "first_row": index, "step": step}
-
     for index, part in enumerate(parts):
-        for expert in range(count):
-            shape = (rows, columns // 2 if exponents else columns)
-            whole = replace(stack.member(expert), shape=shape, transposed=not exponents)
-            own = exponents.member(expert) if exponents else None
-            matrix = Scattered(format, (rows // step, columns), exponents=own, **turn(index, whole))  # type: ignore[arg-type]
-            yield expert_tensor(layer, part, expert), matrix
+        turn, keys = {"first_row": index, "step": step}, [expert_tensor(layer, part, e) for e in range(count)]
+        if codes and exponents and len(codes.shape) == 4 and codes.shape == (count, *exponents.shape[1:], 16):
+            rows, columns = codes.shape[1], 32 * codes.shape[2]
+            for expert, key in enumerate(keys):
+                whole = replace(codes.member(expert), shape=(rows, columns // 2))
+                yield key, _within(whole, MXFP4, (rows // step, columns), exponents=exponents.member(expert), **turn)
+        elif plain and len(plain.shape) == 3 and plain.shape[0] == count:
+            _, columns, rows = plain.shape
+            for expert, key in enumerate(keys):
+                yield key, _within(plain.member(expert), plain.format, (rows // step, columns), transposed=True, **turn)
+        else:
+            return
         if bias and bias.shape == (count, rows):
             whole = replace(bias, shape=(count * rows, 1))
-            yield f"blk.{layer}.{part}.bias", Scattered(bias.format, (count, rows // step), **turn(index, whole))  # type: ignore[arg-type]
+            yield f"blk.{layer}.{part}.bias", _within(whole, bias.format, (count, rows // step), **turn)
+
+
+def _within(whole: StoredTensor, format: Format, shape: tuple[int, ...], **how: Any) -> Scattered:
+    return Scattered(format, shape, file=whole.file, offset=whole.offset, whole=whole, **how)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ragserve.device.base import Stream
 from ragserve.memory.buffers import HostBuffer
-from ragserve.weights.matrix import Matrix
+from ragserve.weights.formats import Matrix
 from ragserve.weights.stored import ALIGNMENT, Extent, StoredTensor, read_into, room_for
 
 

@@ -31,7 +31,7 @@ from ragserve.placement.layout import Placement, Tier
 from ragserve.prefetch.blocks import Block
 from ragserve.records import Progress, no_progress
 from ragserve.threads import Worker
-from ragserve.weights.matrix import Matrix
+from ragserve.weights.formats import Matrix
 from ragserve.weights.stored import read_rows
 
 Buffer = TypeVar("Buffer")

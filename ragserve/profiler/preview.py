@@ -24,7 +24,7 @@ from ragserve.index.folder import Index
 from ragserve.kernels.table import Kernels
 from ragserve.memory.shares import headroom_bytes
 from ragserve.models.architecture import Architecture
-from ragserve.models.sizes import model_shape
+from ragserve.models.demands import model_shape
 from ragserve.models.source import ModelSource, chat_format, open_draft
 from ragserve.paths import at_home
 from ragserve.pipeline.profile_file import Setup, read_profile
@@ -294,7 +294,7 @@ def _key(name: str) -> str:
 
 
 def _described(hardware: Hardware, source: ModelSource, settings: Settings) -> _Target:
-    kernels = Kernels(expands=lambda matrix: matrix.transposed, gathers_pages=False, replayable=True)
+    kernels = Kernels(expands=lambda matrix: False, gathers_pages=False, replayable=True)
 
     def shape_of(model: Architecture[TensorSpec]) -> ModelShape:
         stored = model.stored_dtype or torch.bfloat16

@@ -22,8 +22,8 @@ from filelock import FileLock
 from ragserve.errors import ModelError
 from ragserve.records import Progress
 from ragserve.units import format_size, round_up
-from ragserve.weights.formats import IQ1_TABLE, IQ2_TABLE, IQ3_S_TABLE, IQ3_XXS_TABLE, Q8_0, RECODED, Field, Format
-from ragserve.weights.matrix import Matrix
+from ragserve.weights import formats
+from ragserve.weights.formats import Q8_0, RECODED, Field, Format, Matrix
 from ragserve.weights.stored import StoredTensor, TensorSpec, WeightFile, read_cached
 
 _VERSION = 2
@@ -33,7 +33,7 @@ _ALIGNMENT = 32
 
 @dataclass(frozen=True, kw_only=True)
 class Scattered(StoredTensor):
-    """Rows `first_row::step` of `whole`, which no kernel can read where they lie.
+    """Rows `first_row::step` of `whole`, or its columns if it is `transposed`, which no kernel can read in place.
 
     With `exponents`, `whole` is MXFP4's codes as safetensors packs them: two neighbours to a byte.
     """
@@ -41,6 +41,7 @@ class Scattered(StoredTensor):
     whole: StoredTensor
     first_row: int = 0
     step: int = 1
+    transposed: bool = False
     exponents: StoredTensor | None = None
 
 
@@ -62,15 +63,15 @@ class _Recoding(NamedTuple):
 _IQ1_M_GROUPS = [word + bit for word in range(384, 448, 16) for bit in range(0, 12, 3)]
 _IQ1_M_SCALE = [word + bit for word in range(384, 448, 16) for bit in range(12, 16)]
 _RECODINGS = {
-    "IQ1_S": _Recoding(IQ1_TABLE, 1 / 8, range(284, 400, 16), 3),
-    "IQ1_M": _Recoding(IQ1_TABLE, 1 / 8, _IQ1_M_GROUPS, 3, _IQ1_M_SCALE),
-    "IQ2_XXS": _Recoding(IQ2_TABLE, 1 / 8, range(76, 528, 64)),
-    "IQ2_XS": _Recoding(IQ2_TABLE, 1 / 8, range(528, 592, 4)),
-    "IQ2_S": _Recoding(IQ2_TABLE, 1 / 8, range(592, 656, 4)),
-    "IQ3_XXS": _Recoding(IQ3_XXS_TABLE, 1 / 2, range(556, 784, 32)),
-    "IQ3_S": _Recoding(IQ3_S_TABLE, 1, range(848, 880, 4)),
-    "TQ1_0": _Recoding(IQ1_TABLE, 1, [0], 0, range(416, 432)),
-    "TQ2_0": _Recoding(IQ1_TABLE, 1, [0], 0, range(512, 528)),
+    "IQ1_S": _Recoding(formats.IQ1_TABLE, 1 / 8, range(284, 400, 16), 3),
+    "IQ1_M": _Recoding(formats.IQ1_TABLE, 1 / 8, _IQ1_M_GROUPS, 3, _IQ1_M_SCALE),
+    "IQ2_XXS": _Recoding(formats.IQ2_TABLE, 1 / 8, range(76, 528, 64)),
+    "IQ2_XS": _Recoding(formats.IQ2_TABLE, 1 / 8, range(528, 592, 4)),
+    "IQ2_S": _Recoding(formats.IQ2_TABLE, 1 / 8, range(592, 656, 4)),
+    "IQ3_XXS": _Recoding(formats.IQ3_XXS_TABLE, 1 / 2, range(556, 784, 32)),
+    "IQ3_S": _Recoding(formats.IQ3_S_TABLE, 1, range(848, 880, 4)),
+    "TQ1_0": _Recoding(formats.IQ1_TABLE, 1, [0], 0, range(416, 432)),
+    "TQ2_0": _Recoding(formats.IQ1_TABLE, 1, [0], 0, range(512, 528)),
 }
 
 
@@ -131,7 +132,7 @@ def _write(path: Path, matrices: Wanted, offsets: Mapping[str, int], progress: P
 
 
 def _pieces(stored: StoredTensor, format: Format) -> Iterator[bytes]:
-    whole = _gathered(stored) if isinstance(stored, Scattered) else read_cached(stored) if stored.transposed else None
+    whole = _gathered(stored) if isinstance(stored, Scattered) else None
     if whole and format == stored.format:
         yield whole.data.numpy().tobytes()
         return
@@ -162,7 +163,8 @@ def _rounded(weights: torch.Tensor, format: Format) -> bytes:
 
 def _gathered(tensor: Scattered) -> Matrix:
     def rows_of(part: StoredTensor) -> torch.Tensor:
-        return read_cached(part).dense(part.format.dtype or torch.float32, slice(tensor.first_row, None, tensor.step))
+        values = read_cached(part).dense(part.format.dtype or torch.float32)
+        return (values.T if tensor.transposed else values)[tensor.first_row :: tensor.step]
 
     rows = rows_of(tensor.whole).contiguous()
     if tensor.exponents is not None:

@@ -16,8 +16,7 @@ from torch import Tensor
 from ragserve.errors import ModelError
 from ragserve.memory.buffers import HostBuffer, map_pages
 from ragserve.units import round_up
-from ragserve.weights.formats import Format
-from ragserve.weights.matrix import Matrix
+from ragserve.weights.formats import Format, Matrix
 
 SECTOR = 4096
 """A direct read's file offset, length and address are all multiples of this."""
@@ -47,11 +46,8 @@ class Extent:
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """A matrix's `shape` is (rows, columns), even where it is stored `transposed`."""
-
     format: Format
     shape: tuple[int, ...]
-    transposed: bool = False
 
     @property
     def size_bytes(self) -> int:
@@ -64,7 +60,7 @@ class TensorSpec:
 
     def matrix(self, data: Tensor) -> Matrix:
         """`data`, seen as this tensor. A vector is one row."""
-        return Matrix(self.format, data, math.prod(self.shape[:-1]), self.shape[-1], self.transposed)
+        return Matrix(self.format, data, math.prod(self.shape[:-1]), self.shape[-1])
 
     def rows(self, start: int, stop: int) -> Self:
         return replace(self, shape=(min(stop, self.shape[0]) - start, *self.shape[1:]))

@@ -13,8 +13,20 @@ from ragserve.errors import DeviceError
 from ragserve.kernels.cpu import cpu_kernels, instructions, jit
 from ragserve.kernels.table import REFERENCE, Routing
 from ragserve.kernels.trials import random_matrix
-from ragserve.weights.formats import F16, F32, FORMATS, IQ4_NL, Q4_0, Q4_K, Q6_K, Q8_0, QUANTIZED, RECODED
-from ragserve.weights.matrix import Matrix, in_8_bits
+from ragserve.weights.formats import (
+    F16,
+    F32,
+    FORMATS,
+    IQ4_NL,
+    Q4_0,
+    Q4_K,
+    Q6_K,
+    Q8_0,
+    QUANTIZED,
+    RECODED,
+    Matrix,
+    in_8_bits,
+)
 
 gguf = pytest.importorskip("gguf")
 PATHS = [option.name for option in instructions.supported()]
@@ -114,11 +126,11 @@ def test_matrices_of_several_formats_share_one_input():
     )
 
 
-@pytest.mark.parametrize(("rows", "columns", "transposed"), [(40, 45, False), (3, 64, False), (40, 64, True)])
-def test_odd_shapes_and_transposed_matrices_are_multiplied_too(rows, columns, transposed):
+@pytest.mark.parametrize(("rows", "columns"), [(40, 45), (3, 64)])
+def test_odd_shapes_are_multiplied_too(rows, columns):
     weights, x = torch.randn(rows, columns), torch.randn(3, columns)
-    data = (weights.T if transposed else weights).contiguous().view(torch.uint8).flatten()
-    product = cpu_kernels("auto").products(x, [Matrix(F32, data, rows, columns, transposed)])[0]
+    data = weights.view(torch.uint8).flatten()
+    product = cpu_kernels("auto").products(x, [Matrix(F32, data, rows, columns)])[0]
     torch.testing.assert_close(product, x @ weights.T)
 
 

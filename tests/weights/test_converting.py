@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ragserve.device.cpu import CpuDevice
-from ragserve.models.sizes import model_shape
+from ragserve.models.demands import model_shape
 from ragserve.models.source import ModelSource
 from ragserve.records import no_progress
 from ragserve.weights import converting

@@ -17,7 +17,7 @@ from torch import Tensor
 from ragserve.device.base import Device
 from ragserve.generation.running.packing import laid_out
 from ragserve.kernels.table import Activation, ExpertBiases, ExpertWeights, Routes
-from ragserve.weights.matrix import Matrix
+from ragserve.weights.formats import Matrix
 
 
 class HostExecutor:

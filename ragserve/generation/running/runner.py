@@ -32,8 +32,8 @@ from ragserve.prefetch.blocks import Block
 from ragserve.prefetch.experts import ExpertCache
 from ragserve.prefetch.streamer import WeightStreamer
 from ragserve.records import Progress
+from ragserve.weights.formats import Matrix
 from ragserve.weights.hub import cache_folder
-from ragserve.weights.matrix import Matrix
 from ragserve.weights.stored import StoredTensor, read_rows
 
 _ALL_ON_DEVICE = Split()

@@ -16,8 +16,7 @@ from ragserve.kernels.cpu.blocks import Arithmetic, BlockColumn, Operands, arith
 from ragserve.kernels.cpu.instructions import InstructionSet
 from ragserve.kernels.cpu.ir import F32, I8, I32, Code, Value, Variable, divide_up, joined
 from ragserve.kernels.cpu.jit import compiled, in_turn
-from ragserve.weights.formats import Format
-from ragserve.weights.matrix import Matrix
+from ragserve.weights.formats import Format, Matrix
 
 JOB_TOKENS = 264  # Their records stay in the L2 cache while a panel's slabs pass.
 _LINE_BYTES = 64
@@ -31,7 +30,7 @@ Place = Callable[[Value], Value]
 
 
 def expands(instructions: InstructionSet, matrix: Matrix) -> bool:
-    return matrix.transposed or matrix.columns % 32 > 0 or matrix.rows < instructions.lanes
+    return matrix.columns % 32 > 0 or matrix.rows < instructions.lanes
 
 
 def products(instructions: InstructionSet, x: Tensor, matrices: Sequence[Matrix]) -> list[Tensor]:

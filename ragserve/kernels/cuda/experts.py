@@ -116,7 +116,7 @@ def feed_experts(
     out: Tensor,
 ) -> None:
     forms = experts.forms
-    if any(form.transposed or not (form.format.layout or form.format.dtype) for form in forms):
+    if any(not (form.format.layout or form.format.dtype) for form in forms):
         table.feed_experts(x, experts, biases, routes, activation, out)
         return
     pairs, count = len(routes.pairs), len(experts.addresses)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ragserve.kernels.cuda.blocks import dot_runs, form_of, read_runs, read_weights
 from ragserve.kernels.cuda.card import Card
-from ragserve.weights.matrix import Matrix
+from ragserve.weights.formats import Matrix
 
 MOST_FUSED = 3
 

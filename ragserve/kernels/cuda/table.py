@@ -10,7 +10,7 @@ from torch import Tensor
 from ragserve.kernels.cuda import attention, experts, pointwise, products, recurrence
 from ragserve.kernels.cuda.card import Card
 from ragserve.kernels.table import REFERENCE, Kernels
-from ragserve.weights.matrix import Matrix
+from ragserve.weights.formats import Matrix
 
 
 def cuda_kernels(card: Card, names: Collection[str], replayable: bool = False) -> Kernels:

@@ -10,7 +10,7 @@ import pytest
 
 from ragserve.generation import probe
 from ragserve.generation.running import host
-from ragserve.models import sizes
+from ragserve.models import demands
 from ragserve.models.source import ModelSource
 from ragserve.placement.budget import Budget
 from ragserve.placement.layout import Split, Tier, Tuning
@@ -98,10 +98,10 @@ def test_the_planners_own_splits_and_graphs_stay_within_both_budgets(model, monk
     monkeypatch.setattr(
         tiny, "MACHINE", replace(tiny.MACHINE, host_memory_bytes_per_s=1e9, host_flops=1e12, host_trips_per_s=1e6)
     )
-    monkeypatch.setattr(sizes, "GRAPH_LAYER_BYTES", 0)  # The simulated device has no record of calls to allow for.
+    monkeypatch.setattr(demands, "GRAPH_LAYER_BYTES", 0)  # The simulated device has no record of calls to allow for.
     device, tuning = make_device("replaying"), Tuning(speculation=False)
     stored = ModelSource.of(open_checkpoint(str(model[0]), no_progress), 256, None).load(no_progress)
-    shape = sizes.model_shape(stored, stored.precision(device), device.kernels)
+    shape = demands.model_shape(stored, stored.precision(device), device.kernels)
     planner = Planner(shape, tiny.MACHINE, Budget(GIB, GIB), tuning=tuning)
     least_bytes = sum(planner.footprint(planner._leanest(256))[0].values())
     with tiny.rig(model[0], device, budget=Budget(24 * MIB, least_bytes), tuning=tuning) as rig:

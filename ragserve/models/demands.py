@@ -1,12 +1,14 @@
-"""The bytes and operations of a model, as the planner needs them."""
+"""What a model will ask of a device, known before any weight is loaded: bytes and operations, and kernels' trials."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 
 from ragserve.device.base import Precision
+from ragserve.kernels import trials
 from ragserve.kernels.table import SLICE_WEIGHTS, Kernels
+from ragserve.kernels.trials import Trial
 from ragserve.models.architecture import Architecture, Spec
 from ragserve.models.config import HEAD, TABLE, Attention, DeltaNet, Layer, ModelConfig
 from ragserve.placement.layout import (
@@ -104,3 +106,42 @@ def _token_scratch_bytes(config: ModelConfig, layer: Layer, item: int) -> int:
     routed = 2 * item * experts.routing.used * (3 * experts.size + hidden) + 32 * experts.count if experts else 0
     beside = 3 * item * len(config.layers) * config.layer_input_size
     return 6 * item * max(layer.feed_forward_size, hidden) + routed + beside + 8 * 4 * max(hidden, mixing)
+
+
+def trials_for(architecture: Architecture[TensorSpec], kv: torch.dtype) -> list[Trial]:
+    matrices = [*architecture.tables, *(m for block in architecture.blocks.values() for m in block.values())]
+    norms = [tensor for key, tensor in architecture.small.items() if key.endswith("norm.weight")]
+    found = [trials.products(m.format, m.shape[1]) for m in matrices if m.format.layout]
+    found += [trials.rms_norm(tensor.shape[0]) for tensor in norms]
+    for number in range(len(architecture.layers)):
+        found += [*_mixing(architecture, number, kv), *_feeding(architecture, number)]
+    return list(dict.fromkeys(found))
+
+
+def _mixing(architecture: Architecture[TensorSpec], number: int, kv: torch.dtype) -> Iterator[Trial]:
+    config, mixer = architecture.config, architecture.config.layers[number].mixer
+    if isinstance(mixer, Attention):
+        heads = trials.Heads(mixer.heads, mixer.kv_heads, mixer.head_size, kv)
+        rotary, scores = mixer.rotary, mixer.scores
+        has_sinks = "attn_sinks" in config.family.parts
+        yield trials.rotate_and_store(heads, rotary.size if rotary else 0, bool(rotary and rotary.interleaved))
+        yield trials.attend(heads, scores.window is not None, scores.softcap is not None, has_sinks)
+        if config.family.gates_attention:
+            yield trials.gate(mixer.heads * mixer.head_size, "sigmoid")
+    elif isinstance(mixer, DeltaNet):
+        yield trials.convolve(mixer.taps, sum(mixer.heads.widths), silu=True)
+        yield from (trials.delta_rule(mixer.heads), trials.gate(mixer.heads.widths[2], "silu"))
+    else:
+        yield trials.convolve(mixer.taps, config.hidden_size, silu=False)
+
+
+def _feeding(architecture: Architecture[TensorSpec], number: int) -> Iterator[Trial]:
+    config, layer = architecture.config, architecture.config.layers[number]
+    if layer.feed_forward_size:
+        yield trials.gate(layer.feed_forward_size, config.activation)
+    if experts := layer.experts:
+        formats = tuple(matrix.format for matrix in architecture.experts[number][0].values())
+        yield trials.route(experts.count, experts.routing, "exp_probs_b" in config.family.parts)
+        biased = config.family.interleaves_experts
+        yield trials.feed_experts(formats, config.hidden_size, experts.size, config.activation, biased)
+        yield trials.weighted_sum(experts.routing.used, config.hidden_size)
