@@ -68,7 +68,7 @@ def probe(
         return Machine(**json.loads(path.read_bytes()))
     progress("Measuring this machine", 0, 1)
     others_share = watch_others()
-    for _ in range(2):  # The first round can find half the rate: new threads take a while to spread over the cores.
+    for _ in range(3):  # An early round can find half the rate: new threads take a while to spread over the cores.
         machine = measure(device, architecture, weight_file)
     progress("Measuring this machine", 1, 1)
     if (share := others_share()) > _QUIET_SHARE:
