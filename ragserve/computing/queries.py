@@ -9,7 +9,7 @@ from typing import Literal
 from ragserve.computing.conditions import Condition, Mention
 from ragserve.computing.forms import Form, Json, by_example, known, one_of, record
 from ragserve.computing.rows import Column, Rows
-from ragserve.index.words import content_stems, stems, words
+from ragserve.index.words import Stems, content_stems, stems, words
 
 _EXAMPLE_CHARS = 24
 LOOK_UP = "look up"
@@ -101,15 +101,18 @@ _EXAMPLES: Sequence[tuple[str, Json]] = [
 ]
 
 
-def query_form(question: str, rows: Rows, mentions: Sequence[Mention]) -> Form[TableQuery | None]:
-    """Each mention has a slot of its own, so that none is overlooked. None is read if the form does not fit."""
+def query_form(question: str, rows: Rows, label: str, mentions: Sequence[Mention]) -> Form[TableQuery | None]:
+    """Each mention has a slot of its own, so that none is overlooked. None is read if the form does not fit.
+
+    `label` names the table, and so says what its rows are.
+    """
     slots = {each.text: each for each in mentions if each.text not in ("find", "which", "of", "by")}
     if any(each.matters and not each.conditions for each in slots.values()):
         return known(None)
     where = {text: one_of(*map(str, each.conditions), *[None] * (not each.matters)) for text, each in slots.items()}
     shapes, asked = [], stems(question)
-    for find, named in groupby(_offered(question), _FINDS.__getitem__):
-        columns = {slot: _names_for(slot, find, rows, question) for slot in find.slots}
+    for find, named in groupby(_offered(question, mentions), _FINDS.__getitem__):
+        columns = {slot: _names_for(slot, find, rows, label, question) for slot in find.slots}
         if all(columns.values()):
             shapes.append(record({"find": one_of(*named), **{s: one_of(*own) for s, own in columns.items()}, **where}))
 
@@ -151,20 +154,26 @@ def finds_in(question: str) -> set[str]:
     return {word for word in held if not any(f" {word} " in f" {other} " for other in held - {word})}
 
 
-def _offered(question: str) -> list[str]:
-    """If the question has such words, the choice is among those, what two of them make, and a plain look."""
-    held = finds_in(question)
+def _offered(question: str, mentions: Sequence[Mention]) -> list[str]:
+    """If the question has such words, the choice is among those, what two of them make, and a plain look.
+
+    What comes "after Hull" is another row than Hull's, so there a plain look is no choice.
+    """
+    held, said = finds_in(question), " ".join(words(question))
     finds = [_FINDS[word] for word in held]
     makes, ends = {"sum", *(each.make for each in finds)}, {each.end for each in finds if "which" in each.slots}
+    cells = [each.text for each in mentions if {own.column.kind for own in each.conditions} == {"text"}]
+    is_beside = any(f"{w} {cell}" in said for w in held if _FINDS[w].make in ("next", "previous") for cell in cells)
+    allowed = held if is_beside else held.union(_PLAIN)
     return [
         word
         for word, find in _FINDS.items()
-        if word in held or word in _PLAIN or not held or (word in _JOINT and find.make in makes and find.end in ends)
+        if word in allowed or not held or (word in _JOINT and find.make in makes and find.end in ends)
     ]
 
 
-def _names_for(slot: str, find: _Find, rows: Rows, question: str) -> list[str]:
-    """Of the amounts, those that the question names. If it names none but asks how many of a column, rows."""
+def _names_for(slot: str, find: _Find, rows: Rows, label: str, question: str) -> list[str]:
+    """Of the amounts, those that the question names. If it names none but counts a column or the table, rows."""
     columns, asked = list(rows.columns.values()), content_stems(question)
     amounts = [column for column in rows.of_kind("number") if not (column.counts_rows or column.is_time)]
     times, named = [c for c in columns if c.is_time], [c for c in amounts if content_stems(c.name) & asked]
@@ -172,14 +181,19 @@ def _names_for(slot: str, find: _Find, rows: Rows, question: str) -> list[str]:
         return [column.name for column in (columns if slot == "which" else times)]
     if find.make != "rows":  # A rent of 1950 is no year.
         named += [c for c in rows.of_kind("number") if c.is_time and content_stems(c.name) & asked - _PERIODS]
-    is_count = find.make == "sum" and bool(_counted(question, rows))
+    is_count = find.make == "sum" and bool(_counted(question, rows) or _nouns(question) & stems(label))
     chosen = named or amounts * (not is_count) + times * (find.make == "rows")
     return [column.name for column in chosen] + [_ROWS] * (find.make in ("rows", "sum"))
 
 
+def _nouns(question: str) -> Stems:
+    """What it asks how many there are of."""
+    return stems(" ".join(re.findall(r"(?i)(?:how many|number of) (?:total )?(\w+)", question)))
+
+
 def _counted(question: str, rows: Rows) -> list[Column]:
-    """The columns whose whole name is what the question asks how many there are of."""
-    nouns = stems(" ".join(re.findall(r"(?i)(?:how many|number of) (?:total )?(\w+)", question)))
+    """The columns that have those nouns as their whole name."""
+    nouns = _nouns(question)
     return [column for column in rows.columns.values() if nouns and nouns == content_stems(column.name)]
 
 

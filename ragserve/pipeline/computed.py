@@ -88,7 +88,7 @@ class Computation:
             found = mentions(context.asked, rows, like.label, self.earlier)
             # A year or a month that no row spells out may be a bound, but a name that none has would be passed over.
             is_placed = stems(" ".join(context.absent)) <= stems(" ".join(each.text for each in found))
-            return query_form(self.question, rows, found) if is_placed else known(None)
+            return query_form(self.question, rows, like.label, found) if is_placed else known(None)
 
         def finish(check: Check) -> Context:
             if rows.is_a_statement and not finds_in(self.question) & {"average", "difference"}:
@@ -163,9 +163,8 @@ class Computation:
 
         def prepare(check: Check) -> Form[TableQuery | None]:
             rows.add(lines, has_totals=False)
-            return query_form(
-                self.question, rows, mentions(question, rows, about.kind, self.earlier.replace(about.kind, ""))
-            )
+            found = mentions(question, rows, about.kind, self.earlier.replace(about.kind, ""))
+            return query_form(self.question, rows, about.kind, found)
 
         def finish(check: Check) -> Result:
             result = (query and compute(rows, query)) or compute(rows, TableQuery("rows"))
