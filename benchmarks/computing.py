@@ -3,8 +3,9 @@
     python -m benchmarks computing DATA --indexes FOLDER --model FILE PART... [--tuning] [--every N]
 
 `tables` scores answers with and without computing, `clauses` looks for the gold evidence among a cell's sources, `law`
-prints cells to read, `sets` counts the ordinary questions that are taken for ones about a set, and `speed` and `beside`
-are timed. For `speed`, `--ram` makes the model stream, and `--peer` is a llama-server on the same file.
+prints cells to read, `absent` asks for what documents do not state, `sets` counts the ordinary questions that are taken
+for ones about a set, and `speed` and `beside` are timed. For `speed`, `--ram` makes the model stream, and `--peer` is a
+llama-server on the same file.
 """
 
 import json
@@ -12,6 +13,7 @@ import shutil
 import tempfile
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
@@ -23,6 +25,7 @@ from typing import Any
 from benchmarks.saved import load_results, save_results
 from benchmarks.sets import argument_parser, asked, opened, scored_part
 from ragserve import CancelledError, RagPipeline
+from ragserve.computing.export import shown
 from ragserve.computing.sets import set_form
 from ragserve.evaluation.metrics import contains_answer
 from ragserve.evaluation.quality import facts_in_context
@@ -37,6 +40,13 @@ FIELDS = {
     "law": "Which law governs the agreement?",
     "years:integer": "How many years does the agreement last?",
     "return:yes/no": "Must confidential information be returned or destroyed?",
+}
+UNRELATED_FIELDS = {  # No contract of the set has these.
+    "port": "Which port are the goods shipped from?",
+    "auditor": "Who is the auditor?",
+    "overtime:yes/no": "Is overtime paid?",
+    "pets:yes/no": "Are pets allowed on the premises?",
+    "billing:monthly|yearly": "How often is the subscription billed?",
 }
 ANSWER_TOKENS, AT_ONCE = 40, 8
 
@@ -82,23 +92,32 @@ class Run:
             right = sum(contains_answer(f.result().text, q.answers) for f, q in zip(futures, questions, strict=True))
         return {"questions": len(questions), "right": right}
 
-    def clauses(self) -> dict[str, int]:
-        present, absent = self.questions("contracts"), asked("contracts", self.given.data, not self.given.tuning, False)
+    def clause_rows(self, pairs: list[Any]) -> list[Any]:
         with self.opened("contracts") as rag, ThreadPoolExecutor(AT_ONCE) as pool:
 
             def row(pair: Any) -> Any:
                 return rag.extract({"it:yes/no": pair[0].text.partition("; ")[2]}, where=pair[1]["source"])[0]
 
-            stated, unstated = list(pool.map(row, present)), list(pool.map(row, absent))
-        held = (facts_in_context(q, each.sources["it"]) for (q, _), each in zip(present, stated, strict=True))
-        return {
-            "present": len(stated),
-            "with_evidence": sum(held),
-            "present_null": sum(each.values["it"] is None for each in stated),
-            "absent": len(unstated),
-            "absent_null": sum(each.values["it"] is None for each in unstated),
-            "absent_no": sum(each.values["it"] is False for each in unstated),
-        }
+            return list(pool.map(row, pairs))
+
+    def clauses(self) -> dict[str, int]:
+        rows = self.clause_rows(pairs := self.questions("contracts"))
+        held = (facts_in_context(q, each.sources["it"]) for (q, _), each in zip(pairs, rows, strict=True))
+        return {"present": len(rows), "with_evidence": sum(held)}
+
+    def absent(self) -> dict[str, Any]:
+        """Clauses that other contracts have, beside a sample of those that are there; and fields that none has."""
+        counts = {}
+        for name, pairs in (
+            ("absent", self.questions("contracts", False)),
+            ("present", self.questions("contracts")[::7]),
+        ):
+            counts[name] = Counter(shown(each.values["it"]) or "null" for each in self.clause_rows(pairs))
+        with self.opened("contracts") as rag:
+            names = sorted(Path(each.source).name for each in rag.documents())[1 if self.given.tuning else 2 :: 24]
+            values = [value for row in rag.extract(UNRELATED_FIELDS, where=names) for value in row.values.values()]
+        print(values)
+        return counts | {"unrelated": len(values), "unrelated_null_or_no": sum(not value for value in values)}
 
     def law(self) -> dict[str, Any]:
         with self.opened("contracts") as rag:
@@ -170,7 +189,7 @@ class Run:
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument(
-        "parts", nargs="+", choices=["tables", "tables_as_text", "clauses", "law", "sets", "speed", "beside"]
+        "parts", nargs="+", choices=["tables", "tables_as_text", "clauses", "law", "absent", "sets", "speed", "beside"]
     )
     parser.add_argument("--model", required=True)
     parser.add_argument("--label", help="the model's name in the results")

@@ -22,20 +22,24 @@ _SPELLINGS = {"string": "text", "str": "text", "int": "integer", "float": "numbe
     ("bool", "boolean", "yesno", "yes-no", "yes_no"), "yes/no"
 )
 _SPEC = re.compile(r"(?P<name>[^:=]*)(?::(?P<type>[^=]*))?=(?P<question>.*)", re.DOTALL)
-_INSTRUCTIONS = "Answer the question from the passages of one document, in JSON. If they do not say, give null."
+_INSTRUCTIONS = "You answer questions about a document."
+# A small model will say this, where it would never put null in place of a string. Told to answer yes or no, it gives
+# every document the same one. So change no word here without running the benchmark.
+_UNSTATED = "not mentioned"
+_IF_UNSTATED = f'If the document does not say, give "{_UNSTATED}".'
 _WANTED = {
-    "text": "Give only the name or term, in a few words. Do not write a sentence.",
-    "integer": "Answer with a whole number.",
-    "number": "Answer with a number.",
-    "date": "Answer with a date, as YYYY-MM-DD.",
-    "yes/no": "Answer yes or no.",
+    "text": f"Give only the name or term, in a few words. {_IF_UNSTATED}",
+    "integer": "Answer with a whole number. If the document does not say, give null.",
+    "number": "Answer with a number. If the document does not say, give null.",
+    "date": f"Answer with a date, as YYYY-MM-DD. {_IF_UNSTATED}",
+    "yes/no": "Answer briefly.",
 }
 _SCHEMAS: dict[str, Json] = {
     "text": {"type": "string", "maxLength": 160},
     "integer": {"type": "integer", "minimum": -(10**15), "maximum": 10**15},
     "number": {"type": "number"},
-    "date": {"type": "string", "format": "date"},
-    "yes/no": one_of("yes", "no"),
+    "date": {"anyOf": [{"type": "string", "format": "date"}, one_of(_UNSTATED)]},
+    "yes/no": one_of("Yes", "No", _UNSTATED.capitalize()),
 }
 _REPLY_TOKENS = 256
 _DAYS = {"day": 1, "week": 7, "month": 365 / 12, "year": 365}
@@ -107,15 +111,16 @@ def value_form(field: Field, passages: str, sentences: Sequence[Quote]) -> Form[
 
     def read(reply: Json | None) -> tuple[CellValue, Quote | None]:
         value = reply["answer"] if reply else None
-        stated = [
-            (*found, each) for each in sentences if value is not None for found in _stated(field, value, each.text)
-        ]
+        if value is None or (str(value).lower() == _UNSTATED and value not in field.choices):
+            return None, None
+        stated = [(*found, each) for each in sentences for found in _stated(field, value, each.text)]
         _, value, quote = max(stated, key=lambda each: each[0], default=(0, None, None))
         return value, quote
 
-    wanted = _WANTED.get(field.type) or f"Answer with one of: {'; '.join(field.choices)}."
-    schema = record({"answer": {"anyOf": [_SCHEMAS.get(field.type) or one_of(*field.choices), {"type": "null"}]}})
-    asked = Message("user", f"{passages}\n\nQuestion: {field.question}\n{wanted}")
+    wanted = _WANTED.get(field.type) or f"Answer with one of: {', '.join(field.choices)}. {_IF_UNSTATED}"
+    given = _SCHEMAS.get(field.type) or one_of(*field.choices, _UNSTATED)
+    schema = record({"answer": {"anyOf": [given, {"type": "null"}]}})
+    asked = Message("user", f"Document:\n{passages}\n\nQuestion: {field.question}\n{wanted}")
     return Form([Message("system", _INSTRUCTIONS), asked], schema, read, _REPLY_TOKENS)
 
 
@@ -134,7 +139,7 @@ def _stated(field: Field, value: Any, sentence: str) -> Iterator[tuple[float, Ce
         if (share := len(said & held) / (len(said) or 1)) >= (0.5 if own else 1):
             yield share, value
     else:
-        yield 1, value == "yes" if field.type == "yes/no" else value
+        yield 1, value == "Yes" if field.type == "yes/no" else value
 
 
 def _roots(words: Iterable[str]) -> frozenset[str]:

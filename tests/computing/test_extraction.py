@@ -79,7 +79,11 @@ def test_each_document_gets_its_values_with_their_words_and_null_for_what_it_doe
         ("a=Which law governs it?", "the law of Delaware", "The law of Ohio governs it.", None),
         ("a=Which law governs it?", "Chinese law", "The laws of China govern it.", "Chinese law"),
         ("a=Is it under California law?", "California law", "French law governs it.", None),
-        ("a:yes/no=Is it mutual?", "no", "Only Acme discloses.", False),
+        ("a:yes/no=Is it mutual?", "No", "Only Acme discloses.", False),
+        ("a:yes/no=Is it mutual?", "Not mentioned", "It lasts a year.", None),
+        ("a=Who is the landlord?", "Not mentioned", "Other parties are not mentioned.", None),
+        ("a:gold|silver=Which plan?", "not mentioned", "It lasts a year.", None),
+        ("a:named|not mentioned=Is Acme in it?", "not mentioned", "It lasts a year.", "not mentioned"),
         ("a:mutual|one-way=Which kind?", "one-way", "Only Acme discloses.", "one-way"),
     ],
 )

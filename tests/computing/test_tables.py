@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import random
 
 import pytest
@@ -191,6 +192,20 @@ def test_the_lines_of_accounts_are_not_added_up(serve):
     lines = [["Goods", 60, 50], ["Services", 40, 30], ["Total revenue", 100, 80], ["Net income", 9, 7]]
     client = serve({"orders.csv": sheet(["Item", "2023", "2022"], *lines)})
     assert ask(client, "What were total expenses?", find="total", of="2023").explanation.kind != "computed"
+
+
+@pytest.mark.parametrize(
+    ("question", "offered", "withheld"),
+    [
+        ("How many orders went to Lima?", '"rows"', '"Price"'),
+        ("Which city comes after Oslo?", '"after"', '"which ones"'),
+    ],
+)
+def test_the_form_withholds_what_the_question_cannot_mean(serve, question, offered, withheld):
+    client = serve({"orders.csv": sheet(HEADER, *ORDERS)})
+    client.pipeline.ask(question, where="orders.csv")
+    schema = json.dumps(client.parrot.forms[-1][1].schema)
+    assert offered in schema and withheld not in schema
 
 
 def test_the_words_before_a_number_leave_one_relation():

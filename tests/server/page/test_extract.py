@@ -16,7 +16,7 @@ FILES = {
 
 def reader(asked):
     if "yes or no" in asked:
-        return {"answer": "yes" if "secrets" in asked else "no"}
+        return {"answer": "Yes" if "secrets" in asked else "No"}
     return {"answer": "<b>Ohio</b>" if "Ohio" in asked else None}
 
 
