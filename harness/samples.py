@@ -142,10 +142,13 @@ def pdf_at(x, y, *lines, size=10, font="F"):
     return b" BT /%s %g Tf %g TL %g %g Td %s ET " % (font.encode(), size, size * 1.3, x, y, shown)
 
 
-def pdf(path, pages, bookmarks=(), password=False, fields=(), annotations=(), letters=None):
+def pdf(
+    path, pages, bookmarks=(), password=False, fields=(), annotations=(), letters=None, font=b"Helvetica", program=b""
+):
     """`pages` are content streams, `bookmarks` pairs of a title and a page number, `fields` a form's entries.
 
-    `letters` maps characters of the font /U to the text that they stand for.
+    `letters` maps characters of the font /U to the text that they stand for. That is a standard `font`, or else
+    the `program` of an embedded one.
     """
     pairs = "".join(f"<{ord(key):02X}> <{text.encode('utf-16-be').hex()}>" for key, text in (letters or {}).items())
     to_unicode = f"1 begincodespacerange <00> <FF> endcodespacerange {len(letters or ())} beginbfchar {pairs} endbfchar"
@@ -153,7 +156,8 @@ def pdf(path, pages, bookmarks=(), password=False, fields=(), annotations=(), le
     first_mark = first_field + len(fields)
     widgets = b" ".join(b"%d 0 R" % number for number in range(first_field, first_mark))
     mapping = first_mark + len(bookmarks) + 1
-    fonts = b"/F 3 0 R/U<</Type/Font/Subtype/Type1/BaseFont/Helvetica/ToUnicode %d 0 R>>" % mapping
+    font += b"/FontDescriptor<</Flags 4/FontFile3 %d 0 R>>" % (mapping + 1) if program else b""
+    fonts = b"/F 3 0 R/U<</Type/Font/Subtype/Type1/BaseFont/%s/ToUnicode %d 0 R>>" % (font, mapping)
     fonts += b"/M<</Type/Font/Subtype/Type1/BaseFont/Courier>>/B<</Type/Font/Subtype/Type1/BaseFont/Helvetica-Bold>>"
     form = b"/AcroForm<</Fields[%s]>>" % widgets if fields else b""
     kids = b" ".join(b"%d 0 R" % (5 + 2 * index) for index in range(len(pages)))
@@ -174,7 +178,8 @@ def pdf(path, pages, bookmarks=(), password=False, fields=(), annotations=(), le
         objects.append(
             b"<</Title(%s)/Dest[%d 0 R/Fit]/Next %d 0 R>>" % (title.encode(), 3 + 2 * page, len(objects) + 2)
         )
-    objects += [b"null", b"<</Length %d>>stream\n%s\nendstream" % (len(to_unicode), to_unicode.encode())]
+    streams = (b"<</Length %d>>stream\n%s\nendstream" % (len(data), data) for data in (to_unicode.encode(), program))
+    objects += [b"null", *streams]
     data, table = bytearray(b"%PDF-1.4\n"), bytearray(b"0000000000 65535 f \n")
     for number, content in enumerate(objects, start=1):
         table += b"%010d 00000 n \n" % len(data)

@@ -34,6 +34,7 @@ _CRASH: tuple[str, Any] = ("crash", None)
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 # Each thread of a numerical library reserves memory that would count against the cap.
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1")
+_IS_CHILD = _START in sys.orig_argv
 _BATCH_PARTS = 256
 _FREE_BYTES = 12 * MIB  # Of the ingest's own share.
 _HELD_CHAR_BYTES = 4
@@ -107,6 +108,9 @@ def run(
     Where memory must be borrowed, the child first gets little. If it fails, it starts again with more, up to
     `options.worker_bytes`, and the items that it has already given are skipped.
     """
+    if _IS_CHILD:  # Another process would be outside its caps.
+        yield from function(*arguments)
+        return
     memory_bytes = options.worker_bytes
     wanted_bytes, given, most_bytes = min(_FIRST_CAP_BYTES, memory_bytes), 0, memory_bytes + CHILD_CODE_BYTES
     while True:

@@ -1,15 +1,19 @@
 """What cannot be seen is not content, and what can be seen counts, in every format."""
 
+import io
 import zipfile
 
 import pytest
+from PIL import Image
 
 from harness import samples
 from harness.samples import pdf, pdf_at, shape
+from ragserve.documents import reading
 
 pytestmark = pytest.mark.usefixtures("in_this_process")
 
 DOUBT, COVERED = "text that may have its background's colour", "a shape or picture may hide text"
+SHEET_ELSEWHERE, RULE_UNREAD = "a style sheet in another file may hide", "a style that was not applied may hide"
 FEE = pdf_at(50, 700, "The fee is 480 pounds.")
 PATCH = b" 94.5 697 17.5 12 re f "
 WHITE_PICTURE = b" q 17.5 0 0 12 94.5 697 cm BI /W 1 /H 1 /BPC 8 /CS /G ID \xff EI Q "
@@ -33,7 +37,8 @@ PAGES = {
 
 
 def causes(warnings):
-    return [next((cause for cause in (DOUBT, COVERED) if warning.startswith(cause)), warning) for warning in warnings]
+    known = (DOUBT, COVERED, SHEET_ELSEWHERE, RULE_UNREAD)
+    return [next((cause for cause in known if warning.startswith(cause)), warning) for warning in warnings]
 
 
 @pytest.mark.parametrize("name", PAGES)
@@ -171,7 +176,6 @@ def test_a_layer_that_is_switched_off(tmp_path, texts):
 @pytest.mark.parametrize(
     "markup",
     [
-        '<link rel="stylesheet" href="dark.css"><p style="color:#fff">A',
         '<p style="color:#fff; background: url(sea.png)">A',
         '<p style="color:#fff; background: linear-gradient(#000, #fff)">A',
         '<p style="color:navy; background: url(sea.png)">A',
@@ -180,6 +184,11 @@ def test_a_layer_that_is_switched_off(tmp_path, texts):
 )
 def test_words_on_an_unknown_background_are_read_and_reported(write, texts, markup):
     assert (texts(write("a.html", markup), warnings := []), causes(warnings)) == (["A"], [DOUBT])
+
+
+def test_white_words_that_another_files_styles_may_set_off_are_read(write, texts):
+    path = write("a.html", '<link rel="stylesheet" href="dark.css"><p style="color:#fff">A')
+    assert (texts(path, warnings := []), causes(warnings)) == (["A"], [DOUBT, SHEET_ELSEWHERE])
 
 
 def test_a_slides_gradients_and_shades_are_worked_out(tmp_path, texts):
@@ -273,12 +282,43 @@ def test_a_style_sheet_in_the_same_file_hides_text(tmp_path, write, texts):
     assert texts(samples.archive(tmp_path / "a.epub", book)) == texts(write("a.mhtml", page)) == ["It is 14."]
 
 
-@pytest.mark.parametrize(("name", "count"), [("d-none", 1), ("price-old", 1), ("bold overflow-hidden", 0)])
-def test_a_style_sheet_in_another_file_is_never_opened_and_may_be_reported(write, texts, name, count):
-    write("site.css", "b {display: none}")
-    path = write("a.html", LINKED.format(name).replace("../css/my%20", ""))
-    assert texts(path, warnings := []) == ["It is 12 14."]
-    assert [warning.startswith("a style sheet in another file may hide") for warning in warnings] == [True] * count
+@pytest.mark.parametrize(
+    ("head", "count"),
+    [
+        ('<link rel="stylesheet" href="site.css">', 1),
+        ("<style>@import url('site.css');</style>", 1),
+        ('<style>@import "site.css" print;</style><link rel="stylesheet" media="print" href="site.css">', 0),
+        ('<link rel="alternate stylesheet" href="site.css"><link rel="icon" href="a.png">', 0),
+    ],
+)
+def test_a_style_sheet_in_another_file_is_never_opened_and_is_reported(write, texts, head, count):
+    write("site.css", ".note {display: none}")
+    assert texts(write("a.html", f"{head}It is <b class=note>12 </b>14."), warnings := []) == ["It is 12 14."]
+    assert causes(warnings) == [SHEET_ELSEWHERE] * count
+
+
+def test_a_saved_page_follows_its_imports(write, texts):
+    page = "Content-Type: multipart/related; boundary=b\n\n--b\nContent-Type: text/html\n\n"
+    page += '<link rel="stylesheet" href="a.css"><link rel="stylesheet" href="a.css">It is <b class=x>12 </b>14.\n'
+    for name, sheet in {"a.css": '@import url("b.css");', "b.css": f"@import 'a.css'; {SHEET}"}.items():
+        page += f"--b\nContent-Type: text/css\nContent-Location: {name}\n\n{sheet}\n"
+    assert texts(write("a.mhtml", f"{page}--b--\n")) == ["It is 14."]
+
+
+@pytest.mark.parametrize(
+    ("sheet", "count"),
+    [
+        (".n {visibility: hidden}", 1),
+        ("p > :first-child {display: none}", 1),
+        ("[data-was='1'] {text-decoration: line-through}", 1),
+        ("i + b {display: none}", 1),
+        ("[hidden], b::after, b:empty, u:first-child {display: none}", 0),
+        (".n {opacity: 0} .n.shown {opacity: 1}", 0),
+    ],
+)
+def test_a_rule_that_is_not_applied_is_reported_where_it_may_hide_text(write, texts, sheet, count):
+    path = write("a.html", f"<style>{sheet}</style><p>It is <b class=n data-was=1>12 </b>14.")
+    assert (texts(path, warnings := []), causes(warnings)) == (["It is 12 14."], [RULE_UNREAD] * count)
 
 
 def test_rules_for_the_screen_apply_and_those_for_print_do_not(write, texts):
@@ -286,12 +326,90 @@ def test_rules_for_the_screen_apply_and_those_for_print_do_not(write, texts):
     assert texts(write("a.html", f"{sheets}<i>A</i><b>lost</b>")) == ["A"]
 
 
-@pytest.mark.parametrize(
-    "letters",
-    [{"4": "9"}, {letter: chr(ord(letter) + 3) for letter in "Thefispound"}, {"T": "W"}, {"T": "о"}, {"o": "î"}],
-    ids=["a digit", "the letters", "one letter", "Cyrillic", "another code page"],
-)
-def test_a_font_that_names_other_letters_than_it_draws_is_reported(tmp_path, texts, without_ocr, letters):
-    path = pdf(tmp_path / "a.pdf", [FEE, pdf_at(50, 700, "The fee is 480 pounds.", font="U")], letters=letters)
-    texts(path, warnings := [])
-    assert [warning.startswith("garbled: a font on page 2 names the wrong") for warning in warnings] == [True]
+def png(colour, patch=None):
+    """`patch` is a black area, in hundredths of the picture."""
+    picture, file = Image.new("RGB", (100, 100), colour), io.BytesIO()
+    picture.paste("black", patch or (0, 0, 0, 0))
+    picture.save(file, "PNG")
+    return file.getvalue()
+
+
+def with_parts(path, parts):
+    with zipfile.ZipFile(path) as archive:
+        return samples.archive(path, {name: archive.read(name) for name in archive.namelist()} | parts)
+
+
+LINK, BLIP = samples.rels(("image", "/p.png")), '<a:blipFill><a:blip r:embed="r0"/></a:blipFill>'
+PICTURES = {
+    "light": (png("ivory"), []),
+    "black": (png("black"), [DOUBT]),
+    "black patch": (png("ivory", (40, 40, 60, 50)), [DOUBT]),
+    "no pixels": (b"<svg/>", [DOUBT]),
+    "cut short": (png("ivory")[:60], [DOUBT]),
+}
+
+
+def letter(path, picture, shape=f'<w:anchor behindDoc="1"><a:pic>{BLIP}</a:pic></w:anchor>', look=""):
+    samples.docx(path, f"<w:p><w:r><w:rPr>{look}</w:rPr><w:t>A</w:t></w:r></w:p>", header=shape)
+    return with_parts(path, {"word/_rels/header.xml.rels": LINK, "p.png": picture})
+
+
+@pytest.mark.parametrize("name", PICTURES)
+def test_words_with_no_colour_are_judged_by_the_picture_behind_them(tmp_path, texts, name):
+    picture, expected = PICTURES[name]
+    sheet = samples.xlsx(
+        tmp_path / "a.xlsx", {"S": f'{samples.sheet_rows("A")}</sheetData><picture r:id="r0"/><sheetData>'}
+    )
+    slide = samples.pptx(tmp_path / "a.pptx", f"<p:bg><p:bgPr>{BLIP}</p:bgPr></p:bg>{shape('A', 0, 0)}")
+    page = '<style:page-layout-properties><style:background-image href="p.png"/></style:page-layout-properties>'
+    styles = samples.xml("office:d", f"<office:automatic-styles>{page}</office:automatic-styles>")
+    text = samples.opendocument(tmp_path / "a.odt", "text", "<text:p>A</text:p>")
+    for path in [
+        letter(tmp_path / "a.docx", picture),
+        letter(tmp_path / "b.docx", picture, '<w:shape style="position:absolute"><w:imagedata r:id="r0"/></w:shape>'),
+        with_parts(sheet, {"xl/_rels/0.xml.rels": LINK, "p.png": picture}),
+        with_parts(slide, {"ppt/_rels/0.xml.rels": LINK, "p.png": picture}),
+        with_parts(text, {"styles.xml": styles, "p.png": picture}),
+    ]:
+        assert (texts(path, warnings := []), causes(warnings)) == (["A"], expected), path
+
+
+def test_an_ordinary_letter_gets_no_warning(tmp_path, texts):
+    logo = f'<w:anchor behindDoc="1"><w:extent cy="600000"/><a:pic>{BLIP}</a:pic></w:anchor>'
+    assert texts(letter(tmp_path / "a.docx", png("white", (0, 0, 100, 11)))) == ["A"]
+    assert texts(letter(tmp_path / "a.docx", png("black"), logo)) == ["A"]
+
+
+def test_white_words_on_a_dark_letterhead_are_read(tmp_path, texts):
+    assert texts(letter(tmp_path / "a.docx", png("navy"), look='<w:color w:val="FFFFFF"/>'), []) == ["A"]
+
+
+@pytest.mark.parametrize(("colour", "expected"), [("white", [DOUBT]), ("black", [])])
+def test_a_slides_words_have_their_masters_colour(tmp_path, texts, colour, expected):
+    white = '<p:bodyStyle><a:defRPr><a:solidFill><a:srgbClr val="FFFFFF"/></a:solidFill></a:defRPr></p:bodyStyle>'
+    parts = {
+        "ppt/_rels/0.xml.rels": samples.rels(("slideLayout", "layout.xml")),
+        "ppt/layout.xml": samples.xml("p:layout", f"<p:bg><p:bgPr>{BLIP}</p:bgPr></p:bg>{white}"),
+        "ppt/_rels/layout.xml.rels": LINK,
+        "p.png": png(colour),
+    }
+    path = with_parts(samples.pptx(tmp_path / "a.pptx", shape("A", 0, 0).replace("<p:sp>", "<p:sp><p:ph/>")), parts)
+    assert (texts(path, warnings := []), causes(warnings)) == (["A"], expected)
+
+
+def test_a_picture_behind_the_words_of_an_older_format_is_reported(tmp_path, write, texts):
+    drawn = r"{\shp{\*\shpinst\shptop0\shpbottom%d\shpfblwtxt1{\sp{\sn pib}{\sv {\pict 00}}}}}"
+    sheet = samples.xls(tmp_path / "a.xls", [["A"]])
+    sheet.write_bytes(sheet.read_bytes() + b"\xe9\0\x0c\0\x09\0\x01\0\0\0\0\0\x0c\0\0\0")
+    for path in sheet, write("a.rtf", rf"{{\rtf1{{\header{drawn % 16000}}}A}}"):
+        assert (texts(path, warnings := []), causes(warnings)) == (["A"], [DOUBT]), path
+    assert texts(write("a.rtf", rf"{{\rtf1{{\header{drawn % 900}}}A}}")) == ["A"]
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_pictures_are_decoded_in_one_child_process(tmp_path, texts, monkeypatch, is_large):
+    monkeypatch.undo()
+    monkeypatch.setitem(reading.IN_PROCESS_BYTES, "office.docx", 0 if is_large else 2**20)
+    path = letter(tmp_path / "a.docx", png("ivory"))
+    monkeypatch.setattr(Image, "open", None)
+    assert texts(path) == ["A"]

@@ -3,16 +3,17 @@
 import posixpath
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import count, takewhile
 from typing import IO, cast
 from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 
-from ragserve.documents import limits
+from ragserve.documents import limits, sandbox
 from ragserve.documents.blocks import SourceFile, Warn
-from ragserve.documents.limits import CHUNK, check_size, corrupt, locked, unknown_type
+from ragserve.documents.limits import CHUNK, UnreadableError, blamed, check_size, corrupt, locked, unknown_type
 from ragserve.documents.markup.tree import ABSENT, Node, parse_xml
+from ragserve.documents.visibility import ANY_PICTURE, Picture, hide_text, report_doubtful
 
 OLE_SIGNATURE = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"
 """Starts Office's older files, and its newer ones once they are encrypted."""
@@ -47,7 +48,19 @@ def open_archive(source: SourceFile) -> Iterator["Member"]:
         plausible = max(limits.SMALL_UNPACKED_BYTES, limits.MAX_UNPACKED_RATIO * source.size_bytes())
         unpacked = sum(member.file_size for member in members)
         check_size("its unpacked content", unpacked, min(plausible, limits.MAX_UNPACKED_BYTES))
-        yield Member(archive, "", source.warn)
+        yield (root := Member(archive, "", source.warn))
+    written_on = [picture for picture in root.pictures.values() if picture.inks]
+    if written_on and _may_hide(source, written_on):
+        report_doubtful(source.warn)
+
+
+def _may_hide(source: SourceFile, pictures: list[Picture]) -> bool:
+    """One that cannot be decoded, or not in the memory at hand, may have any colour."""
+    try:
+        with blamed(), source.on_disk() as path:
+            return any(list(sandbox.run(hide_text, path, pictures, options=source.options)))
+    except (UnreadableError, MemoryError):
+        return True
 
 
 def is_encrypted_ole(source: SourceFile) -> bool:
@@ -64,13 +77,15 @@ class Member:
     archive: ZipFile
     name: str
     warn: Warn
+    pictures: dict[Picture, Picture] = field(default_factory=dict, compare=False)
+    """Those of the whole archive that may lie behind text."""
 
     def __bool__(self) -> bool:
         return self.name in self.archive.NameToInfo
 
     def beside(self, path: str) -> "Member":
         path = posixpath.join("/", posixpath.dirname(self.name), path.replace("\\", "/"))
-        return Member(self.archive, posixpath.normpath(path).lstrip("/"), self.warn)
+        return replace(self, name=posixpath.normpath(path).lstrip("/"))
 
     def xml(self, skip: Container[str] = ()) -> Node:
         if not self:
@@ -96,7 +111,11 @@ class Member:
 
     def target(self, element: Node) -> "Member":
         """What an element refers to by its relationship."""
-        return self.beside(self._links.get(element.get("r:id"), ("", "?"))[1])
+        return self.beside(self._links.get(element.get("r:id") or element.get("r:embed"), ("", "?"))[1])
+
+    def as_picture(self, is_paper: bool = False) -> Picture:
+        picture = Picture(self.name, is_paper)
+        return self.pictures.setdefault(picture, picture) if self else ANY_PICTURE
 
     def address(self, element: Node) -> str:
         kind, target = self._links.get(element.get("r:id"), ("", ""))

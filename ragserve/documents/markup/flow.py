@@ -30,7 +30,7 @@ class Look(NamedTuple):
 
     def shown(self, text: str, warn: Warn) -> str:
         """What a person sees of it."""
-        is_lost = self.ink and text.strip() and not is_seen(self.ink, self.behind, warn)
+        is_lost = text.strip() and not is_seen(self.ink, self.behind, warn)
         return "" if self.is_hidden or is_lost else marks.symbols(text, self.font)
 
     def over(self, more: Behind) -> "Look":

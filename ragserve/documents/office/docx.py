@@ -13,7 +13,17 @@ from ragserve.documents.markup.flow import Flow, Look
 from ragserve.documents.markup.marks import BULLET, ListCounter, ListLevel, equation, numeral
 from ragserve.documents.markup.tree import ABSENT, Node, is_on
 from ragserve.documents.office.drawing import Drawing, Theme, read_chart
-from ragserve.documents.visibility import PICTURE, UNREAD, WHITE, Behind, parse_colour, report_covered
+from ragserve.documents.visibility import (
+    UNREAD,
+    WHITE,
+    Behind,
+    Colour,
+    Picture,
+    is_in_margin,
+    parse_colour,
+    pictures_in,
+    report_covered,
+)
 
 Properties = dict[str, str]
 """Those of a style, paragraph or run, by the name of their element."""
@@ -32,6 +42,7 @@ _HEADING_NAME = re.compile(r"heading ([1-9])|title", re.IGNORECASE)
 _BODY_OUTLINE_LEVEL = 9
 _MAX_INHERITANCE = 20
 _RAISED_HALF_POINTS = 6
+_EMUS_PER_POINT = 12_700
 
 
 def read(source: SourceFile) -> Iterator[Block]:
@@ -63,8 +74,10 @@ class _WordFile:
         self._flow, self._theme = Flow(body.warn), cache(lambda: Theme().under(body))
         self._styles = _read_styles(body.linked_xml("styles", _NOT_IN_FORCE))
         self._numbering = _Numbering(body.linked_xml("numbering", _NOT_IN_FORCE))
-        # What may lie behind any text, as a header's shapes do.
-        self._floating = {UNREAD for part in body.linked("header") if part.xml().all("anchor")}
+        self._floating: set[Colour | Picture] = set()  # What may lie behind any text, as a letterhead does.
+        for part in body.linked("header", "footer"):
+            for shape in part.xml({"Fallback"}).all("anchor", "shape", "rect"):
+                self._note_floating(shape, part)
         self._notes: dict[str, dict[str, int]] = {"footnote": {}, "endnote": {}}
         self._fields: list[_WordField] = []
         self._charts: list[Member] = []
@@ -94,7 +107,7 @@ class _WordFile:
                     behind = _behind(own, _behind(styles[own.get("tblStyle", "?")], behind))
                     self._cell = own if node.name == "tcPr" else self._cell
                 case "background":
-                    behind = (parse_colour(node.get("color")),)
+                    behind = (parse_colour(node.get("color")), *self._picture(node.find("fill"), self._part))
                 case "p":
                     yield from self._content(node, styles[""], behind)
                     flow.end_paragraph()
@@ -167,19 +180,35 @@ class _WordFile:
     def _fill(self, shape: Node, behind: Behind) -> Behind:
         """What a shape's own text is seen against. Which text lies under or over a floating one is not in the file."""
         if shape.name == "wsp":
-            return self._theme().shape_fill(shape) or (*behind, None)
-        if shape.name == "anchor":
-            fill = tuple(colour for one in shape.all("wsp", "pic") for colour in self._theme().shape_fill(one))
-            is_behind, is_over = shape.is_on("behindDoc"), bool(shape.child("wrapNone"))
-        else:  # In the markup of Word 2003.
-            fill = (parse_colour(shape.get("fillcolor", "white")),) * (shape.get("filled") not in ("f", "false"))
-            is_behind = "z-index:-" in (style := shape.get("style"))
-            is_over = "position:absolute" in style and shape.child("wrap").get("type", "none") == "none"
-        if is_behind:  # A header's picture is a letterhead or a watermark, and is made to be written on.
-            self._floating.add(PICTURE if PICTURE in fill and self._part is self._body else UNREAD)
-        if is_over and fill and not is_behind and self._part is self._body:
-            report_covered("that it floats over", self._flow.warn)
+            return self._theme().shape_fill(shape, self._part) or (*behind, None)
+        fill = self._note_floating(shape, self._part) if self._part is self._body else self._own_fill(shape, self._part)
         return behind if shape.name == "anchor" else fill or (*behind, None)
+
+    def _own_fill(self, shape: Node, part: Member) -> Behind:
+        if shape.name == "anchor":
+            return tuple(layer for one in shape.all("wsp", "pic") for layer in self._theme().shape_fill(one, part))
+        colour = (parse_colour(shape.get("fillcolor", "white")),) * (shape.get("filled") not in ("f", "false"))
+        return self._picture(shape.child("imagedata", "fill"), part) or colour  # In the markup of Word 2003.
+
+    def _picture(self, reference: Node, part: Member) -> Behind:
+        """A watermark is washed out by its `gain`."""
+        return (part.target(reference).as_picture(),) if reference.get("r:id") and not reference.get("gain") else ()
+
+    def _note_floating(self, shape: Node, part: Member) -> Behind:
+        """Returns its fill. All that a header draws lies behind the body."""
+        fill, style = self._own_fill(shape, part), shape.get("style")
+        is_behind = shape.is_on("behindDoc") or "z-index:-" in style
+        is_loose = "position:absolute" in style and shape.child("wrap").get("type", "none") == "none"
+        if part is not self._body and (shape.name == "anchor" or "position:absolute" in style):
+            top, height = shape.child("positionV").child("posOffset").text, shape.child("extent").number("cy")
+            is_logo = is_in_margin(int(top or 0) / _EMUS_PER_POINT, height / _EMUS_PER_POINT)
+            pictures = () if is_logo else (layer for layer in fill if isinstance(layer, Picture))
+            self._floating.update([UNREAD], (part.beside(f"/{one.name}").as_picture(is_paper=True) for one in pictures))
+        elif is_behind:
+            self._floating.update([UNREAD], pictures_in(fill))
+        elif fill and (is_loose or shape.child("wrapNone")):
+            report_covered("that it floats over", self._flow.warn)
+        return fill
 
     def _describe(self, paragraph: Properties) -> None:
         level = int(paragraph.get("outlineLvl", _BODY_OUTLINE_LEVEL))

@@ -16,12 +16,23 @@ from ragserve.documents.markup.tree import ABSENT, Node
 from ragserve.documents.office.shapes import Shape, behind, read_shapes
 from ragserve.documents.office.sheets import show_number
 from ragserve.documents.pdf.geometry import Box
-from ragserve.documents.visibility import PICTURE, WHITE, Behind, Colour, parse_colour, shaded
+from ragserve.documents.visibility import (
+    BLACK,
+    UNREAD,
+    WHITE,
+    Behind,
+    Colour,
+    is_lost,
+    parse_colour,
+    pictures_in,
+    shaded,
+)
 
 # A picture of an equation, for older programs; formats that no text has; outlines.
-NOT_SHOWN = {"Fallback", "lstStyle", "txStyles", "endParaRPr", "defRPr", "extLst", "custGeom"}
+NOT_SHOWN = {"Fallback", "endParaRPr", "extLst", "custGeom", *(f"lvl{level}pPr" for level in range(2, 10))}
 _SHAPES = ("sp", "pic", "graphicFrame", "cxnSp")
 _COLOURS = ("srgbClr", "schemeClr", "prstClr", "sysClr", "scrgbClr", "hslClr")
+_STYLES = {"titleStyle": "title", "bodyStyle": "body"}
 _EFFECTS = {"ln", "effectLst"}
 _NUMBERING = re.compile(r"(alphaLc|alphaUc|romanLc|romanUc)?.*?(ParenBoth|ParenR|Plain|)$")
 _NUMERALS = {"alphaLc": "a", "alphaUc": "A", "romanLc": "i", "romanUc": "I"}
@@ -45,17 +56,22 @@ class Theme(dict[str, Colour]):
         scale, offset = int(changes.get("lumMod", 100_000)) / 100_000, int(changes.get("lumOff", 0)) / 100_000
         return shaded(self.get(name) or parse_colour(name), scale, offset)
 
-    def fill(self, properties: Node) -> Behind | None:
+    def fill(self, properties: Node, part: Member) -> Behind | None:
         """None if they say nothing of it."""
         if not (fill := properties.child("solidFill", "gradFill", "pattFill", "blipFill", "grpFill", "noFill")):
             return None
-        colours = (PICTURE,) if fill.name == "blipFill" else tuple(map(self.colour, fill.all(*_COLOURS)))
-        return colours or (None,) * (fill.name != "noFill")
+        if fill.name == "blipFill":
+            return (part.target(fill.child("blip")).as_picture(),)
+        return tuple(map(self.colour, fill.all(*_COLOURS))) or (None,) * (fill.name != "noFill")
 
-    def shape_fill(self, shape: Node, inherited: Behind = ()) -> Behind:
+    def ink(self, styles: Node) -> Colour:
+        """That which a list of styles gives to text that has none of its own."""
+        return self.colour(styles.find("defRPr").child("solidFill").child(*_COLOURS))
+
+    def shape_fill(self, shape: Node, part: Member, inherited: Behind = ()) -> Behind:
         if shape.name in ("pic", "graphicFrame"):
-            return (PICTURE if shape.name == "pic" else None,)
-        if (own := self.fill(shape.child("spPr"))) is not None:
+            return (part.target(shape.find("blip")).as_picture() if shape.name == "pic" else None,)
+        if (own := self.fill(shape.child("spPr"), part)) is not None:
             return own
         style = shape.child("style").child("fillRef")  # A theme's first fill is plain, and the others may be anything.
         return {0: inherited, 1: (self.colour(style.child(*_COLOURS)),)}.get(style.number("idx"), (None,))
@@ -70,9 +86,11 @@ class Drawing:
     frame: Box | None = None
     shapes: list[Shape] = field(default_factory=list)
     placeholders: dict[str, Shape] = field(default_factory=dict)
+    inks: dict[str, Colour] = field(default_factory=dict)
+    """The master's, for a title and for any other placeholder."""
 
     def copy(self) -> "Drawing":
-        return replace(self, shapes=list(self.shapes), placeholders=dict(self.placeholders))
+        return replace(self, shapes=list(self.shapes), placeholders=dict(self.placeholders), inks=dict(self.inks))
 
     def read(self, part: Member, page: int | None = None, root: Node = ABSENT) -> list[Block]:
         flow, first = Flow(part.warn, page), len(self.shapes)
@@ -80,10 +98,11 @@ class Drawing:
         return [*read_shapes(self.shapes[first:], self.frame, part.warn), *flow.drain()]
 
     def _draw(self, group: Node, transform: _Transform, text: "_DrawingText") -> None:
-        for node in group.walk(*_SHAPES, "grpSp", "grpSpPr", "cNvPr", "bg", "spTgt", "t"):
+        for node in group.walk(*_SHAPES, "grpSp", "grpSpPr", "cNvPr", "bg", "spTgt", "t", *_STYLES):
             match node.name:
                 case "bg":
-                    self.paper = self.theme.fill(node.child("bgPr")) or (self.theme.colour(node.find(*_COLOURS)),)
+                    own = self.theme.fill(node.child("bgPr"), text.part)
+                    self.paper = own or (self.theme.colour(node.find(*_COLOURS)),)
                 case "cNvPr" if not text.describe(node):  # That of a hidden group.
                     return
                 case "grpSpPr" if outer := _box(place := node.child("xfrm"), transform):
@@ -94,6 +113,8 @@ class Drawing:
                     self._draw(node, transform, text)
                 case "spTgt":  # What covers a shape may be animated away.
                     self.shapes[:] = [replace(shape, fill=()) for shape in self.shapes]
+                case name if name in _STYLES:
+                    self.inks[_STYLES[name]] = self.theme.ink(node)
                 case "t":  # A diagram's text has no shape.
                     text.write(node, (None,))
                 case name if name in _SHAPES:
@@ -105,10 +126,14 @@ class Drawing:
         role, place = holder.get("type", "body").replace("ctrT", "t"), node.child("xfrm") or properties.child("xfrm")
         keys = [holder.get("idx", "0"), role] if holder else []
         like = next(filter(None, map(self.placeholders.get, keys)), Shape())
-        fill = () if node.name == "cxnSp" else self.theme.shape_fill(node, like.fill)
+        fill = () if node.name == "cxnSp" else self.theme.shape_fill(node, text.part, like.fill)
         is_rectangle = properties.child("prstGeom").get("prst") == "rect" and not place.number("rot")
         box = _box(place, transform) if place else like.box
-        shape = Shape(box, fill, is_rectangle and bool(self.theme.fill(properties)), node.name == "pic")
+        styled = self.theme.colour(node.child("style").child("fontRef").child(*_COLOURS))
+        ink = self.theme.ink(node.child("txBody").child("lstStyle")) or styled or like.ink
+        shape = Shape(box, fill, is_rectangle and bool(self.theme.fill(properties, text.part)), node.name == "pic", ink)
+        usual = self.inks.get("title" if role == "title" else "body") if holder else None
+        text.usual_ink = ink or usual or self.theme.get("tx1") or BLACK
         self.placeholders |= dict.fromkeys(keys, shape)
         if role not in ("sldNum", "sldImg") and text.describe(facts.find("cNvPr")):
             text.write(node, behind(shape, self.shapes, self.paper), role)
@@ -128,6 +153,8 @@ class _DrawingText:
     part: Member
     flow: Flow
     theme: Theme
+    usual_ink: Colour = None
+    """That of the shape at hand, for text with no colour of its own."""
 
     def describe(self, facts: Node) -> bool:
         """Writes a shape's alternative text. Returns whether the shape is shown."""
@@ -156,7 +183,7 @@ class _DrawingText:
         for number, row in enumerate(table.walk("tr")):
             flow.begin_row()
             for cell in row.walk("tc"):
-                self.write(cell, self.theme.fill(cell.child("tcPr")) or fill)
+                self.write(cell, self.theme.fill(cell.child("tcPr"), self.part) or fill)
                 flow.skip_cells(1) if cell.is_on("hMerge") else flow.end_cell(merged_up=cell.is_on("vMerge"))
             flow.end_row(has_header and not number)
         flow.table_edge()
@@ -191,6 +218,9 @@ class _DrawingText:
         # A link has the theme's colour, and an outline or a shadow shows in any.
         is_marked = address or "highlight" in own or any(own[name].find(*_COLOURS) for name in own.keys() & _EFFECTS)
         ink = None if is_marked or "solidFill" not in own else self.theme.colour(own["solidFill"].child(*_COLOURS))
+        if not is_marked and "solidFill" not in own:  # Not every style is read, so this ink never hides text for sure.
+            ink = self.usual_ink
+            fill = (*(fill if all(is_lost(ink, layer) for layer in fill) else pictures_in(fill)), UNREAD)
         height, is_struck = float(properties.get("baseline", "0").rstrip("%")), properties.get("strike", "n")[0] != "n"
         script: marks.Script = "super" if height > 0 else "sub" if height < 0 else None
         self.flow.link(address)

@@ -21,11 +21,12 @@ from ragserve.documents.office.shapes import Shape, behind, read_shapes, under_t
 from ragserve.documents.office.sheets import under_name
 from ragserve.documents.pdf.geometry import Box
 from ragserve.documents.visibility import (
-    PICTURE,
     UNREAD,
     WHITE,
     Behind,
     Colour,
+    Picture,
+    is_in_margin,
     parse_colour,
     report_covered,
     report_hidden,
@@ -76,7 +77,8 @@ class _OpenFile:
         self._columns: list[tuple[str, bool]] = []  # The usual style of each, and whether it is hidden.
         self._column, self._label = 0, ""
         self._is_spreadsheet = self._has_text = False
-        self._floating: set[Colour] = set()  # Which text lies under or over a shape is not in the file.
+        self._floating: set[Colour | Picture] = set()  # Which text lies under or over a shape is not in the file.
+        self._bitmaps: dict[str, str] = {}  # The path of each picture that fills things.
         self._controls: dict[str, str] = {}
         self._shapes: list[Shape] = []
         self._charts: list[Member] = []
@@ -88,9 +90,15 @@ class _OpenFile:
             # Its automatic styles serve page headers, under names that recur.
             for node in (root := styles.xml(_NO_STYLE)).child("styles").all("style", "list-style", "outline-style"):
                 self._read_style(node)
+            self._bitmaps = {one.get("name"): one.get("href") for one in root.child("styles").all("fill-image")}
             for page in root.child("automatic-styles").all("page-layout-properties", "drawing-page-properties"):
-                papers[page.name] += _fill(page.attributes) or (WHITE,) * (page.name == "page-layout-properties")
-            self._floating = {UNREAD for _ in root.child("master-styles").all("image", *_SHAPES[1:])}
+                fill = self._picture(page.child("background-image").get("href"), True) or self._fill(page.attributes)
+                papers[page.name] += fill or (WHITE,) * (page.name == "page-layout-properties")
+            for shape in root.child("master-styles").all(*_SHAPES):
+                image, top, height = shape.child("image"), _points(shape.get("y")), _points(shape.get("height"))
+                is_letterhead = not is_in_margin(top, height) and shape.get("anchor-type") != "as-char"
+                self._floating.update([UNREAD] * bool(image or shape.name != "frame"))
+                self._floating.update(self._picture(image.get("href"), True) * is_letterhead)
         paper = papers["drawing-page-properties"] or papers["page-layout-properties"] or (WHITE,)
         for node in self._part.xml(_NOT_SHOWN).walk("style", "list-style", "body", "table"):
             if node.name in ("body", "table"):
@@ -149,7 +157,7 @@ class _OpenFile:
                 yield from self._content(node, around)
             case "page":
                 flow.page, self._shapes = (flow.page or 0) + 1, []
-                loose = list(self._content(node, around._replace(behind=_fill(around.style) or around.behind)))
+                loose = list(self._content(node, around._replace(behind=self._fill(around.style) or around.behind)))
                 if blocks := [*read_shapes(self._shapes, None, flow.warn), *loose, *self._waiting_charts()]:
                     yield from under_title(blocks, flow.page)
             case "table" if self._is_spreadsheet:
@@ -259,8 +267,9 @@ class _OpenFile:
     def _shape(self, node: Node, around: _Around, is_on_slide: bool) -> Iterator[Block]:
         flow, style = self._flow, self._style(node.get("style-name"))
         x, y, width, height = (_points(node.get(name)) for name in ("x", "y", "width", "height"))
-        is_picture, usual = bool(node.child("image")), "none" if node.name == "frame" else "solid"
-        own = (PICTURE,) if is_picture else _fill({"fill": usual, **style})
+        image, usual = node.child("table", "image"), "none" if node.name == "frame" else "solid"
+        is_picture = image.name == "image"  # One that follows a table is only a preview of it.
+        own = self._picture(image.get("href", "?")) if is_picture else self._fill({"fill": usual, **style})
         is_rectangle = node.name in ("frame", "rect") or "rect" in node.child("enhanced-geometry").get("type")[:10]
         box = Box(x, y, x + width, y + height) if node.get("x") else None
         shape = Shape(box, own, is_rectangle, is_picture)
@@ -280,7 +289,7 @@ class _OpenFile:
         is_behind = style.get("run-through") == "background"
         is_over = style.get("wrap") == "run-through" and not is_behind
         if own:
-            self._floating.add(PICTURE if is_picture and is_behind else UNREAD)
+            self._floating.update([UNREAD], own * (is_picture and is_behind))
         if own and (not is_picture if self._is_spreadsheet else is_over and node.get("anchor-type") != "as-char"):
             report_covered("that it floats over", flow.warn)
 
@@ -295,12 +304,16 @@ class _OpenFile:
         while self._charts:
             yield from (replace(block, page=self._flow.page) for block in _OpenFile(self._charts.pop(0)).read())
 
+    def _fill(self, style: Attributes) -> Behind:
+        has_colour = style.get("background-color", "transparent") != "transparent"
+        kind = style.get("fill") or ("solid" if has_colour else "none")
+        if kind in ("none", "bitmap"):
+            return self._picture(self._bitmaps.get(style.get("fill-image-name", ""), "?")) * (kind == "bitmap")
+        colour = parse_colour(style.get("fill-color") or style.get("background-color", ""))
+        return (colour if (kind, style.get("opacity", "100%")) == ("solid", "100%") else None,)
 
-def _fill(style: Attributes) -> Behind:
-    kind = style.get("fill") or ("solid" if style.get("background-color", "transparent") != "transparent" else "none")
-    colour = parse_colour(style.get("fill-color") or style.get("background-color", ""))
-    by_kind: dict[str, Behind] = {"none": (), "bitmap": (PICTURE,)}
-    return by_kind.get(kind, (colour if (kind, style.get("opacity", "100%")) == ("solid", "100%") else None,))
+    def _picture(self, path: str, is_paper: bool = False) -> Behind:
+        return (self._part.beside(f"/{path}").as_picture(is_paper),) if path else ()
 
 
 def _level(node: Node, depth: int) -> ListLevel:

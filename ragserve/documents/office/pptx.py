@@ -28,8 +28,8 @@ def read(source: SourceFile) -> Iterator[Block]:
 
         @cache
         def drawn(part: Member, *kinds: str) -> Drawing:
-            root = part.xml({"txBody", "cNvPr", *NOT_SHOWN})
-            (drawing := begin(part, root, *kinds)).read(part, None, root.child("cSld"))
+            root = part.xml({"p", "cNvPr", "timing", *NOT_SHOWN})
+            (drawing := begin(part, root, *kinds)).read(part, None, root)
             return drawing
 
         slides = {slide.get("r:id"): presentation.target(slide) for slide in root.all("sldId") if slide.get("r:id")}

@@ -17,7 +17,7 @@ from ragserve.documents.markup.flow import Flow, Look
 from ragserve.documents.markup.marks import BULLET, equation
 from ragserve.documents.markup.tree import ABSENT, Node, TreeBuilder
 from ragserve.documents.text import webpage
-from ragserve.documents.visibility import WHITE, Behind, Colour, report_covered
+from ragserve.documents.visibility import ANY_PICTURE, WHITE, Behind, Colour, is_in_margin, report_covered
 
 _TOKEN = re.compile(rb"\\([a-zA-Z]{1,32})(-?\d{1,10})? ?|\\'([0-9a-fA-F]{2})|\\(.)|([{}])|([^\\{}\r\n]+)|[\r\n]+", re.S)
 _OPENING = re.compile(rb"\s{0,4}(\\\*\s{0,4})?\\([a-zA-Z]{1,32})")
@@ -38,9 +38,9 @@ _WORTH_ENTERING = re.compile(  # Of the groups that are marked as optional.
 _HIDING = ("strike", "striked", "v", "deleted")
 _FILLS = ("highlight", "chcbpat", "cb", "cbpat")  # From the front.
 _OF_PARAGRAPHS = {"cbpat", "outlinelevel", "intbl", "in margin", "in note"}
-_IN_FORCE = {"fs", "b", "cf", "shpwr", *_HIDING, *_FILLS, *_OF_PARAGRAPHS}
+_IN_FORCE = {"fs", "b", "cf", "shpwr", "shptop", "shpbottom", *_HIDING, *_FILLS, *_OF_PARAGRAPHS}
 _HEIGHTS = {"super": 1, "up": 1, "sub": -1, "dn": -1, "nosupersub": 0}
-_TWIPS_APART = 100
+_TWIPS_PER_POINT, _TWIPS_APART = 20, 100
 _UNSET = 25  # A form field's result that stands for its default.
 
 _State = dict[str, int]
@@ -107,6 +107,10 @@ class _RtfText:
                 yield from self._field(group, state)
             case "sp" if group.child("{sn").text.strip() == "wzDescription":
                 flow.write_apart(marks.picture(group.child("{sv").text), then=" ")
+            case "sp" if group.child("{sn").text.strip() in ("pib", "fillBlip") and state.get("is behind"):
+                top, bottom = (state.get(edge, 0) / _TWIPS_PER_POINT for edge in ("shptop", "shpbottom"))
+                if not ("in margin" in state and is_in_margin(top, bottom - top)):
+                    self._paper = (ANY_PICTURE, WHITE)
             case "moMath":
                 flow.write_apart(equation(_as_equation(group)), self._look(state))
             case "pict" | "upr":  # The second has the same text twice, first without Unicode.
@@ -148,8 +152,11 @@ class _RtfText:
                 self._notes += "in note" not in state
                 self._write(f"[{self._notes}]", state)
             case "shp" | "background":  # It may lie behind any text.
-                self._paper = (WHITE, None)
-            case "shpfblwtxt" if not number and state.get("shpwr") == 3 and "in margin" not in state:
+                self._paper = (*self._paper[:2], None)
+                state["is behind"] = word == "background" or state.get("is behind", 0)
+            case "shpfblwtxt" if number:
+                state["is behind"] = True
+            case "shpfblwtxt" if state.get("shpwr") == 3 and "in margin" not in state:
                 report_covered("that it floats over", self.flow.warn)  # Text neither wraps round it nor lies on it.
             case "par" | "sect" | "page":
                 level = state.get("outlinelevel", -1)

@@ -7,7 +7,7 @@ from operator import attrgetter
 from ragserve.documents.blocks import Block, Heading, Paragraph, Warn
 from ragserve.documents.pdf.geometry import Box
 from ragserve.documents.tables.model import kind_of
-from ragserve.documents.visibility import PICTURE, WHITE, Behind, is_lost, report_covered
+from ragserve.documents.visibility import WHITE, Behind, Colour, is_lost, pictures_in, report_covered
 
 _ACROSS, _DOWN = attrgetter("left", "right"), attrgetter("top", "bottom")
 _MAX_SHAPES = 200  # More make a drawing, which has no order.
@@ -19,11 +19,12 @@ class Shape:
     fill: Behind = ()
     is_rectangle: bool = False
     is_picture: bool = False
+    ink: Colour = None
     blocks: list[Block] = field(default_factory=list)
 
     @property
     def is_opaque(self) -> bool:
-        return self.is_rectangle and bool(self.fill) and {None, PICTURE}.isdisjoint(self.fill)
+        return self.is_rectangle and bool(self.fill) and all(isinstance(layer, tuple) for layer in self.fill)
 
 
 def behind(shape: Shape, earlier: Sequence[Shape], paper: Behind) -> Behind:
@@ -34,7 +35,7 @@ def behind(shape: Shape, earlier: Sequence[Shape], paper: Behind) -> Behind:
     middle = (shape.box.left + shape.box.right) / 2, (shape.box.top + shape.box.bottom) / 2
     for other in reversed(earlier):
         if other.fill and (not other.box or other.box.meets(shape.box)):
-            is_at_rim = PICTURE in other.fill and other.box and not other.box.holds(*middle)  # As a logo is.
+            is_at_rim = pictures_in(other.fill) and other.box and not other.box.holds(*middle)  # As a logo is.
             found += (None,) if is_at_rim else other.fill
             if other.box and other.box.covers(shape.box):
                 return found if other.is_opaque else (*found, None)
@@ -50,7 +51,7 @@ def read_shapes(shapes: Sequence[Shape], slide: Box | None, warn: Warn) -> Itera
             if any(one.is_opaque and cover.covers(box) for one, cover in over):
                 continue
             placed.append((box, shape))
-            is_patched = any(is_lost(one.fill[0], WHITE) and box.covers(cover) for one, cover in over)
+            is_patched = any(is_lost(WHITE, one.fill[0]) and box.covers(cover) for one, cover in over)
             if not shape.is_picture and (is_patched or any(cover.covers(box) for _, cover in over)):
                 report_covered(f"on slide {shape.blocks[0].page}", warn)
     unplaced = (shape for shape in shapes if not shape.box or len(shapes) > _MAX_SHAPES)

@@ -17,7 +17,7 @@ from ragserve.documents.blocks import Block, Heading, Row, TypedCell, Warn
 from ragserve.documents.limits import check_columns
 from ragserve.documents.markup import marks
 from ragserve.documents.markup.flow import PLAIN, Look
-from ragserve.documents.visibility import report_covered, report_hidden
+from ragserve.documents.visibility import WHITE, Behind, report_covered, report_hidden
 
 Area = tuple[range, range]
 """Rows and columns, which count from 0."""
@@ -52,7 +52,8 @@ Tokens = Sequence[str]
 
 
 class Style(NamedTuple):
-    look: Look = PLAIN
+    look: Look = PLAIN._replace(behind=())
+    """A cell with no fill has nothing behind it but its sheet."""
     number_format: str = ""
 
 
@@ -65,9 +66,10 @@ class Sheet:
     hidden_columns: set[int] = field(default_factory=set)
     is_filtered: bool = False
     covered: list[Area] = field(default_factory=list)
+    paper: Behind = (WHITE,)
 
     def show(self, value: Value, style: Style, address: str) -> str:
-        look = style.look
+        look = style.look if style.look.behind else style.look.over(self.paper)
         if isinstance(value, list):
             looks = ((text, own._replace(behind=look.behind) if own else look) for text, own in value)
             text = marks.joined((seen, own.script) for text, own in looks if (seen := own.shown(text, self.warn)))

@@ -12,9 +12,10 @@ from ragserve.documents.limits import MAX_HELD_BYTES, check_size, locked
 from ragserve.documents.markup.archive import is_encrypted_ole
 from ragserve.documents.markup.flow import PLAIN, Look
 from ragserve.documents.office.sheets import BUILT_IN_FORMATS, RawRow, Sheet, Style, Value, under_name
-from ragserve.documents.visibility import WHITE, report_covered, report_hidden
+from ragserve.documents.visibility import report_covered, report_doubtful, report_hidden
 
 _SHAPE = re.compile(rb"(?s)\x5d\0..\x15\0\x12\0[\x02\x03\x06\x1e]\0")  # The record of one, which xlrd passes over.
+_BACKGROUND = re.compile(rb"(?s)\xe9\0..\x09\0\x01\0.{4}\x0c\0\0\0")  # And that of a sheet's picture.
 
 
 def read(source: SourceFile) -> Iterator[Block]:
@@ -28,6 +29,8 @@ def read(source: SourceFile) -> Iterator[Block]:
         raise
     if _SHAPE.search(content):
         report_covered("on a sheet", source.warn)
+    if _BACKGROUND.search(content):
+        report_doubtful(source.warn)
     with book:
         fonts = {index: _font(book, font) for index, font in enumerate(book.font_list)}
         styles = {index: _style(book, style, fonts) for index, style in enumerate(book.xf_list)}
@@ -50,8 +53,8 @@ def _font(book: xlrd.Book, font: xlrd.formatting.Font) -> Look:
 
 def _style(book: xlrd.Book, style: xlrd.formatting.XF, fonts: dict[int, Look]) -> Style:
     fill, code = style.background, getattr(book.format_map.get(style.format_key), "format_str", None)
-    behind = {0: WHITE, 1: book.colour_map.get(fill.pattern_colour_index)}.get(fill.fill_pattern)
-    look = fonts.get(style.font_index, PLAIN)._replace(behind=(behind,))
+    behind = {0: (), 1: (book.colour_map.get(fill.pattern_colour_index),)}.get(fill.fill_pattern, (None,))
+    look = fonts.get(style.font_index, PLAIN)._replace(behind=behind)
     return Style(look, code or BUILT_IN_FORMATS.get(style.format_key, ""))
 
 

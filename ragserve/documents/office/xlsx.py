@@ -8,7 +8,6 @@ from contextlib import closing
 from functools import lru_cache, reduce
 from itertools import chain
 
-from ragserve.documents import visibility
 from ragserve.documents.blocks import Block, SourceFile
 from ragserve.documents.limits import MAX_COLUMNS, MAX_PIECE_CHARS, check_columns, check_size, corrupt
 from ragserve.documents.markup import marks
@@ -17,7 +16,18 @@ from ragserve.documents.markup.flow import Look
 from ragserve.documents.markup.tree import ABSENT, Node, is_on
 from ragserve.documents.office.drawing import NOT_SHOWN, Drawing, Theme, read_chart
 from ragserve.documents.office.sheets import BUILT_IN_FORMATS, Area, RawRow, Runs, Sheet, Style, Value, under_name
-from ragserve.documents.visibility import BLACK, WHITE, Behind, Colour, is_lost, parse_colour, report_hidden, shaded
+from ragserve.documents.visibility import (
+    BLACK,
+    UNREAD,
+    WHITE,
+    Behind,
+    Colour,
+    is_lost,
+    parse_colour,
+    pictures_in,
+    report_hidden,
+    shaded,
+)
 
 _NOT_SHOWN = {"rPh", "extLst"}  # Pronunciation guides; extensions.
 _AREA = re.compile(r"([A-Z]+)(\d+)(?::([A-Z]+)(\d+))?")
@@ -74,18 +84,20 @@ class _Workbook:
                     sheet.hidden_columns.update(range(node.number("min", 1) - 1, min(node.number("max"), MAX_COLUMNS)))
                 case "filterColumn":
                     sheet.is_filtered = True
-                case "conditionalFormatting" | "picture":
-                    painted += _areas(node.get("sqref", "A1:XFD1048576"))
+                case "picture":
+                    sheet.paper = (part.target(node).as_picture(), WHITE)
+                case "conditionalFormatting":
+                    painted += _areas(node.get("sqref"))
                     if any(any(self._may_hide[rule.number("dxfId", 2**31) :][:1]) for rule in node):
                         cure = "delete those that should not be read"
                         part.warn(f"a conditional format may hide or strike out cells of sheet {sheet.page}; {cure}")
         for drawing in part.linked("drawing"):
             for anchor in drawing.xml(NOT_SHOWN).walk("twoCellAnchor", "oneCellAnchor", "absoluteAnchor"):
-                if any(map(self._theme.shape_fill, anchor.all("sp", "pic"))):
+                if any(self._theme.shape_fill(shape, drawing) for shape in anchor.all("sp", "pic")):
                     sheet.covered.append((_under(anchor, "row", "y"), _under(anchor, "col", "x")))
         yield from sheet.shown_rows(self._rows(part, sheet, addresses, painted))
         for drawing in part.linked("drawing"):
-            yield from Drawing(self._theme, (None,)).read(drawing, sheet.page)
+            yield from Drawing(self._theme, (None, *pictures_in(sheet.paper))).read(drawing, sheet.page)
             for chart in drawing.linked("chart"):
                 yield from read_chart(chart, sheet.page, is_all_there=True)
 
@@ -99,7 +111,7 @@ class _Workbook:
                 column, value = _column(place.rstrip("0123456789")) if place else len(cells), self._value(cell, inner)
                 unsaved += "f" in inner and value == "" and cell.get("t") != "str"
                 if painted and any(column in columns and number in rows for rows, columns in painted):
-                    style = style._replace(look=style.look.over((visibility.UNREAD,)))
+                    style = style._replace(look=style.look.over((*sheet.paper * (not style.look.behind), UNREAD)))
                 formula = _LINK_FORMULA.match(inner["f"].text) if "f" in inner else None
                 text = sheet.show(value, style, formula[1] if formula else addresses.get(place, ""))
                 if text or not place:
@@ -146,7 +158,7 @@ class _Workbook:
                 case "fill":
                     fills[len(fills)] = self._fill(node.child("patternFill"), node.find("gradientFill"))
                 case "xf":
-                    look, fill = fonts.get(node.number("fontId"), Look()), fills.get(node.number("fillId"), (WHITE,))
+                    look, fill = fonts.get(node.number("fontId"), Look()), fills.get(node.number("fillId"), ())
                     style = Style(look._replace(behind=fill), codes.get(node.number("numFmtId"), ""))
                     self._styles[len(self._styles)] = style
                 case "dxf":
@@ -162,8 +174,8 @@ class _Workbook:
     def _fill(self, pattern: Node, gradient: Node) -> Behind:
         if gradient:
             return tuple(map(self._colour, gradient.all("color"))) or (None,)
-        by_kind = {"none": WHITE, "solid": self._colour(pattern.child("fgColor"))}
-        return (by_kind.get(pattern.get("patternType", "none")),)
+        by_kind: dict[str, Behind] = {"none": (), "solid": (self._colour(pattern.child("fgColor")),)}
+        return by_kind.get(pattern.get("patternType", "none"), (None,))
 
     def _colour(self, node: Node) -> Colour:
         named, tint = self._theme.get(_THEME_ORDER.get(node.get("theme"), "?")), float(node.get("tint", "0"))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
+from string import ascii_letters
 from typing import BinaryIO
 
 import pypdfium2 as pdfium
@@ -13,7 +14,7 @@ from ragserve.documents.blocks import Heading
 from ragserve.documents.cleaning import clean_line
 from ragserve.documents.limits import OCR_BYTES, corrupt, locked
 from ragserve.documents.pdf import ocr
-from ragserve.documents.pdf.fonts import misnamed
+from ragserve.documents.pdf.fonts import Fonts
 from ragserve.documents.pdf.fragments import Character, join_characters, place_entry, read_characters, turned
 from ragserve.documents.pdf.geometry import Box, Outline, Page
 from ragserve.documents.pdf.graphics import Graphics, Rectangle, Sight, read_graphics
@@ -32,17 +33,16 @@ _NO_LETTERS = set(map(chr, [*range(0x20), *range(0xE000, 0xF900), 0xFFFD]))  # C
 
 def pages(path: Path, first_page: int, may_use_ocr: bool) -> Iterator[Outline | Page]:
     with path.open("rb") as file:  # Python opens it, because PDFium cannot spell every path.
-        document = _open(file)
-        yield len(document), _bookmarks(document)
-        for number in range(first_page, len(document) + 1):
-            try:
-                with closing(document[number - 1]) as page:
-                    yield _page(document, page, number, may_use_ocr)
-            except pdfium.PdfiumError:
-                yield Page(number, fault="corrupt")
-            if number % _PAGES_PER_OPENING == 0:
-                document.close()
-                document = _open(file)
+        with closing(_open(file)) as document:
+            yield (count := len(document)), _bookmarks(document)
+        for start in range(first_page - 1, count, _PAGES_PER_OPENING):
+            with closing(_open(file)) as document, closing(Fonts(document)) as fonts:
+                for index in range(start, count)[:_PAGES_PER_OPENING]:
+                    try:
+                        with closing(document[index]) as page:
+                            yield _page(document, fonts, page, index + 1, may_use_ocr)
+                    except pdfium.PdfiumError:
+                        yield Page(index + 1, fault="corrupt")
 
 
 def _open(file: BinaryIO) -> pdfium.PdfDocument:
@@ -66,14 +66,14 @@ def _bookmarks(document: pdfium.PdfDocument) -> dict[int, list[Heading]]:
     return by_page
 
 
-def _page(document: pdfium.PdfDocument, source: pdfium.PdfPage, number: int, may_use_ocr: bool) -> Page:
+def _page(document: pdfium.PdfDocument, fonts: Fonts, source: pdfium.PdfPage, number: int, may_use_ocr: bool) -> Page:
     bounds, graphics = source.get_bbox(), read_graphics(document, source)
     with closing(source.get_textpage()) as layer:
         by_direction = read_characters(layer, bounds, Sight(source, graphics))
     directions = sorted(by_direction, key=lambda direction: -len(by_direction[direction])) or [0]
     main = directions[0]
-    wrong = list(misnamed(document, {(one.shared.font_address, one.text) for one in by_direction[main]}))
-    is_garbled = _is_garbled(by_direction[main], wrong)
+    wrong = list(fonts.misnamed({(one.shared.font_address, one.text) for one in by_direction[main]}))
+    is_garbled = _is_garbled(by_direction[main], [character for character, is_sure in wrong if is_sure])
     page = Page(number, turned(bounds, bounds, main).bottom, width=turned(bounds, bounds, main).right)
     page.rules = [turned(rule, bounds, main) for rule in graphics.rules]
     struck = [turned(area, bounds, main) for area in graphics.struck]
@@ -99,7 +99,7 @@ def _is_garbled(characters: Sequence[Character], wrong: Sequence[str]) -> bool:
     """A font that does not say which letters it draws gives glyph numbers. A few may be bullets or logos."""
     flags = bytes([one.shared.is_unmapped or one.text in _NO_LETTERS for one in characters])
     is_unnamed = sum(flags) > max(_GARBLED_SHARE * len(flags), 2) or b"\1" * _GARBLED_RUN in flags
-    return is_unnamed or any(map(str.isdigit, wrong)) or sum(map(str.isascii, wrong)) >= _GARBLED_LETTERS
+    return is_unnamed or any(map(str.isdigit, wrong)) or sum(one in ascii_letters for one in wrong) >= _GARBLED_LETTERS
 
 
 def _is_scan(page: Page, graphics: Graphics, bounds: Rectangle) -> bool:

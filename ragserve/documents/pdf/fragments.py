@@ -32,9 +32,9 @@ _SPACES = set(b" \r\n\t\xa0")
 _LINE_END_HYPHENS = (2, 0xFFFE)
 _OVERHANG_POINTS = 200  # A line may run off the side of its page.
 _MATRIX, _NAME, (_X, _Y) = (ctypes.c_float * 6)(), ctypes.create_string_buffer(256), (ctypes.c_double * 1 * 2)()
-_get_code = unchecked(pdfium_c.FPDFText_GetUnicode, ctypes.c_uint)
+get_code = unchecked(pdfium_c.FPDFText_GetUnicode, ctypes.c_uint)
 _get_matrix = unchecked(pdfium_c.FPDFText_GetMatrix, ctypes.c_int)
-_get_origin = unchecked(pdfium_c.FPDFText_GetCharOrigin, ctypes.c_int)
+get_origin = unchecked(pdfium_c.FPDFText_GetCharOrigin, ctypes.c_int)
 _get_font = unchecked(pdfium_c.FPDFText_GetFontInfo, ctypes.c_ulong)
 _get_size = unchecked(pdfium_c.FPDFText_GetFontSize, ctypes.c_double)
 _has_map_error = unchecked(pdfium_c.FPDFText_HasUnicodeMapError, ctypes.c_int)
@@ -140,7 +140,7 @@ def _runs(layer: Any, sight: Sight) -> list[_Run]:
     box_pointer, handle, sides = ctypes.byref(box), ctypes.byref(layer.contents), struct.Struct("4f").unpack
     shared, last_address, after_space, is_doubtful = TextObject(), -1, False, False
     for index in range(pdfium_c.FPDFText_CountChars(layer)):
-        code = _get_code(handle, index)
+        code = get_code(handle, index)
         if code in _SPACES:
             after_space = True
             continue
@@ -172,7 +172,7 @@ def _unusual(layer: Any, index: int, code: int, shared: TextObject) -> str:
 def _text_object(layer: Any, index: int, area: Rectangle) -> TextObject:
     """That of the character at `index`, whose box is `area`."""
     _get_matrix(layer, index, _MATRIX)
-    _get_origin(layer, index, _X, _Y)
+    get_origin(layer, index, _X, _Y)
     _get_font(layer, index, _NAME, len(_NAME), None)
     size = _get_size(layer, index) * math.hypot(_MATRIX[2], _MATRIX[3])
     turns = math.atan2(_MATRIX[1], _MATRIX[0]) / (math.pi / 2) + 2 * (size < 0)

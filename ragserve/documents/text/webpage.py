@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 from urllib.parse import unquote
 
 from lxml import etree
@@ -15,7 +15,7 @@ from ragserve.documents.markup.flow import Flow, Look
 from ragserve.documents.markup.marks import BULLET, equation, numeral
 from ragserve.documents.markup.tree import Attributes, TreeBuilder
 from ragserve.documents.text.plain import decoded, pieces
-from ragserve.documents.visibility import BLACK, PICTURE, UNREAD, Behind, parse_colour
+from ragserve.documents.visibility import ANY_PICTURE, BLACK, UNREAD, Behind, Colour, parse_colour
 
 _MAX_SPAN = 1000
 _NOT_SHOWN = {"datalist", "iframe", "nav", "rp", "rt", "script", "style", "svg", "template", "xml"}
@@ -33,10 +33,6 @@ _FONT_SIZES = {"4": "large", "5": "x-large", "6": "xx-large", "7": "xx-large", "
 _GAPS = ("", " ", "\n")
 _SPACES = re.compile(r"[ \t\n\f]+")
 _PANEL_NAME = re.compile(r"accordion|collaps|answer|faq|spoiler|(?<![a-z])(tab(?!l)|pane|slide)")
-_HIDING_CLASS = re.compile(
-    r"(?<!\S)([a-z]{1,2}[-_])?(hidden|hide|invisible|none)(?!\S)|"
-    r"(?<!\S)([a-z]+[-_]+)?(old|was|draft|deleted|obsolete|outdated|strike(out|through)?|struck|line-through)(?![a-z])"
-)
 _TARGETS = ("aria-controls", "data-target", "data-bs-target", "data-tab", "onclick")
 # A link to another page of the same site is navigation, and there may be one on every other word.
 _WORTH_SHOWING = re.compile(r"(?i)(https?|ftp|mailto|tel|file):|//|[^:?#]*\.(pdf|(doc|xls|ppt)x?|od[tsp]|csv|zip)\b")
@@ -45,13 +41,17 @@ _DECLARATION = re.compile(
     r"(?<![\w-])(display|visibility|opacity|vertical-align|text-decoration|list-style-type|font-size|font-weight|"
     r"color|background|float|position|(?:margin|padding)-(?:left|right))(?:-line|-color|-image)?\s*:\s*([^;!]*)"
 )
-_HIDING = {"display", "text-decoration", "color", "background"}
+_HIDING = {"display", "visibility", "opacity", "text-decoration", "color", "background"}
+_IMPORT = re.compile(r"""@import\s*(?:url\(\s*)?["']?([^"')\s;]*)["')\s]*([^;{}]*);?""", re.IGNORECASE)
+_NO_TEXT = re.compile(r"::|:(before|after|empty|hover|focus|active|checked|-webkit|-moz)")
+_CONDITION = re.compile(r":[\w-]+(\([^()]*\))?|(?<=\[)([\w-]+)[^\]]*\]")
 _ON_ANY_SCREEN = re.compile(r"\s*@media(?:.*,)?\s*+(only )?(all|screen)\s*(,|$)", re.IGNORECASE)
 _COMMENT = re.compile(r"/\*.*?(\*/|$)|<!--|-->", re.DOTALL)
-_SIMPLE_SELECTOR = re.compile(r"[.#]?[\w-]+|>")
+_SIMPLE_SELECTOR = re.compile(r"[.#\[]?[\w-]+|>")
 _PLAIN_SELECTOR = re.compile(r"[\w\s.#>-]+")
 _LENGTH = re.compile(r"(\d*\.?\d+)(px|pt|r?em|%)?")
 _POINTS = {"px": 0.75, "pt": 1, "rem": 12, "small": 10, "medium": 12, "large": 14, "x-large": 18, "xx-large": 24}
+_FADING = {"visibility", "opacity"}
 _MAX_STEPS = 30
 _SIDES = ("margin-left", "margin-right", "padding-left", "padding-right")
 
@@ -97,7 +97,7 @@ def hiding_rules(sheet: bytes) -> Rules:
     """All that counts of a linked sheet. Its layout would part a book's drop caps from their words."""
     rules: Rules = []
     for selector, declarations, is_conditional in _rules(sheet.decode("utf-8-sig", "replace")):
-        if kept := {name: declarations[name] for name in _HIDING & declarations.keys()}:
+        if kept := {name: declarations[name] for name in declarations if name in _HIDING or selector == "@import"}:
             only_shows = len(kept) == 1 and kept.get("display", "none") != "none"  # It need not be matched.
             rules.append((selector, kept, is_conditional or only_shows))
     return rules
@@ -191,8 +191,8 @@ class _PageParser:
             text = look.shown(text, self.flow.warn)
             if text.strip():
                 if context.may_be_hidden:
-                    cure = "save the page as one file (.mhtml) or as a PDF"
-                    self.flow.warn(f"a style sheet in another file may hide text, which was read all the same; {cure}")
+                    cure = "save the page as a PDF"
+                    self.flow.warn(f"a style that was not applied may hide text, which was read all the same; {cure}")
                 if self._gap and not self._after_space:
                     self.flow.write(self._gap)
                     self._after_space = True
@@ -211,6 +211,9 @@ class _PageParser:
 
     def close(self) -> None:
         self.flow.table_edge()
+        if self._is_own_file and self._styles.lacks_sheet:  # Nor do mail programs and e-readers fetch one.
+            cure = "save the page as one file (.mhtml) or as a PDF"
+            self.flow.warn(f"a style sheet in another file may hide text, which was read all the same; {cure}")
 
     def _context(self, tag: str, attributes: Attributes, style: Attributes) -> _Inherited:
         context = self._open[-1][2]
@@ -229,8 +232,8 @@ class _PageParser:
             or (tag == "option" and "selected" not in attributes)
         ):
             return context._replace(is_hidden=True)
-        if self._is_own_file and self._styles.has_links and _HIDING_CLASS.search(attributes.get("class", "").lower()):
-            context = context._replace(may_be_hidden=context.may_be_hidden or not self._is_panel(tag, attributes))
+        if "may hide" in style and not self._is_panel(tag, attributes):
+            context = context._replace(may_be_hidden=True)
         if tag in _HEADINGS:
             return context._replace(in_heading=True)
         if tag in ("ol", "ul"):
@@ -324,12 +327,13 @@ def _with_looks(outer: _Inherited, tag: str, attributes: Attributes, style: Attr
     ink = style.get("color") or attributes.get("color") or attributes.get("text") or "link" * (tag == "a")
     fill = style.get("background") or ("url()" if attributes.get("background") else attributes.get("bgcolor", "none"))
     is_filled = fill not in ("none", "transparent") or style.get("position") in ("absolute", "fixed")
+    is_clear = ink == "transparent" and not is_filled and isinstance(look.behind[0], tuple)
     look = Look(
         script=marks.SCRIPTS.get(tag) or marks.SCRIPTS.get(style.get("vertical-align", "")) or look.script,
         size=_points(size, look.size) if size else look.size,
         is_bold=weight in ("bold", "bolder", "600", "700", "800", "900") if weight else look.is_bold,
         is_hidden=look.is_hidden or _is_struck(tag, style),  # A struck cell keeps its place.
-        ink=look.behind[0] if ink == "transparent" and not is_filled else parse_colour(ink) if ink else look.ink,
+        ink=cast(Colour, look.behind[0]) if is_clear else parse_colour(ink) if ink else look.ink,
         behind=_colours(fill) if is_filled else look.behind,
     )
     return outer._replace(look=look, gap=gap, has_boxes=has_boxes, quotes=outer.quotes + (tag == "blockquote"))
@@ -338,7 +342,7 @@ def _with_looks(outer: _Inherited, tag: str, attributes: Attributes, style: Attr
 def _colours(fill: str) -> Behind:
     """Those of a gradient, or its one colour. A picture that is shown once at its own size is mostly an icon."""
     if "url(" in fill and ("no-repeat" not in fill or "cover" in fill):
-        return (PICTURE,)
+        return (ANY_PICTURE,)
     stops = re.findall(r"#\w+|rgba?\([^)]*\)|white|black", fill) if "gradient(" in fill else ()
     return tuple(map(parse_colour, stops if len(stops) > 1 else [fill]))
 
@@ -367,20 +371,21 @@ class _StyleSheet:
     """The CSS that changes what text says: by tag, class, id, ancestry and `style`, as on a screen of any size."""
 
     def __init__(self, at_hand: dict[str, Rules]) -> None:
-        self._at_hand, self.has_links = at_hand, False
+        self._at_hand, self.has_links, self.lacks_sheet = at_hand, False, False
         self.has_unread_fills = False
         """A rule that is not applied may paint behind any text."""
         self._rules: dict[str, list[tuple[tuple[int, ...], _Ancestry, dict[str, str]]]] = defaultdict(list)
         self._count = 0
         self._showing: set[str] = set()  # Named in a rule that shows things, and that may apply at some time.
+        self._fading_in: set[str] = set()
 
     def add_link(self, attributes: Attributes) -> None:
-        self.has_links = True
-        if "alternate" not in attributes["rel"].lower():
-            self._add(self._at_hand.pop(sheet_name(attributes.get("href", "")), []), attributes)
+        self.has_links, name = True, sheet_name(attributes.get("href", ""))
+        if "alternate" not in attributes.get("rel", "").lower() and attributes.get("media", "").strip() != "print":
+            self.lacks_sheet |= name not in self._at_hand
+            self._add(self._at_hand.pop(name, []), attributes)
 
     def add_sheet(self, sheet: str, attributes: Attributes) -> None:
-        self.has_links |= "@import" in sheet
         self._add(_rules(sheet), attributes)
 
     def of(self, path: _Ancestry, attributes: Attributes) -> dict[str, str]:
@@ -391,16 +396,33 @@ class _StyleSheet:
             style |= declarations
         if style.get("display") == "none" and not self._showing.isdisjoint(path[-1]):
             del style["display"]
+        if "may hide" in style and any(name in self._showing or name in self._fading_in for name in path[-1]):
+            del style["may hide"]
         return style | _declarations(attributes["style"]) if "style" in attributes else style
 
     def _add(self, rules: Rules, attributes: Attributes) -> None:
         is_for_screens = _ON_ANY_SCREEN.match(f"@media {attributes.get('media') or 'all'}")
         for selector, declarations, is_conditional in rules:
-            steps = [set(_SIMPLE_SELECTOR.findall(step)) for step in selector.replace(">", " > ").split()]
-            if declarations.get("display", "none") != "none" and steps:
-                self._showing.update(name for name in steps[-1] if name[0] in ".#" or len(steps[-1]) == 1 < len(steps))
-            if is_conditional or not (is_for_screens and steps and _PLAIN_SELECTOR.fullmatch(selector) and all(steps)):
+            if selector == "@import":
+                self.add_link(declarations)
+                continue
+            steps = _steps(selector)
+            named = [name for step in steps[-1:] for name in step if name[0] in ".#" or len(step) == 1 < len(steps)]
+            if declarations.get("display", "none") != "none":
+                self._showing.update(named)
+            if not _FADING.isdisjoint(declarations) and not _is_invisible(declarations):
+                self._fading_in.update(named)
+            is_plain = bool(_PLAIN_SELECTOR.fullmatch(selector))
+            if is_conditional or not (is_for_screens and is_plain):
                 self.has_unread_fills |= "background" in declarations and ":hover" not in selector
+            if is_conditional or not (is_for_screens and steps) or _NO_TEXT.search(selector):
+                continue
+            # A condition that is not followed may not hold, and fading text out may only start an animation.
+            may_hide = _is_invisible(declarations) or _is_struck("", declarations)
+            declarations = {name: declarations[name] for name in declarations.keys() - _FADING if is_plain}
+            if may_hide and not (_is_invisible(declarations) or _is_struck("", declarations)):
+                declarations["may hide"] = "yes"
+            if not declarations:
                 continue
             self._count += 1
             weights = Counter(name[0] for step in steps for name in step)
@@ -409,23 +431,29 @@ class _StyleSheet:
 
 
 def _rules(sheet: str) -> Rules:
-    rules: Rules = []
+    sheet = _COMMENT.sub("", sheet)
+    rules: Rules = [("@import", {"href": address, "media": media}, False) for address, media in _IMPORT.findall(sheet)]
     around: list[str] = []  # What stands before each open brace.
-    for text, brace in re.findall(r"([^{}]*)([{}]|$)", _COMMENT.sub("", sheet)):
+    for text, brace in re.findall(r"([^{}]*)([{}]|$)", sheet):
         if brace == "{":
             around.append(text.rpartition(";")[2][:4096])
         elif brace and around:
             selectors, declarations = around.pop().split(","), _declarations(text)
-            for fading in ("visibility", "opacity"):  # In a sheet, these start animations.
-                declarations.pop(fading, None)
             is_conditional = len(around) > 1 or not all(map(_ON_ANY_SCREEN.match, around))
             rules += ((selector, declarations, is_conditional) for selector in selectors if declarations)
     return rules
 
 
+def _steps(selector: str) -> _Ancestry:
+    """The simple selectors of each element that it names. Siblings go, and of conditions only `[name` stays."""
+    plain = re.split(r"[+~]", _CONDITION.sub(lambda match: match[2] or "*", selector))[-1]
+    return [set(_SIMPLE_SELECTOR.findall(step) or "*") for step in plain.replace(">", " > ").split()]
+
+
 def _selectors(tag: str, attributes: Attributes) -> set[str]:
     """The simple selectors that an element answers to."""
-    return {tag, f"#{attributes.get('id', '')}", *(f".{name}" for name in attributes.get("class", "").split())}
+    classes = (f".{name}" for name in attributes.get("class", "").split())
+    return {"*", tag, f"#{attributes.get('id', '')}", *classes, *(f"[{name}" for name in attributes)}
 
 
 def _selects(steps: _Ancestry, path: _Ancestry) -> bool:
