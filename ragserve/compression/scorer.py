@@ -72,15 +72,10 @@ def _load_with_library(folder: Path) -> "CrossEncoder":
 
     @torch.inference_mode()
     def logits(pairs: Sequence[Tokens]) -> torch.Tensor:
-        places = torch.arange(pairs[0].room)  # oneDNN keeps a kernel for every shape, so they are kept few.
-        real = places < torch.tensor([[len(pair.ids)] for pair in pairs])  # [pairs, width]
-        inputs = {
-            "input_ids": torch.tensor(
-                [[*p.ids, *[tokenizer.pad_token_id] * (len(places) - len(p.ids))] for p in pairs]
-            ),
-            "token_type_ids": (real & (places >= torch.tensor([[pair.second_at] for pair in pairs]))).long(),
-            "attention_mask": real.long(),
-        }
+        segments = [[int(at >= pair.second_at) for at in range(len(pair.ids))] for pair in pairs]
+        rows = {"input_ids": [list(pair.ids) for pair in pairs], "token_type_ids": segments}
+        # oneDNN keeps a kernel for every shape, so they are kept few.
+        inputs = tokenizer.pad(rows, padding="max_length", max_length=pairs[0].room, return_tensors="pt")
         return model(**{name: inputs[name] for name in tokenizer.model_input_names}).logits
 
     pair_tokenizer = PairTokenizer.of(tokenizer.backend_tokenizer, tokenizer.unk_token_id)

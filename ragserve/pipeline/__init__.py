@@ -1,4 +1,4 @@
-"""Connects the parts. A request's whole path reads in `rag.py`, then `retrieval_stage.py`."""
+"""Connects the parts. A request's whole path reads in `rag.py`, then `stage.py`."""
 
 from ragserve.pipeline.rag import RagPipeline
 

@@ -2,22 +2,26 @@
 
 import asyncio
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from ragserve.compression import Compressor
 from ragserve.config import Settings
 from ragserve.context import NOTHING_FOUND, Context, ContextRequest
-from ragserve.errors import ModelError
+from ragserve.errors import ModelError, UsageError
 from ragserve.index.database import Vectors
 from ragserve.index.embedder import in_steps
 from ragserve.memory.shares import retrieving_bytes
 from ragserve.pipeline import excerpts
 from ragserve.pipeline.parts import Components
 from ragserve.pipeline.request import Request
+from ragserve.pipeline.steps import Steps
 from ragserve.records import EVERYTHING, Explanation, Query, Scope, SearchMode, Source, Where
 from ragserve.retrieval import Entry, IndexView
+from ragserve.retrieval.finding import Subject, earlier_questions, find
 from ragserve.threads import Check, carry_on
 
 T = TypeVar("T")
@@ -48,20 +52,26 @@ class Lookups:
 
     async def in_turn(self, scope: Scope, work: Callable[["Lookups"], T], *, is_heavy: bool = False) -> T:
         """Runs `work` within the memory budget, and among the questions once the stages run."""
+        if (stage := self.parts.running) is None:
+            return await asyncio.to_thread(self.at_once, scope, work)
+        steps = Steps(stage, scope, time.perf_counter())
+        return await steps.work(lambda check: work(replace(self, scope=scope, check=check)), is_heavy=is_heavy)
 
-        def run(check: Check) -> T:
-            return work(replace(self, scope=scope, check=check))
-
-        size_bytes = retrieving_bytes(self.most_tokens)
-        if stage := self.parts.running:
-            return await asyncio.wrap_future(stage.submit_work(run, size_bytes, is_heavy))
-        return await asyncio.to_thread(self.leased, size_bytes, run)
-
-    def leased(self, size_bytes: int, work: Callable[[Check], T]) -> T:
-        """Runs `work` within the memory budget, and at once."""
+    def at_once(self, scope: Scope, work: Callable[["Lookups"], T]) -> T:
+        """Runs `work` within the memory budget, on this thread."""
         self.parts.bound_memory()
-        with self.parts.memory.wait_for("answering", size_bytes):
-            return work(carry_on)
+        with self.parts.memory.wait_for("answering", retrieving_bytes(self.most_tokens)):
+            return work(replace(self, scope=scope))
+
+    def search(self, requests: Sequence[Request], mode: SearchMode) -> list[list[Source]]:
+        if mode not in ("hybrid", "dense", "keyword"):
+            raise UsageError(f"mode is {mode!r}; give hybrid, dense or keyword")
+        with self._view() as view:
+            queries = [Query(each.searched, each.settings.top_k, each.settings.where, mode) for each in requests]
+            if requests and earlier_questions(history := requests[0].history):  # Only a lone search has any.
+                fused = find(view, queries[0], Subject((), queries[0].text), history, queries[0].top_k)
+                return [fused.candidates if fused.is_related else []]
+            return [found.sources if found.is_related else [] for found in view.find(queries)]
 
     def context(self, question: str, max_tokens: int, where: Where) -> Context:
         """What `ask` would give the model, with its text in at most `max_tokens` as the `reply`."""
@@ -72,24 +82,19 @@ class Lookups:
         context = self.parts.builder(self.check).build(need)
         warnings = tuple(warning.replace("raise max_context", "raise max_tokens") for warning in context.warnings)
         context = replace(context, warnings=warnings)
-        return excerpts.context_within(request.searched, context, self.parts.compressor(self.check), max_tokens)
+        return excerpts.context_within(request.searched, context, self._compressor, max_tokens)
 
     def matches(self, question: str, max_tokens: int, mode: SearchMode, settings: Mapping[str, Any]) -> Context:
         """A search's results, with their best sentences in at most `max_tokens` as the `reply`."""
         request = Request(question, [], self.settings.for_question(settings), self.scope)
-        with self._view() as view:
-            [found] = view.find([Query(request.searched, request.settings.top_k, request.settings.where, mode)])
-        sources = tuple(self.with_matches(question, found.sources, mode)) if found.is_related else ()
+        sources = tuple(self.with_matches(question, self.search([request], mode)[0], mode))
         context = Context(Explanation(), sources, reply=None if sources else NOTHING_FOUND)
-        return excerpts.context_within(
-            request.searched, context, self.parts.compressor(self.check), min(max_tokens, self.most_tokens)
-        )
+        return excerpts.context_within(request.searched, context, self._compressor, min(max_tokens, self.most_tokens))
 
     def read(self, name: str, part: int, page: int | None, max_tokens: int) -> str:
         with self._view() as view:
-            return excerpts.read_part(
-                view, name, part, page, self.parts.count_tokens, min(max_tokens, self.most_tokens)
-            )
+            max_tokens = min(max_tokens, self.most_tokens)
+            return excerpts.read_part(view, name, part, page, self.parts.count_tokens, max_tokens)
 
     def entries(self, where: Where, limit: int) -> tuple[int, list[Entry]]:
         """How many documents there are, and the latest of them."""
@@ -99,14 +104,11 @@ class Lookups:
 
     def with_matches(self, question: str, sources: Sequence[Source], mode: SearchMode) -> list[Source]:
         """Marks each source's best sentences. A keyword search loads no model, and no search needs the network."""
-        searched, compressor = (
-            Request(question, [], self.settings, EVERYTHING).searched,
-            self.parts.compressor(self.check),
-        )
+        searched = Request(question, [], self.settings, self.scope).searched
         try:
-            return excerpts.with_matches(searched, sources, compressor, score=mode != "keyword")
+            return excerpts.with_matches(searched, sources, self._compressor, score=mode != "keyword")
         except ModelError:
-            return excerpts.with_matches(searched, sources, compressor, score=False)
+            return excerpts.with_matches(searched, sources, self._compressor, score=False)
 
     def embed(self, texts: Sequence[str], *, as_queries: bool) -> Embedded:
         with self._view() as view:
@@ -128,6 +130,10 @@ class Lookups:
 
     def _view(self) -> AbstractContextManager[IndexView]:
         return self.parts.knowledge().view(self.scope, self.check)
+
+    @property
+    def _compressor(self) -> Compressor:
+        return self.parts.compressor(self.check)
 
     @property
     def most_tokens(self) -> int:

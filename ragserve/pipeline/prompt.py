@@ -1,17 +1,16 @@
 """Writes the messages that the model reads, and fits them to its window."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from ragserve.compression import kept_text
+from ragserve.compression import CountTokens, kept_text
 from ragserve.context import Context
 from ragserve.documents.extents import LIST_ITEM
 from ragserve.errors import UsageError
 from ragserve.generation.protocol import Generator
 from ragserve.index.words import ONLY_ENGLISH, absent_names, content_stems, names, words
-from ragserve.pipeline.counting import counts_within
 from ragserve.records import Message, Source
 
 INSTRUCTIONS = "Answer the question in one or two sentences, using only the passages. If they do not say, say so."
@@ -21,7 +20,9 @@ _IN_FULL = "If the question asks for steps, a list or a summary, give them in fu
 _IN_ITS_LANGUAGE = "Answer in the language of the question."
 _BRIEF_CHARS = 1200  # Less evidence than this holds no more than a fact, unless it is a list.
 _FRAME_TOKENS = 128  # The instructions, the notes and the chat template.
-_COMPARED_CHARS = 2000
+_COMPARED_CHARS, _PIECE_CHARS = 2000, 4096
+# A tokenizer takes memory by the character, so a run of spaces or dashes counts as no fewer tokens than this gives.
+_MOST_CHARS_PER_TOKEN = 10
 
 
 @dataclass(frozen=True)
@@ -145,6 +146,22 @@ def fit_prompt(
     }
     warnings = [f"Left out to fit the model's window: {n} of the {what}" for what, n in dropped.items() if n]
     return Prompt(messages, tuple(kept_sources), tuple(warnings), limit + excess)
+
+
+def counts_within(count_tokens: CountTokens, texts: Iterable[str], limit_tokens: int) -> list[int]:
+    """The tokens of each of the leading texts that fit in `limit_tokens` together. Nothing is read far past that."""
+    counts: list[int] = []
+    for text in texts:
+        tokens = 0
+        if len(text) > _MOST_CHARS_PER_TOKEN * limit_tokens:
+            return counts
+        for start in range(0, len(text), _PIECE_CHARS):
+            tokens += count_tokens([text[start : start + _PIECE_CHARS]])[0]
+            if tokens > limit_tokens:
+                return counts
+        counts.append(max(tokens, len(text) // _MOST_CHARS_PER_TOKEN))
+        limit_tokens -= counts[-1]
+    return counts
 
 
 def _prompt_limit(max_context: int, max_tokens: int) -> int:

@@ -9,7 +9,6 @@ from concurrent import futures
 from concurrent.futures import Future
 from contextlib import aclosing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 from typing import IO, Any, Self
@@ -24,7 +23,6 @@ from ragserve.generation.protocol import GeneratorStatus
 from ragserve.index.database import DATABASE_FILE
 from ragserve.ingest import Editor, SyncOptions, preview
 from ragserve.memory.heap import rss_bytes
-from ragserve.memory.shares import retrieving_bytes
 from ragserve.paths import at_home
 from ragserve.pipeline.extraction import Extraction
 from ragserve.pipeline.lookups import Lookups
@@ -41,7 +39,6 @@ from ragserve.records import (
     IngestReport,
     JsonSchema,
     Progress,
-    Query,
     Scope,
     SearchMode,
     Source,
@@ -51,8 +48,6 @@ from ragserve.records import (
     no_progress,
 )
 from ragserve.retrieval import Original
-from ragserve.retrieval.finding import Subject, earlier_questions, find
-from ragserve.threads import Check
 
 PathLike = str | os.PathLike[str]
 
@@ -163,13 +158,14 @@ class RagPipeline:
         self, question: str, *, mode: SearchMode = "hybrid", history: History = (), **overrides: Any
     ) -> list[Source]:
         """The best passages, without loading the generator."""
-        return self._search([self._request(question, history, overrides)], mode, _scope_in(overrides))[0]
+        request = self._request(question, history, overrides)
+        return self.lookups.at_once(request.scope, lambda lookups: lookups.search([request], mode))[0]
 
     def search_many(
         self, questions: Iterable[str], *, mode: SearchMode = "hybrid", **overrides: Any
     ) -> list[list[Source]]:
         requests = [self._request(question, (), overrides) for question in _as_list(questions)]
-        return self._search(requests, mode, _scope_in(overrides))
+        return self.lookups.at_once(_scope_in(overrides), lambda lookups: lookups.search(requests, mode))
 
     def context(self, question: str, *, history: History = (), **overrides: Any) -> list[Source]:
         """The passages that `ask` gives the model, without loading the generator."""
@@ -177,13 +173,9 @@ class RagPipeline:
 
     def explain(self, question: str, *, history: History = (), **overrides: Any) -> Context:
         """The same passages, with the warnings that go with them and an account of how they were chosen."""
-        request, window = self._request(question, history, overrides), self.lookups.most_tokens
-
-        def build(check: Check) -> Context:
-            need = request.for_context(self.count_tokens, window, self.settings.system_prompt)
-            return self.parts.builder(check).build(need)
-
-        return self.lookups.leased(retrieving_bytes(window), build)
+        request = self._request(question, history, overrides)
+        sizing = self.count_tokens, self.lookups.most_tokens, self.settings.system_prompt
+        return self.lookups.at_once(request.scope, lambda _: self.parts.builder().build(request.for_context(*sizing)))
 
     def count_tokens(self, texts: Sequence[str]) -> list[int]:
         return self.parts.count_tokens(texts)
@@ -215,14 +207,6 @@ class RagPipeline:
         request.submitted_at = time.perf_counter()  # Loading is no part of an answer's timings.
         running.submit(request)
         return request.future
-
-    def submit_search(
-        self, question: str, *, mode: SearchMode = "hybrid", history: History = (), **overrides: Any
-    ) -> Future[list[Source]]:
-        """Starts on `search` in the questions' own queue, which loads the generator. Cancelling the future stops it."""
-        request, stage = self._request(question, history, overrides), self.parts.start(create_index=False)
-        find = partial(self._find, [request], mode, request.scope)
-        return stage.submit_work(lambda check: find(check)[0], retrieving_bytes(0), request.is_heavy)
 
     def ask(self, question: str, *, history: History = (), **overrides: Any) -> Answer:
         return _results([self.submit(question, history=history, **overrides)])[0]
@@ -302,19 +286,6 @@ class RagPipeline:
     def _request(self, question: str, history: History, overrides: dict[str, Any]) -> Request:
         settings = self.settings.for_question({name: value for name, value in overrides.items() if name != "scope"})
         return Request(question, read_history(history), settings, _scope_in(overrides))
-
-    def _search(self, requests: list[Request], mode: SearchMode, scope: Scope) -> list[list[Source]]:
-        return self.lookups.leased(retrieving_bytes(0), partial(self._find, requests, mode, scope))
-
-    def _find(self, requests: list[Request], mode: SearchMode, scope: Scope, check: Check) -> list[list[Source]]:
-        if mode not in ("hybrid", "dense", "keyword"):
-            raise UsageError(f"mode is {mode!r}; give hybrid, dense or keyword")
-        with self.parts.knowledge().view(scope, check) as view:
-            queries = [Query(each.searched, each.settings.top_k, each.settings.where, mode) for each in requests]
-            if requests and earlier_questions(history := requests[0].history):  # Only a lone search has any.
-                fused = find(view, queries[0], Subject((), queries[0].text), history, queries[0].top_k)
-                return [fused.candidates if fused.is_related else []]
-            return [found.sources if found.is_related else [] for found in view.find(queries)]
 
 
 class AnswerStream:

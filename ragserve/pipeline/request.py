@@ -17,8 +17,7 @@ from ragserve.errors import GeneratorError, UsageError
 from ragserve.generation.protocol import Completion, OnText, unheard
 from ragserve.generation.schema import ANY_OBJECT, closed, grammar_bytes, read_schema
 from ragserve.pipeline.citations import cite
-from ragserve.pipeline.counting import counts_within
-from ragserve.pipeline.prompt import Prompt, room_for_passages
+from ragserve.pipeline.prompt import Prompt, counts_within, room_for_passages
 from ragserve.records import Answer, Citation, JsonSchema, Message, Sampling, Scope, Source, Timings, Usage
 from ragserve.retrieval.finding import searched
 

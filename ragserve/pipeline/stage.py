@@ -4,11 +4,9 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from copy import copy
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 from ragserve.compression import Compressor, kept_text
 from ragserve.context import Context, ContextBuilder, ContextRequest
@@ -27,8 +25,6 @@ from ragserve.retrieval import KnowledgeBase
 from ragserve.threads import Check, LoopThread, relay, settle
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 INDEX_CHECK_S = 2.0
 
@@ -76,17 +72,6 @@ class RetrievalStage:
 
         self.lanes.add(Job(request.future, admit, size_bytes))
         self._publish(len(self.lanes))
-
-    def submit_work(self, work: Callable[[Check], T], size_bytes: int, is_heavy: bool) -> Future[T]:
-        """Runs `work` in its turn among the questions, with `size_bytes` to use."""
-        future: Future[T] = Future()
-
-        def run(check: Check) -> int:
-            settle(future, work(check))
-            return 0
-
-        self.lanes.add(Job(future, run, size_bytes, is_heavy))
-        return future
 
     def close(self) -> None:
         self.lanes.close()

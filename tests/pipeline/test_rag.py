@@ -15,6 +15,7 @@ from harness.client import until
 from ragserve import BudgetError, CancelledError, GeneratorError, KnowledgeBaseError, RagPipeline, UsageError
 from ragserve.compression import kept_text
 from ragserve.errors import ModelError
+from ragserve.records import EVERYTHING
 from tests.handbook import MODEL, write_handbook
 
 LEAVE, HOTEL = "How long is parental leave?", "What is the hotel limit?"
@@ -186,7 +187,8 @@ def test_a_light_question_and_a_search_pass_a_heavy_question_and_leaving_stops_i
     monkeypatch.setattr(rag.parts, "score", endless_if_asked)
     heavy = rag.submit(f"{LEAVE} It seems endless.", top_k=100)
     assert scoring.wait(60)
-    assert rag.submit_search(HOTEL).result(60)[0].source.endswith("travel.md")
+    searching = rag.lookups.in_turn(EVERYTHING, lambda lookups: lookups.matches(HOTEL, 100, "hybrid", {}))
+    assert asyncio.run(searching).sources[0].source.endswith("travel.md")
     assert rag.submit(HOTEL, max_tokens=1).result(60).sources and rag.status().backlog.retrieving == 1
     with pytest.raises(UsageError, match="longer than"):  # A refusal does not wait its turn among the heavy.
         rag.submit("word " * 100_000).result(60)

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ragserve.config import QuestionSettings
 from ragserve.pipeline.lookups import Lookups
-from ragserve.pipeline.request import is_heavy
+from ragserve.pipeline.request import Request, is_heavy, read_history
 from ragserve.records import Answer, Message, SearchMode
 from ragserve.server.http import limits
 from ragserve.server.http.wire import Stream, json_response, sse
@@ -84,8 +84,8 @@ async def search(service: Service, body: SearchRequest) -> web.Response:
     pipeline, caller = service.pipeline, service.caller
     settings = pipeline.settings.for_question(body.overrides())
     service.hold(settings.top_k * PASSAGE_BYTES)
-    options = {"mode": body.mode, "history": body.messages(), "scope": caller.scope, **body.overrides()}
-    sources = await asyncio.wrap_future(pipeline.submit_search(body.question, **options))
+    request = Request(body.question, read_history(body.messages()), settings, caller.scope)
+    [sources] = await service.look_up(Lookups.search, [request], body.mode, is_heavy=request.is_heavy)
     service.log.note(caller.name, body.question, "searched", sources)
     if body.sentences:
         heavy = is_heavy(len(body.question), len(sources))
