@@ -37,10 +37,12 @@ class Store(KnowledgeBase):
 
     @classmethod
     def open(cls, folder: Path, embedder: str | None = None, **options: Any) -> Self:
-        """As `Index.open` does."""
+        """As a pipeline opens it."""
         index = Index.open(folder, embedder=embedder, **options)
         index.close()
-        return cls(index.folder, embedder, lambda name: load_embedder(name, no_progress))
+        store = cls(index.folder, embedder, lambda name: load_embedder(name, no_progress))
+        store.editor.recover()
+        return store
 
     def search(self, queries: Sequence[Query]) -> list[list[Source]]:
         """The whole index's best passages for each query. A hybrid query with nothing relevant gets none."""

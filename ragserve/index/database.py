@@ -39,9 +39,8 @@ class Database(sqlite3.Connection):
 
     sources: Sources
     check: Check = staticmethod(carry_on)
-    is_unlocked = False
-    file: tuple[int, ...]  # What it was opened on, and what its temporary tables were made from.
-    old_version: tuple[int, str]
+    file: tuple[int, ...]  # As much of `_file_state` as must stay the same for this connection to miss no change.
+    old_version: tuple[int, str]  # What its temporary tables were made from.
 
     def run(self, query: str, *values: object) -> sqlite3.Cursor:
         """A path stands for its stored source, and `IN ?` takes a list or an array of any length."""
@@ -100,23 +99,13 @@ def create(folder: Path) -> None:
         return
     with explained(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        with writer_lock(folder):
-            if not (folder / DATABASE_FILE).exists():
-                for suffix in ("-wal", "-shm", "-journal", ".new", ".new-wal", ".new-shm", ".new-journal"):
-                    (folder / f"{DATABASE_FILE}{suffix}").unlink(missing_ok=True)
-                draft = folder / f"{DATABASE_FILE}.new"
-                with closing(sqlite3.connect(draft, isolation_level=None)) as db:
-                    schema.create(db)
-                draft.replace(folder / DATABASE_FILE)
-
-
-def upgrade(folder: Path, progress: Progress) -> None:
-    """Rewrites an index of an older format, unless it is read-only, busy or short of space. Readers manage without."""
-    with reading(folder) as db:
-        is_old = format_of(db) < FORMAT
-    if is_old:
-        with suppress(KnowledgeBaseError), writing(folder, progress, wait=False):
-            pass
+    with writer_lock(folder):
+        if not (folder / DATABASE_FILE).exists():
+            for suffix in ("-wal", "-shm", "-journal", ".new", ".new-wal", ".new-shm", ".new-journal"):
+                (folder / f"{DATABASE_FILE}{suffix}").unlink(missing_ok=True)
+            with closing(sqlite3.connect(draft := folder / f"{DATABASE_FILE}.new", isolation_level=None)) as db:
+                schema.create(db)
+            draft.replace(folder / DATABASE_FILE)
 
 
 class Readers:
@@ -154,40 +143,41 @@ class Readers:
                 idle = self._idle.pop() if self._idle else None
             db = idle or self._connect()
             db.execute("BEGIN")
-            if db.file == self._file(db.is_unlocked) and db.old_version == _old_version(db):
+            if db.file == _file_state(self._folder)[: len(db.file)] and db.old_version == _old_version(db):
                 return db
             db.close()
 
     def _connect(self) -> Database:
+        device, inode, *written, log_bytes = _file_state(self._folder)
         try:
-            file = self._file(is_unlocked=False)
             db = _open(self._folder, "mode=rw")
+            db.file = (device, inode)
         except sqlite3.OperationalError as error:
             # Readers of a write-ahead log share a file, which a read-only or full disk cannot give them. With
             # nothing in the log the database alone is the whole truth, and it can be read without locks.
-            if _is_busy(error) or _log_bytes(self._folder):
+            if _is_busy(error) or log_bytes:
                 raise
-            file = self._file(is_unlocked=True)
             db = _open(self._folder, "immutable=1")
-            db.is_unlocked = True
+            db.file = (device, inode, *written, log_bytes)
         db.execute("BEGIN")
-        db.file, db.old_version = file, _old_version(db)
+        db.old_version = _old_version(db)
         if self._upgraded:
             schema.prepare_to_search(db)
         db.commit()
         return db
-
-    def _file(self, is_unlocked: bool) -> tuple[int, ...]:
-        """Changes when a connection would miss a change: the file was replaced, or written while read unlocked."""
-        stat = existing(self._folder).stat()
-        written = (stat.st_mtime_ns, stat.st_size, _log_bytes(self._folder)) if is_unlocked else ()
-        return (stat.st_dev, stat.st_ino, *written)
 
     def _keep(self, *connections: Database) -> None:
         with self._lock:
             self._idle += connections
             while len(self._idle) > self._most_idle:
                 self._idle.popleft().close()
+
+
+def _file_state(folder: Path) -> tuple[int, ...]:
+    stat, log_bytes = existing(folder).stat(), 0
+    with suppress(FileNotFoundError):
+        log_bytes = (folder / f"{DATABASE_FILE}-wal").stat().st_size
+    return stat.st_dev, stat.st_ino, stat.st_mtime_ns, stat.st_size, log_bytes
 
 
 def _old_version(db: Database) -> tuple[int, str]:
@@ -290,13 +280,6 @@ def _open(folder: Path, options: str) -> Database:
         db.close()
         raise
     return db
-
-
-def _log_bytes(folder: Path) -> int:
-    try:
-        return (folder / f"{DATABASE_FILE}-wal").stat().st_size
-    except FileNotFoundError:
-        return 0
 
 
 def _is_busy(error: sqlite3.Error) -> bool:

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -212,7 +212,7 @@ class NamedEmbedder:
     def __init__(self, name: str, model: Embedder) -> None:
         self.name = name
         self.model = model
-        self._examples: dict[tuple[str, ...], Vectors] = {}
+        self.examples = cache(model.embed_queries)  # For fixed texts, which are then embedded once.
         passages = model.embed_passages([_PROBE, *_UNRELATED[1::2]])
         self._fingerprint = passages[0]
         self.id = hashlib.sha256(name.encode() + pack(self._fingerprint)).digest()[:8]
@@ -242,12 +242,6 @@ class NamedEmbedder:
             for form in (word.lower(), word.capitalize())
         )
         return lower - capital
-
-    def examples(self, texts: tuple[str, ...]) -> Vectors:
-        """The vectors of fixed texts, which are embedded once."""
-        if texts not in self._examples:
-            self._examples[texts] = self.model.embed_queries(texts)
-        return self._examples[texts]
 
     def language_warning(self, text: str) -> str | None:
         """The cause and the cure, if the vocabulary can only spell the text out."""

@@ -56,7 +56,6 @@ class Index:
         embedder = embedder and portable_name(embedder)
         if create:
             database.create(folder)
-        database.upgrade(folder, progress)
         index = cls(folder, embedder, lambda name: load_embedder(name, progress))
         with database.reading(folder) as db:
             if embedder and db.meta("embedder") not in (None, embedder):

@@ -148,12 +148,15 @@ class Editor:
         with self.queue.beside(progress) as progress:
             back_up(self._index.folder, at_home(destination).resolve(), self._index.layout, progress)
 
-    def recover(self) -> None:
-        """Clears up after a kill, unless a writer is at work or the folder is read-only. Drafts stay, to be resumed."""
+    def recover(self, progress: Progress = no_progress) -> None:
+        """Upgrades an older format, and clears up after a kill. Drafts stay, to be resumed.
+
+        If the index is busy, read-only or short of space, readers manage without.
+        """
         with database.reading(folder := self._index.folder) as db:
-            is_untidy = uploads.stages(folder) or partitions.strays(db)
-        if is_untidy:
-            with suppress(KnowledgeBaseError), database.writing(folder, wait=False) as db:
+            is_due = schema.format_of(db) < schema.FORMAT or uploads.stages(folder) or partitions.strays(db)
+        if is_due:
+            with suppress(KnowledgeBaseError), database.writing(folder, progress, wait=False) as db:
                 uploads.recover(db)
                 partitions.delete_strays(db)
 

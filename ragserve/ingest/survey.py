@@ -74,7 +74,7 @@ class Survey:
         inner = [path for path in roots.settings if path not in given and roots.holder(path, given) and path.exists()]
         patterns = {path: own.get("exclude", ()) for path, own in roots.settings.items()}
         on_folder = self._stamps.note_folder if self._stamps else lambda folder, names: None
-        found = walk([*paths, *inner], [self._sources.folder], patterns, self.left_out, roots.removed, on_folder)
+        found = walk([*paths, *inner], self._sources.folder, patterns, roots.removed, self.left_out, on_folder)
         for count, entry in enumerate(found, start=1):
             if count % _REPORT_EVERY == 1:
                 progress(_TASK, count, 0)
@@ -86,7 +86,7 @@ class Survey:
             progress(_TASK, count, count)
         self.for_unseen("INSERT OR IGNORE INTO leaving (source) SELECT source FROM documents", paths, everything)
         for (source,) in db.run("SELECT source FROM leaving"):
-            self._look_again(self._sources.path(source), given)
+            self._look_again(source, given)
         db.run("DELETE FROM leaving WHERE source IN seen")
 
     def changes(self, *actions: Action) -> Iterator[tuple[Action, Path, DocumentRow]]:
@@ -115,14 +115,14 @@ class Survey:
             values = (path, str(error), row.stamp, self._refusal_version(path, error.cause), error.cause)
             self.db.run(f"INSERT OR REPLACE INTO {table} VALUES (?, ?, ?, ?, NULL, ?)", *values)
 
-    def _look_again(self, path: Path, given: set[Path]) -> None:
+    def _look_again(self, source: str, given: set[Path]) -> None:
         """A walk never reaches a hidden file, so one that is in the index was named, and stays.
 
         A file that was given alone counts as deleted only if its folder is there to show it.
         """
-        root = self.roots.holder(path, given)
+        root = self.roots.holder(path := self._sources.path(source), given)
         if is_missing(path) and (root or self._force or not is_vacant(path.parent)):
-            self.db.run("UPDATE leaving SET why = 'missing' WHERE source = ?", path)
+            self.db.run("UPDATE leaving SET why = 'missing' WHERE source = ?", source)
         elif root is None or any(map(is_hidden, path.relative_to(root).parts)):
             self.left_out["hidden"] -= root is not None and is_hidden(path.name)
             self._look_at(path)

@@ -11,6 +11,7 @@ import time
 from array import array
 from collections import defaultdict, deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
@@ -28,7 +29,6 @@ HELD_RETRY_S = 60.0  # While missing documents are held, a run this often lets g
 _CPU_SHARE = 0.012  # Of one core, while nothing changes.
 _LOOKS_AVERAGED = 16  # So that one slow look does not make for one long wait.
 _STAMP = attrgetter("st_size", "st_mtime_ns", "st_ctime_ns")
-_OPENS_FOLDERS = os.stat in os.supports_dir_fd  # Looking up a name in an open folder is cheaper than a whole path.
 _MOST_EDITED = 1000
 _LOOKS_A_LISTING = 8  # On some shares a folder's stamp never changes, so it is listed now and then regardless.
 
@@ -103,6 +103,14 @@ class _Folder:
     names: int | None = None
     stamp: int | None = None
 
+    def has_same_names(self, path: str, trusting: bool) -> bool:
+        if self.names is None or ((stamp := _stamp(path)) == self.stamp and trusting):
+            return True
+        self.stamp = stamp
+        with suppress(OSError):
+            return hash(frozenset(os.listdir(path))) == self.names  # noqa: PTH208
+        return False
+
 
 class Stamps:
     """What a survey saw on disk, in a form that is quick to check again."""
@@ -128,7 +136,7 @@ class Stamps:
         self._looks += 1
         edited = []
         for number, (path, folder) in enumerate(self._folders.items()):
-            if not _has_same_names(path, folder, trusting=(self._looks + number) % _LOOKS_A_LISTING > 0):
+            if not folder.has_same_names(path, trusting=(self._looks + number) % _LOOKS_A_LISTING > 0):
                 return None
             if (stamps := _stamps(path, folder.files)) != folder.stamps:
                 changes = zip(folder.files, folder.stamps, stamps, strict=True)
@@ -139,22 +147,11 @@ class Stamps:
         return edited if len(edited) <= _MOST_EDITED and all(are_plain) else None
 
 
-def _has_same_names(path: str, folder: _Folder, trusting: bool) -> bool:
-    if folder.names is None or ((stamp := _stamp(path)) == folder.stamp and trusting):
-        return True
-    folder.stamp = stamp
-    try:
-        return hash(frozenset(os.listdir(path))) == folder.names  # noqa: PTH208
-    except OSError:
-        return False
-
-
 def _stamps(folder: str, names: list[str]) -> "array[int]":
+    """Looking up a name in an open folder is cheaper than a whole path, where a folder can be opened."""
     try:
-        opened = os.open(folder, os.O_RDONLY | os.O_DIRECTORY) if _OPENS_FOLDERS else None
-    except OSError:
-        opened = None
-    if opened is None:
+        opened = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    except (AttributeError, OSError):
         return array("q", [_stamp(f"{folder}{os.sep}{name}") for name in names])
     try:
         return array("q", [_stamp(name, opened) for name in names])

@@ -68,7 +68,7 @@ class Components:
                 embedder = None if any_embedder else settings.embedder
                 index = Index.open(settings.index, embedder=embedder, create=create, progress=progress)
                 self._editor = Editor(index, self._ram, self._card)
-                self._editor.recover()
+                self._editor.recover(progress)
                 self._closing.callback(index.close)
                 self._closing.callback(self._editor.close)
                 self.open_knowledge = KnowledgeBase(index)

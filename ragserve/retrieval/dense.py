@@ -27,7 +27,7 @@ class PartitionCache:
         self.hits = self.misses = self.size_bytes = 0
         self._limit_bytes = limit_bytes
         self._entries: OrderedDict[str, tuple[faiss.Index, int]] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def __contains__(self, version: str) -> bool:
         return version in self._entries
@@ -45,22 +45,19 @@ class PartitionCache:
             if size_bytes <= self._limit_bytes and version not in self._entries:
                 self._entries[version] = (value, size_bytes)
                 self.size_bytes += size_bytes
-                self._evict()
+                self.resize(self._limit_bytes)
         return value
 
     def resize(self, limit_bytes: int) -> None:
         with self._lock:
             self._limit_bytes = limit_bytes
-            self._evict()
+            while self._entries and self.size_bytes > limit_bytes:
+                self.size_bytes -= self._entries.popitem(last=False)[1][1]
 
     def keep_only(self, versions: Collection[str]) -> None:
         with self._lock:
-            for version in [version for version in self._entries if version not in versions]:
+            for version in self._entries.keys() - versions:
                 self.size_bytes -= self._entries.pop(version)[1]
-
-    def _evict(self) -> None:
-        while self._entries and self.size_bytes > self._limit_bytes:
-            self.size_bytes -= self._entries.popitem(last=False)[1][1]
 
 
 class DenseIndex:

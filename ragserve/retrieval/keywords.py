@@ -83,9 +83,8 @@ class KeywordIndex:
 
     def _estimate(self, phrase: str) -> float:
         """How many passages hold it: counted up to the budget, and estimated past it."""
-        counted, reached = self._postings.count(
-            self._db, phrase, 0, ranks := self._postings.ranks, CANDIDATE_BUDGET + 1
-        )
+        ranks = self._postings.ranks
+        counted, reached = self._postings.count(self._db, phrase, 0, ranks, CANDIDATE_BUDGET + 1)
         passages = float(counted)
         if passages > CANDIDATE_BUDGET:
             # Words come in bursts, so the rest of the corpus is sampled in several places.

@@ -11,7 +11,7 @@ import pytest
 from harness.mounts import ROOT
 from harness.store import Store
 from ragserve.index import database
-from ragserve.records import EVERYTHING, Query, no_progress
+from ragserve.records import EVERYTHING, Query
 
 TO_FORMAT_2 = """DROP TABLE extents; DROP TABLE folders; DROP TABLE lengths;
  ALTER TABLE skipped DROP COLUMN cause;
@@ -115,7 +115,6 @@ KILLED_UPGRADES = """
 import itertools, os, shutil, signal, sys
 from pathlib import Path
 import sqlite3
-from ragserve.records import no_progress
 from ragserve.index import database
 
 plain_open = sqlite3.connect
@@ -130,7 +129,8 @@ for point in itertools.count():
             return db
 
         sqlite3.connect = fatal_open
-        database.upgrade(Path(copy), no_progress)
+        with database.writing(Path(copy)):
+            pass
         os._exit(0)
     if os.wait()[1] == 0 or point == 200:
         break
@@ -145,6 +145,6 @@ def test_an_upgrade_that_is_killed_anywhere_loses_nothing(library, expected, old
         index = library.open(copy)
         formats.add(index.info().format)
         assert found(index) == expected
-        database.upgrade(copy, no_progress)
+        index.editor.recover()
         assert found(index) == expected and (index.info().format, index.info().problems) == (3, ())
     assert len(copies) > 10 and formats == {old_format, 3}

@@ -5,17 +5,22 @@ from pathlib import Path
 import pytest
 
 from ragserve.errors import UsageError
-from ragserve.ingest.walking import walk
+from ragserve.ingest import walking
 from ragserve.records import Scope, Skipped
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs links and pipes")
+
+
+def walk(paths, index=Path("/nowhere"), patterns=None, left_out=None):
+    counts = Counter() if left_out is None else left_out
+    return walking.walk(paths, index, patterns or {}, (), counts, lambda folder, names: None)
 
 
 def test_hidden_things_and_the_index_are_left_out(tmp_path, write):
     kept = [write(name, "x") for name in ("REPORT.PDF", "a/z.txt", "b.txt")]
     for name in (".DS_Store", ".git/config", "a/~$draft.docx", "Thumbs.db", "index/store.db"):
         write(name, "x")
-    assert list(walk([tmp_path], exclude=[tmp_path / "index"])) == kept
+    assert list(walk([tmp_path], index=tmp_path / "index")) == kept
 
 
 def test_a_hidden_path_is_read_when_named(tmp_path, write):
@@ -36,7 +41,7 @@ def test_links_are_followed_but_never_in_a_loop(tmp_path, write):
     for name, target in targets.items():
         (docs / name).symlink_to(target)
     (tmp_path / "outside/back").symlink_to(docs)
-    assert list(walk([docs], exclude=[tmp_path / "index"])) == [inside, docs / "out/b.txt"]
+    assert list(walk([docs], index=tmp_path / "index")) == [inside, docs / "out/b.txt"]
 
 
 @posix_only
