@@ -60,6 +60,7 @@ class Writer:
         self._clustering = Clustering(db, index.layout, progress)
         self._unembedded: dict[int, str] = {}
         self._finished: list[tuple[int, DocumentRow]] = []  # Drafts that wait only for embeddings.
+        self._shrunk: set[int] = set()  # Partitions, which are counted once for each commit.
         self._changed = False
         self._commit_due = time.monotonic() + COMMIT_INTERVAL_S
 
@@ -104,9 +105,8 @@ class Writer:
         leaving = """SELECT passage FROM occurrences AS own WHERE document = ?1 AND NOT EXISTS (
                          SELECT 1 FROM occurrences AS other JOIN documents ON documents.id = other.document
                          WHERE other.passage = own.passage AND other.document != ?1 AND passages IS NOT NULL)"""
-        shrunk = db.column(f"SELECT DISTINCT partition FROM members WHERE passage IN ({leaving})", document)
+        self._shrunk.update(db.column(f"SELECT DISTINCT partition FROM members WHERE passage IN ({leaving})", document))
         self._set_searchable(leaving, document, False)
-        self._clustering.recount(shrunk)
         self._delete(document)
         self._changed = True
 
@@ -244,6 +244,8 @@ class Writer:
 
     def _commit(self, is_last: bool) -> None:
         db, started = self._db, time.monotonic()
+        self._clustering.recount(list(self._shrunk))
+        self._shrunk.clear()
         afresh = not self.is_awaited and self._clustering.has_drifted(is_last)
         # A partition without a file shows a run that did not finish.
         if self._changed or (is_last and (afresh or db.value("SELECT 1 FROM partitions WHERE checksum IS NULL"))):
