@@ -1,7 +1,41 @@
-// Talks to the server. Paths are relative, so a proxy may add a prefix.
+// Talks to the server, and puts its messages in the page's own words. Paths are relative, so a proxy may add a prefix.
 // One load of the page has one key: nothing starts until it is accepted, and the only way to another is a new load.
 
-import { byId, choice, sleep } from "./dom.js";
+import { element, showDialog, sleep } from "./dom.js";
+
+const PATIENCE_MS = 5000;
+const TECHNICAL = /ragserve|ingest|pip install|\b[a-z]+_[a-z_]+\b|--[a-z]|`/;
+const SERVER_ADDRESS = /\bhttps?:\/\/[^\s;,]*[^\s;,:.]/g;
+const SERVER_PATH = /(?<=^|[\s("'])(?:\/|[A-Za-z]:\\)(?:[^/\\\n;:,"']+[/\\])+/g;
+
+const BY_CODE = {
+  unreachable: "The server cannot be reached.",
+  broken: "The connection broke before the answer was complete.",
+  starting: "The server is still starting. Try again in a moment.",
+  stopping: "The server is stopping. Try again when it is back.",
+  read_only_key: "Your key can read documents, but not change them.",
+  outside_folders: "Your key cannot change that folder.",
+  name_taken: "A folder or another file has that name. Rename it.",
+  no_document: "That document is no longer here.",
+  no_file: "That file has been moved or deleted.",
+  none_left: "The chosen documents are no longer here. Choose others.",
+  many_chosen: "Too many documents are ticked one by one. Tick their folder, or fewer of them.",
+  locked: "It needs a password. Save a copy without one, and add that.",
+  scanned: "It is a scan or a picture, and no text could be read from it. Add a copy that has text.",
+  garbled: "Its text comes out garbled. Export it again from the program that made it.",
+  corrupt: "It is damaged, or is not the kind of file that its name says. Open it, save a new copy, and add that.",
+  unknown_type: "This kind of file cannot be read. Save it as PDF, Word, Excel or text.",
+  too_large: "It is too large to read. Split it into smaller files.",
+  too_deep: "It has too many levels to read. Save it in a simpler form.",
+  empty: "It holds no text. Check that it is the right file.",
+};
+const BY_STATUS = {
+  403: "The server does not allow this. Tell whoever runs it.",
+  408: "The connection was too slow. Try again.",
+  409: "The documents cannot be used just now. Try again in a moment.",
+  429: "The server is busy. Try again in a moment.",
+  507: "The server's disk is full. Tell whoever runs it.",
+};
 
 let key = sessionStorage.getItem("key");
 
@@ -15,29 +49,29 @@ export const failure = (status, { message = "", code, param } = {}) =>
 // A header is bytes, one to a character, and the server reads them as UTF-8.
 const bearer = () => (key ? { Authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}` } : {});
 
-async function send(path, { patienceMs, headers, ...options }) {
-  const patience = new AbortController();
-  const timer = patienceMs && setTimeout(() => patience.abort(), patienceMs);
-  try {
-    return await fetch(path, { signal: patience.signal, headers: { ...headers, ...bearer() }, ...options });
-  } catch {
-    throw failure(0, { code: patience.signal.aborted ? "silent" : "unreachable" });
-  } finally {
-    clearTimeout(timer);
-  }
+export const impatience = () => AbortSignal.timeout(PATIENCE_MS);
+
+const send = (path, { headers, ...options }) =>
+  fetch(path, { headers: { ...headers, ...bearer() }, ...options }).catch(({ name }) => {
+    throw failure(0, { code: name === "TimeoutError" ? "silent" : "unreachable" });
+  });
+
+async function askForKey() {
+  const box = element("input", { type: "password", ariaLabel: "API key", placeholder: "API key", required: true });
+  const parts = key ? [box, element("p", { className: "problem", role: "alert" }, "That key was refused.")] : [box];
+  box.autocomplete = "current-password";
+  await showDialog("This server needs a key", "It stays in this tab until you close it.", { Continue: "" }, ...parts);
+  return box.value.trim();
 }
 
 // Asks for a key until the server takes one, and gives its session.
 export async function signIn(onFailure) {
   for (;;) {
-    const response = await send("web/session", { patienceMs: 5000 }).catch(onFailure);
+    const response = await send("web/session", { signal: impatience() }).catch(onFailure);
     if (response?.ok) return response.json();
     if (response?.status === 401) {
       sessionStorage.clear();
-      byId("key-refused").hidden = !key;
-      await choice(byId("key-dialog"));
-      sessionStorage.setItem("key", (key = byId("key").value.trim()));
-      byId("key").value = "";
+      sessionStorage.setItem("key", (key = await askForKey()));
     } else {
       if (response) onFailure(failure(response.status));
       await sleep(1000);
@@ -80,7 +114,7 @@ export function putFile(name, file, { headers, signal, onSent }) {
   });
 }
 
-export const json = async (path, options) => (await call(path, options)).json();
+export const json = async (pending) => (await pending).json();
 
 // Yields [name, data] for each server-sent event, until the caller has its last. An error or an early end throws.
 export async function* events(response) {
@@ -101,3 +135,17 @@ export async function* events(response) {
     }
   }
 }
+
+export const withoutPaths = (message) => message.replace(SERVER_ADDRESS, "another server").replace(SERVER_PATH, "");
+
+// The server writes "cause; cure" for whoever runs it. This leaves out its paths, and advice that only they can follow.
+export function plain(message) {
+  const [cause, ...advice] = withoutPaths(message).split("; ");
+  const cures = advice.map((each) => each.split(", or ").filter((cure) => !TECHNICAL.test(cure)));
+  const words = [cause, ...cures.map((each) => each.join(", or "))].filter(Boolean).join("; ");
+  return words.replace(/^[a-z](?=[a-z]* )/, (first) => first.toUpperCase()) + (/[.?!]$/.test(words) ? "" : ".");
+}
+
+// `own` has the words for the statuses that mean something particular to one action, and for any `other`.
+export const explained = (error, own) =>
+  BY_CODE[error.code] ?? own[error.status] ?? BY_STATUS[error.status] ?? own.other;

@@ -1,4 +1,4 @@
-// Builds elements. Strings only ever become text nodes, so nothing from a document or the model is markup.
+// Builds and shows elements. Strings only become text nodes, so nothing from a document or the model is markup.
 
 export const byId = (id) => document.getElementById(id);
 
@@ -34,7 +34,7 @@ const READERS_ATTRIBUTES = ["open", "data-said"];
 const PROPERTIES = ["onclick", "onauxclick", "checked", "indeterminate"];
 
 function morph(old, node) {
-  if (old.nodeName !== node.nodeName) return old.replaceWith(node);
+  if (old.nodeName !== node.nodeName || old.className !== node.className) return old.replaceWith(node);
   if (old instanceof Text) {
     const same = node.data.startsWith(old.data) ? old.length : 0;
     return old.data === node.data || old.replaceData(same, old.length, node.data.slice(same));
@@ -72,30 +72,40 @@ export function write(id, words) {
   byId(id).hidden = !words;
 }
 
-// Shows a dialog, and gives the value of the button that closed it, or "" for Esc.
-export function choice(dialog) {
-  dialog.returnValue = "";
-  dialog.showModal();
-  return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue)));
-}
-
-// `buttons` gives the value of each by its words.
+// `buttons` has the value of each by its words. It gives that of the one that closed the dialog, or "" for Esc.
 export function showDialog(title, words, buttons, ...more) {
   const choices = Object.entries(buttons).map(([label, value]) => element("button", { value }, label));
+  if (choices.length === 1) choices[0].className = "primary";
   const parts = [element("h2", {}, title), element("p", {}, words), ...more];
   const form = element("form", { method: "dialog" }, ...parts, element("div", { className: "actions" }, ...choices));
   const dialog = document.body.appendChild(element("dialog", { ariaLabel: title }, form));
-  return choice(dialog).finally(() => dialog.remove());
+  dialog.showModal();
+  return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue))).finally(() => dialog.remove());
 }
 
 export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 
 export const fileName = (path) => path.split(/[\\/]/).pop();
 
-export const folderOf = (path) => path.split("/").slice(0, -1).join(" / ");
-
 export function size(bytes) {
   if (bytes >= 2 ** 30) return `${(bytes / 2 ** 30).toFixed(2)} GiB`;
   if (bytes >= 2 ** 20) return `${Math.round(bytes / 2 ** 20)} MiB`;
   return bytes >= 2 ** 10 ? `${Math.round(bytes / 2 ** 10)} KiB` : `${bytes} B`;
 }
+
+const tabs = document.querySelectorAll("nav button");
+const wide = matchMedia("(width > 62rem)");
+const shown = document.body.dataset;
+
+// A narrow screen shows one view at a time. A wide one has a `main` view and a `side` view at once.
+export function showView(view) {
+  shown.view = view;
+  if (["ask", "extract"].includes(view)) shown.main = view;
+  if (["documents", "status"].includes(view)) shown.side = view;
+  const pressed = wide.matches ? [shown.main, shown.side] : [view];
+  for (const tab of tabs) tab.ariaPressed = String(pressed.includes(tab.dataset.view));
+}
+
+for (const tab of tabs) tab.onclick = () => showView(tab.dataset.view);
+wide.onchange = () => showView(shown.view);
+showView("ask");

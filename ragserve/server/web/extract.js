@@ -1,11 +1,10 @@
 // The same questions put to each chosen document, as a grid that fills a row at a time.
 
-import { events, post } from "./api.js";
-import { whereOf } from "./choosing.js";
+import { events, explained, plain, post } from "./api.js";
+import { whereOf } from "./documents.js";
 import { button, byId, count, download, element, showDialog, write } from "./dom.js";
 import { asSaved, sourceView } from "./sources.js";
 import { load, store } from "./vault.js";
-import { explained, plain } from "./words.js";
 
 const form = byId("extract");
 const PARTS = ["question", "name", "type", "choices"];
@@ -37,7 +36,7 @@ function cell({ name, values, sources, quotes }, field) {
     const quote = quotes[field.name] ? `“${quotes[field.name]}”` : `Nothing that was read of ${name} states it.`;
     showDialog(`${field.name} · ${words}`, quote, { Close: "" }, element("div", { className: "sources" }, ...passages));
   };
-  return element("td", {}, button(words, reveal, { className: value === null ? "note" : "", dir: "auto" }));
+  return element("td", {}, button(words, reveal, { className: value === null ? "cell note" : "cell", dir: "auto" }));
 }
 
 const timeLeft = (seconds) =>

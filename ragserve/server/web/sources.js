@@ -1,8 +1,7 @@
 // The passages behind an answer, each with its lines as they were written.
 
-import { shownPath } from "./documents.js";
-import { copyButton, element, fileName, folderOf } from "./dom.js";
-import { originalLink } from "./originals.js";
+import { originalLink, shownPath } from "./documents.js";
+import { copyButton, element, fileName } from "./dom.js";
 
 // What a chat keeps of a source: no path of the server's.
 export function asSaved({ source, name, also_in, document, title, page, text, kept, blocks }) {
@@ -30,15 +29,9 @@ function passage({ text, kept, blocks }) {
   }
 
   function table(start, end, hasHeader) {
-    const rows = split(start, end, "\n").map((line, index) => {
-      const cells = split(...line, " |");
-      return element(
-        "tr",
-        {},
-        ...cells.map((cell) => element(hasHeader && !index ? "th" : "td", {}, ...marked(...cell))),
-      );
-    });
-    return element("table", { tabIndex: 0 }, ...rows);
+    const cells = (line, tag) => split(...line, " |").map((cell) => element(tag, {}, ...marked(...cell)));
+    const row = (line, index) => element("tr", {}, ...cells(line, hasHeader && !index ? "th" : "td"));
+    return element("table", { tabIndex: 0 }, ...split(start, end, "\n").map(row));
   }
 
   let done = 0;
@@ -46,11 +39,8 @@ function passage({ text, kept, blocks }) {
     if (kind === "list") return [];
     const before = marked(done, start);
     done = end;
-    const block =
-      kind === "code"
-        ? element("span", { className: "fixed" }, ...marked(start, end))
-        : table(start, end, kind === "table");
-    return [...before, block];
+    if (kind === "code") return [...before, element("span", { className: "fixed" }, ...marked(start, end))];
+    return [...before, table(start, end, kind === "table")];
   });
   return [...nodes, ...marked(done, characters.length)];
 }
@@ -59,9 +49,11 @@ function placeOf({ path, title, page }) {
   const name = fileName(path);
   const headings = title.split(" > ").filter((heading) => heading !== name && heading !== name.replace(/\.[^.]*$/, ""));
   const unit = /\.(pptx?|odp)$/i.test(name) ? "slide" : "page";
-  return [folderOf(path), headings.join(" › "), page === null ? "" : `${unit} ${page}`].filter(Boolean).join(" · ");
+  const folder = path.split("/").slice(0, -1).join(" / ");
+  return [folder, headings.join(" › "), page === null ? "" : `${unit} ${page}`].filter(Boolean).join(" · ");
 }
 
+// One that starts open has a class of its own, since `patch` leaves it to the reader what is open.
 export function sourceView(source, index, open) {
   const { path, copies, text } = source;
   const label = element(
@@ -78,5 +70,5 @@ export function sourceView(source, index, open) {
   const quote = element("blockquote", { dir: "auto" }, ...passage(source));
   const details = element("details", { open }, summary, quote, element("div", { className: "actions" }, ...foot));
   const link = originalLink(source, { className: "open", ariaLabel: `Open ${path}` }, "Open");
-  return element("div", { className: "source" }, details, link);
+  return element("div", { className: open ? "source proof" : "source" }, details, link);
 }

@@ -1,11 +1,9 @@
 // Whether the server answers; and, behind Status, the live backlog and where the plan puts everything.
 
-import { json } from "./api.js";
+import { call, impatience, json, withoutPaths } from "./api.js";
 import { byId, element, fileName, patch, size, sleep, write } from "./dom.js";
-import { withoutPaths } from "./words.js";
 
 const POLL_MS = 1000;
-const PATIENCE_MS = 5000;
 const TIERS = { gpu: "GPU", ram: "RAM", disk: "Disk" };
 const STATES = {
   ready: ["Ready", ""],
@@ -76,7 +74,7 @@ function show(status) {
 export async function watchStatus(onStatus) {
   for (let isFirst = true; ; isFirst = false) {
     if (isFirst || !document.hidden) {
-      const status = await json("status", { patienceMs: PATIENCE_MS }).catch(showFailure);
+      const status = await json(call("status", { signal: impatience() })).catch(showFailure);
       if (status) for (const use of [show, onStatus]) use(status);
     }
     await sleep(POLL_MS);

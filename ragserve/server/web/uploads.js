@@ -1,9 +1,8 @@
 // Sends files one after another, with one count for them all, and asks before a name is used twice.
 
-import { putFile } from "./api.js";
+import { explained, plain, putFile } from "./api.js";
 import { allDocuments, notice, refreshDocuments } from "./documents.js";
-import { button, byId, count, element, fileName, showDialog, write } from "./dom.js";
-import { explained, plain } from "./words.js";
+import { button, byId, count, element, fileName, patch, showDialog, showView, write } from "./dom.js";
 
 const PROBLEMS = {
   400: "Its name cannot be used. Rename it.",
@@ -30,7 +29,7 @@ function namesakes({ name }) {
   return own.length ? own : alike;
 }
 
-// Gives "replace", "both" or "". The answer may stand for the rest of the batch, where they are in the same case.
+// Gives the outcome that is wanted, or "" to skip. The answer may stand for the rest of the batch, where they are in the same case.
 async function decision(item, others) {
   const [isOwn, mayReplace] = [others[0].name === item.name, others.length === 1 && others[0].name !== null];
   const kind = String([isOwn, mayReplace]);
@@ -38,7 +37,7 @@ async function decision(item, others) {
   const more = others.length > 1 ? `, with ${count(others.length - 1, "other")} of that name` : "";
   const beside = `${others[0].path} is already here${more}. If you keep both, answers may cite either.`;
   const words = isOwn ? `${item.name} has been uploaded before.` : beside;
-  const buttons = { Skip: "", ...(!isOwn && { "Keep both": "both" }), ...(mayReplace && { Replace: "replace" }) };
+  const buttons = { Skip: "", ...(!isOwn && { "Keep both": "added" }), ...(mayReplace && { Replace: "replaced" }) };
   const forAll = element("input", { type: "checkbox" });
   const rest = batch.done + 1 < batch.items.length ? element("label", {}, forAll, " Do the same for the others") : "";
   const decided = await showDialog("That name is in use", words, buttons, rest);
@@ -46,27 +45,23 @@ async function decision(item, others) {
   return decided;
 }
 
-async function put(name, file, headers) {
-  const report = await putFile(name, file, { headers, signal: batch.stop.signal, onSent: showProgress });
-  batch.names.add(name);
-  batch.remarks.push(...report.warnings.map((warning) => [name, plain(warning.replace(`${name}: `, ""))]));
-}
-
 // The list is asked first, since the server may hang up on a large file that it refuses.
 async function send(item) {
-  if (!namesakes(item).length) {
-    try {
-      await put(item.name, item.file, { "If-None-Match": "*" });
-      return "added";
-    } catch (error) {
-      if (error.status === 412) await refreshDocuments();
-      if (error.status !== 412 || !namesakes(item).length) throw error;
-    }
-  }
   const others = namesakes(item);
-  const decided = await decision(item, others);
-  if (decided) await put(decided === "replace" ? others[0].name : item.name, item.file, {});
-  return { replace: "replaced", both: "added" }[decided] ?? "skipped";
+  const outcome = others.length ? await decision(item, others) : "added";
+  if (!outcome) return "skipped";
+  const name = outcome === "replaced" ? others[0].name : item.name;
+  const headers = others.length ? {} : { "If-None-Match": "*" };
+  try {
+    const { warnings } = await putFile(name, item.file, { headers, signal: batch.stop.signal, onSent: showProgress });
+    batch.names.add(name);
+    batch.remarks.push(...warnings.map((warning) => [name, plain(warning.replace(`${name}: `, ""))]));
+    return outcome;
+  } catch (error) {
+    if (error.status === 412) await refreshDocuments();
+    if (error.status === 412 && namesakes(item).length) return send(item);
+    throw error;
+  }
 }
 
 // `sent` is the share of this file that has gone. The server then reads it, for nobody knows how long.
@@ -162,14 +157,18 @@ async function filesUnder(entry) {
   return files;
 }
 
-async function addDropped(dropped) {
-  const found = [...dropped]
-    .filter(({ kind }) => kind === "file")
-    .map((item) => {
-      const [entry, file] = [item.webkitGetAsEntry(), item.getAsFile()];
-      return entry?.isDirectory ? filesUnder(entry) : [[file.name, file]];
-    });
-  await Promise.all(found).then(
+function filesOf(dropped) {
+  const [entry, file] = [dropped.webkitGetAsEntry(), dropped.getAsFile()];
+  return entry?.isDirectory ? filesUnder(entry) : file ? [[file.name, file]] : [];
+}
+
+function onDrag(event) {
+  if (!event.dataTransfer.types.includes("Files")) return;
+  event.preventDefault();
+  byId("choose").classList.toggle("dropping", event.type === "dragover");
+  if (event.type !== "drop") return;
+  showView("documents");
+  Promise.all([...event.dataTransfer.items].map(filesOf)).then(
     (files) => add(files.flat()),
     () => notice("problem", "Nothing was added: the browser could not read that folder."),
   );
@@ -178,31 +177,20 @@ async function addDropped(dropped) {
 export function allowUploads({ read_only, upload_folders }) {
   readOnly = read_only || upload_folders?.length === 0;
   document.body.classList.toggle("read-only", readOnly);
-  const [select, folders] = [byId("folder"), upload_folders ?? []];
-  if (String([...select.options].map(({ value }) => value)) !== String(folders)) {
-    select.replaceChildren(...folders.map((folder) => new Option(folder, folder)));
-  }
+  const folders = (upload_folders ?? []).map((folder) => new Option(folder, folder));
+  patch(byId("folder"), folders);
   byId("folder-choice").hidden = readOnly || !folders.length;
 }
 
-export function startUploads(bringIntoView) {
+export function startUploads() {
   const picker = byId("files");
   byId("choose").onclick = byId("first-upload").onclick = () => picker.click();
   byId("cancel").onclick = cancel;
   picker.onchange = () => {
-    bringIntoView();
+    showView("documents");
     add([...picker.files].map((file) => [file.name, file]));
     picker.value = "";
   };
   addEventListener("beforeunload", (event) => batch && !document.body.hidden && event.preventDefault());
-  for (const type of ["dragover", "dragleave", "drop"]) {
-    addEventListener(type, (event) => {
-      if (!event.dataTransfer.types.includes("Files")) return;
-      event.preventDefault();
-      byId("choose").classList.toggle("dropping", type === "dragover");
-      if (type !== "drop") return;
-      bringIntoView();
-      addDropped(event.dataTransfer.items);
-    });
-  }
+  for (const type of ["dragover", "dragleave", "drop"]) addEventListener(type, onDrag);
 }
