@@ -18,7 +18,7 @@ from typing import Any
 from benchmarks.intervals import paired_interval
 from benchmarks.saved import save_results
 from benchmarks.sets import argument_parser, asked, opened, scored_part
-from ragserve.evaluation.metrics import contains_answer
+from ragserve.evaluation.quality import contains_answer
 
 WITH_ANSWERS = {"nq-open": 100, "hotpotqa-100": 50, "tables": 50}
 WITH_REFERENCES = {"manuals": 10, "contracts": 10, "conversations": 10}

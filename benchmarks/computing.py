@@ -27,8 +27,7 @@ from benchmarks.sets import argument_parser, asked, opened, scored_part
 from ragserve import CancelledError, RagPipeline
 from ragserve.computing.export import shown
 from ragserve.computing.sets import set_form
-from ragserve.evaluation.metrics import contains_answer
-from ragserve.evaluation.quality import facts_in_context
+from ragserve.evaluation.quality import contains_answer, facts_in_context
 from ragserve.generation.protocol import unheard
 from ragserve.generation.remote import RemoteGenerator
 from ragserve.index.cells import CELLS_FILE

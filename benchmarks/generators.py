@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks.saved import load_results, save_results
 from benchmarks.sets import argument_parser, asked, opened, scored_part
-from ragserve.evaluation.metrics import contains_answer
+from ragserve.evaluation.quality import contains_answer
 
 SETS, QUESTIONS, AT_ONCE, MAX_TOKENS = ("nq-open", "hotpotqa-100", "tables"), 50, 8, 40
 

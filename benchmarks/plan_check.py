@@ -13,8 +13,7 @@ from urllib.request import urlopen
 from benchmarks.saved import load_results, save_results
 from benchmarks.served import figures, parser_for, serving
 from harness.servers import ragserve
-from ragserve.evaluation.arrivals import burst
-from ragserve.evaluation.load import bench
+from ragserve.evaluation.load import bench, burst
 from ragserve.evaluation.questions import Question, read_questions
 
 USERS = 4

@@ -23,8 +23,7 @@ from benchmarks.serial import taking_turns
 from benchmarks.served import SMALL
 from benchmarks.sets import argument_parser, asked, opened
 from ragserve import RagPipeline
-from ragserve.evaluation.arrivals import burst, steady
-from ragserve.evaluation.load import replay
+from ragserve.evaluation.load import burst, poisson, replay
 from ragserve.index.cells import CELLS_FILE
 from ragserve.placement.costs import Workload
 from ragserve.placement.layout import Placement, Tuning
@@ -59,7 +58,7 @@ def planner_for(name: str, planner: Planner, left_mib: int) -> Planner:
 
 def turn(given: Any, name: str, number: int) -> dict[str, Any]:
     questions = [question for question, _ in asked("contracts", given.data)][number * (STEADY + BURST) :]
-    arrivals = steady(given.rate, STEADY, number)
+    arrivals = poisson(given.rate, STEADY, number)
     arrivals += [STEADY / given.rate + at for at in burst(BURST)]
     done = Counter[str]()
 

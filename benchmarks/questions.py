@@ -15,8 +15,7 @@ from benchmarks.saved import load_results, save_results
 from benchmarks.sets import OUTSIDE, Asked, argument_parser, asked, opened
 from ragserve import RagPipeline
 from ragserve.context import NOTHING_FOUND, Context
-from ragserve.evaluation.metrics import ndcg
-from ragserve.evaluation.quality import answer_in_context, context_words, facts_in_context
+from ragserve.evaluation.quality import answer_in_context, context_words, facts_in_context, ndcg
 from ragserve.evaluation.questions import Question, read_beir
 from ragserve.pipeline.prompt import INSTRUCTIONS, write_messages
 

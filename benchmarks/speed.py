@@ -25,8 +25,7 @@ from benchmarks.served import LARGE, figures, peak_rss_bytes, serving
 from benchmarks.sets import OUTSIDE, argument_parser, asked, opened
 from benchmarks.speed_chart import draw
 from ragserve import RagPipeline
-from ragserve.evaluation.arrivals import burst
-from ragserve.evaluation.load import Submit, replay
+from ragserve.evaluation.load import Submit, burst, replay
 from ragserve.evaluation.questions import Question
 from ragserve.pipeline.prompt import INSTRUCTIONS, write_messages
 from ragserve.records import Answer, Message

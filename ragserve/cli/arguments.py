@@ -11,23 +11,11 @@ from ragserve.config import QuestionSettings, Settings, suggestion
 from ragserve.errors import UsageError
 from ragserve.paths import at_home
 
-_SERVER_SETTINGS = (
-    "docs",
-    "watch",
-    "host",
-    "port",
-    "api_key",
-    "keys_file",
-    "allow_no_key",
-    "allowed_hosts",
-    "public_url",
-    "read_only",
-    "question_log",
-    "max_requests",
-)
-_COMMON_SETTINGS = tuple(name for name in Settings.model_fields if name not in (*_SERVER_SETTINGS, "keys", "profile"))
+_FLAGS = [name for name in Settings.model_fields if name not in ("keys", "profile")]  # Those two are tables.
+_COMMON_SETTINGS, _SERVER_SETTINGS = _FLAGS[: _FLAGS.index("docs")], _FLAGS[_FLAGS.index("docs") :]
 _INDEX_SETTINGS = ("index", "embedder", "ram")
 _READ_SETTINGS = ("exclude", "encoding")
+_REPEATABLE = ("stop", "exclude", "where", "docs")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -45,9 +33,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     if unknown:
         command, flag = commands[arguments.command], unknown[0].partition("=")[0]
         flags = command._option_string_actions
-        hint = (
-            suggestion(flag, flags) if flag.startswith("-") else "; put quotes around a question or a path with spaces"
-        )
+        hint = suggestion(flag, flags) if flag.startswith("-") else "; put quotes around words that belong together"
         command.error(f"{flag!r} is not an argument of {arguments.command}{hint}")
     return arguments
 
@@ -131,12 +117,8 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
 
     profile = command("profile", "Measure this machine, pick a configuration, and write a file for --config")
     profile.add_argument("--rate", type=float, metavar="R", help="Requests a second to tune for (default: 60%% load)")
-    profile.add_argument(
-        "--output", type=Path, default=Path("ragserve.toml"), metavar="FILE", help="Default: %(default)s"
-    )
-    profile.add_argument(
-        "--questions", type=Path, metavar="FILE", help="Typical questions (default: made from the index)"
-    )
+    profile.add_argument("--output", type=Path, default="ragserve.toml", metavar="FILE", help="Default: %(default)s")
+    profile.add_argument("--questions", type=Path, metavar="FILE", help="Typical questions (default: from the index)")
 
     evaluate = command("eval", "Score a BEIR folder, or a file of questions against the index")
     evaluate.add_argument("dataset", type=Path, metavar="DATASET")
@@ -153,9 +135,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     schedule = bench.add_mutually_exclusive_group()
     schedule.add_argument("--burst", type=int, metavar="N", help="N requests at once (the default, with 8)")
     schedule.add_argument("--trace", type=Path, metavar="CSV", help="Arrival times from a file")
-    bench.add_argument(
-        "--limit", type=int, default=60, metavar="N", help="Arrivals for --rate or --trace (default: 60)"
-    )
+    bench.add_argument("--limit", type=int, default=60, metavar="N", help="Arrivals of a rate or trace (default: 60)")
     return parser, dict(commands.choices)
 
 
@@ -168,16 +148,9 @@ def _json_in(given: str) -> Any:
 
 def _add_setting(group: argparse._ArgumentGroup, name: str, shown: bool) -> None:
     field, flag = Settings.model_fields[name], "--" + name.replace("_", "-")
-    default = (
-        "" if field.default is None or field.default is False or field.default == () else f" (default: {field.default})"
-    )
+    default = "" if field.default is False or field.default in (None, ()) else f" (default: {field.default})"
     text = f"{field.description}{default}".replace("%", "%%") if shown else argparse.SUPPRESS
     if field.annotation is bool:
         group.add_argument(flag, action="store_true", default=None, help=text)
     else:
-        group.add_argument(
-            flag,
-            action="append" if name in ("stop", "exclude", "where", "docs") else "store",
-            metavar="VALUE",
-            help=text,
-        )
+        group.add_argument(flag, action="append" if name in _REPEATABLE else "store", metavar="VALUE", help=text)

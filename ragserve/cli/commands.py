@@ -11,7 +11,6 @@ import io
 import json
 import logging
 import sys
-import threading
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -21,10 +20,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ragserve.cli import render
-from ragserve.cli.terminal import printable, reporting
+from ragserve.cli.terminal import Bars, printable, reporting
 from ragserve.config import Grant, QuestionSettings, Settings, validated
 from ragserve.errors import UsageError
-from ragserve.records import Answer, IngestReport, Progress
+from ragserve.records import IngestReport
 
 if TYPE_CHECKING:
     from ragserve.pipeline import RagPipeline
@@ -45,7 +44,7 @@ class Invocation:
     """`closing` closes the pipeline `rag` when the command ends."""
 
     arguments: Namespace
-    progress: Progress
+    progress: Bars
     closing: ExitStack
 
     @property
@@ -103,8 +102,7 @@ def run_ingest(call: Invocation) -> Result:
     nothing_read = not (report.added or report.updated or report.unchanged or report.removed or report.held)
     if nothing_read:
         log.error("ragserve: nothing could be read; give text, Markdown, HTML, PDF, office, CSV or JSON files")
-    text = render.dry_run(report) if arguments.dry_run else render.ingest(report)
-    return Result(report, text, failed=nothing_read or report.held > 0)
+    return Result(report, render.ingest(report, arguments.dry_run), failed=nothing_read or report.held > 0)
 
 
 def _noted(report: IngestReport) -> IngestReport:
@@ -150,26 +148,23 @@ def run_search(call: Invocation) -> Result:
     return Result(sources, render.passages(sources))
 
 
-def _answer(call: Invocation, on_text: Callable[[str], None]) -> Answer:
-    question, schema = call.arguments.question, call.arguments.schema
-    if call.arguments.url:
-        return asyncio.run(call.client().ask(question, on_text, schema=schema, **call.overrides))
-    if call.arguments.docs:
-        _noted(call.rag.ingest(*call.arguments.docs, restore=False))
-    stream = call.rag.stream(question, schema=schema)
-    call.progress("Reading the passages", 0, 0)
-    for piece in stream:
-        on_text(piece)
-    return stream.answer
-
-
 def run_ask(call: Invocation) -> Result:
     def show(piece: str) -> None:
         call.progress("Reading the passages", 1, 1)
         if not call.arguments.json:
             print(printable(piece), end="", flush=True)
 
-    answer = _answer(call, show)
+    question, schema = call.arguments.question, call.arguments.schema
+    if call.arguments.url:
+        answer = asyncio.run(call.client().ask(question, show, schema=schema, **call.overrides))
+    else:
+        if call.arguments.docs:
+            _noted(call.rag.ingest(*call.arguments.docs, restore=False))
+        stream = call.rag.stream(question, schema=schema)
+        call.progress("Reading the passages", 0, 0)
+        for piece in stream:
+            show(piece)
+        answer = stream.answer
     if not call.arguments.json:
         print(flush=True)
     for warning in answer.warnings:
@@ -177,7 +172,7 @@ def run_ask(call: Invocation) -> Result:
     if answer.finish_reason == "length":
         log.warning("The answer was cut off at %d tokens; raise --max-tokens for more", answer.usage.completion_tokens)
     sources = render.explanation(answer) if call.arguments.explain else render.citations(answer)
-    if call.arguments.schema is None:
+    if schema is None:
         return Result(answer, sources)
     print(printable(answer.refusal or sources), file=sys.stderr)  # Standard output holds the JSON alone.
     return Result(answer, "", failed=bool(answer.refusal) or answer.finish_reason == "length")
@@ -206,30 +201,23 @@ def run_extract(call: Invocation) -> Result:
 def run_serve(call: Invocation) -> Result:
     from ragserve.server.lifecycle import serve
 
-    serving = threading.Event()
-
-    def while_starting(task: str, done: int, total: int) -> None:
-        if not serving.is_set():
-            call.progress(task, done, total)
+    def load() -> None:
+        if (settings := call.rag.settings).watch:
+            _noted(call.rag.watch(*settings.docs))
+        elif settings.docs:
+            _noted(call.rag.ingest(*settings.docs, restore=False))
+        call.rag.load()
 
     def on_ready(url: str) -> None:
-        serving.set()
+        call.progress.close()
         print(json.dumps({"url": url}) if call.arguments.json else f"Serving on {url}", flush=True)
 
-    def load() -> None:
-        if rag.settings.watch:
-            _noted(rag.watch(*rag.settings.docs))
-        elif rag.settings.docs:
-            _noted(rag.ingest(*rag.settings.docs, restore=False))
-        rag.load()
-
-    rag = dataclasses.replace(call, progress=while_starting).rag
-    serve(rag, load=load, on_ready=on_ready)
+    serve(call.rag, load=load, on_ready=on_ready)
     return Result(None, "")
 
 
 def run_key(call: Invocation) -> Result:
-    from ragserve.server.http.key_file import add_key, read_keys, remove_key
+    from ragserve.server.http.keys import add_key, read_keys, remove_key
 
     action, name = call.arguments.action, call.arguments.name
     if action == "list":
@@ -259,14 +247,12 @@ def _grant(call: Invocation) -> Grant:
 
 
 def run_mcp(call: Invocation) -> Result:
+    from ragserve.server import agents
+
     if call.arguments.url:
-        from ragserve.server.mcp import protocol
-
-        asyncio.run(protocol.serve_stdio(call.client().call_tool))
+        asyncio.run(agents.serve_stdio(call.client().call_tool))
     else:
-        from ragserve.server.mcp.routes import serve_stdio
-
-        serve_stdio(call.rag, call.arguments.key_name)
+        agents.serve_index(call.rag, call.arguments.key_name)
     return Result(None, "")
 
 
@@ -294,12 +280,11 @@ def run_eval(call: Invocation) -> Result:
     arguments = call.arguments
     options = {"limit": arguments.limit, "retrieval_only": arguments.retrieval_only, "mode": arguments.mode}
     scores = evaluate(arguments.dataset, call.pipeline, progress=call.progress, **options)
-    return Result(scores, render.figures(vars(scores)))
+    return Result(scores, render.figures(scores))
 
 
 def run_bench(call: Invocation) -> Result:
-    from ragserve.evaluation.arrivals import burst, poisson, trace
-    from ragserve.evaluation.load import bench
+    from ragserve.evaluation.load import bench, burst, poisson, trace
     from ragserve.evaluation.questions import read_questions
 
     arguments = call.arguments

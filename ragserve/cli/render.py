@@ -36,18 +36,13 @@ def table(rows: Sequence[Sequence[object]]) -> str:
     return "\n".join("   ".join(line).rstrip() for line in lines)
 
 
-def ingest(report: IngestReport) -> str:
-    return f"Documents: {_counts(report)}. The index holds {count(report.passages, 'passage')}."
-
-
-def dry_run(report: IngestReport) -> str:
+def ingest(report: IngestReport, is_dry_run: bool) -> str:
+    numbers = {what: getattr(report, what) for what in ("added", "updated", "removed", "unchanged")}
+    counts = ", ".join(f"{number} {what}" for what, number in (numbers | {"skipped": len(report.skipped)}).items())
+    if not is_dry_run:
+        return f"Documents: {counts}. The index holds {count(report.passages, 'passage')}."
     changes = (f"{change.action:<6}  {_path(change.source)}" for change in report.changes)
-    return "\n".join([*changes, f"Nothing was changed. Documents would be: {_counts(report)}."])
-
-
-def _counts(report: IngestReport) -> str:
-    counts = {what: getattr(report, what) for what in ("added", "updated", "removed", "unchanged")}
-    return ", ".join(f"{number} {what}" for what, number in (counts | {"skipped": len(report.skipped)}).items())
+    return "\n".join([*changes, f"Nothing was changed. Documents would be: {counts}."])
 
 
 def ingest_notes(report: IngestReport) -> list[str]:

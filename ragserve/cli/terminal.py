@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
+from rich.progress import BarColumn, Progress, Task, TaskProgressColumn, TextColumn
 
 from ragserve import records
 
@@ -24,50 +24,39 @@ def printable(text: str) -> str:
     return _CONTROLS.sub("", text)
 
 
-class _Bars:
+class Bars:
     """A bar for each task under way, gone when it ends. Off a terminal, a line now and then."""
 
     def __init__(self) -> None:
-        console = Console(stderr=True)
-        columns = (
-            TextColumn("{task.description}", markup=False),
-            BarColumn(bar_width=20),
-            TaskProgressColumn(),
-            TextColumn("{task.fields[left]}"),
-            TextColumn("{task.fields[detail]}", markup=False),
-        )
-        self._bars = Progress(*columns, console=console, transient=True, redirect_stdout=False)
-        self._live = console.is_terminal
-        self._tasks: dict[str, TaskID] = {}
+        name, note = (TextColumn(field, markup=False) for field in ("{task.description}", "{task.fields[note]}"))
+        columns = (name, BarColumn(bar_width=20), TaskProgressColumn(), note)
+        self._bars = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
         self._printed_at: dict[str, float] = {}
-        self._lock = threading.Lock()
+        self._lock, self._is_closed = threading.Lock(), False
 
     def __call__(self, task: str, done: int, total: int) -> None:
         with self._lock:
-            if task in self._tasks and 0 < total <= done:
-                self._bars.remove_task(self._tasks.pop(task))
-            elif done < total or not (total or done):
-                if task not in self._tasks:
-                    self._tasks[task] = self._bars.add_task(printable(task), left="", detail="")
-                self._bars.update(self._tasks[task], completed=done, total=total or None)
-                self._show(task, done, total)
-            if not self._tasks:
-                self.clear()
+            bar = next((bar for bar in self._bars.tasks if bar.description == printable(task)), None)
+            if bar and 0 < total <= done:
+                self._bars.remove_task(bar.id)
+            elif not self._is_closed and (done < total or not (total or done)):
+                self._show(task, bar, done, total)
+            if not self._bars.tasks:
+                self._bars.live.stop()
 
-    def clear(self) -> None:
-        self._tasks.clear()
-        for task in self._bars.task_ids:
-            self._bars.remove_task(task)
-        if self._bars.live.is_started:
-            self._bars.stop()
+    def close(self) -> None:
+        """Nothing more is shown."""
+        with self._lock:
+            self._is_closed = True
+            self._bars.live.stop()
 
-    def _show(self, task: str, done: int, total: int) -> None:
+    def _show(self, task: str, bar: Task | None, done: int, total: int) -> None:
+        detail, left_s = "", bar.time_remaining if bar else None
         if isinstance(task, records.Task):
             detail, left_s = " ".join(printable(task.detail).split()), task.left_s
-        else:
-            detail, left_s = "", next(bar.time_remaining for bar in self._bars.tasks if bar.id == self._tasks[task])
-        if self._live:
-            self._bars.update(self._tasks[task], left=_left(left_s), detail=detail[:_DETAIL_CHARS])
+        bar_id = bar.id if bar else self._bars.add_task(printable(task), note="")
+        self._bars.update(bar_id, completed=done, total=total or None, note=f"{_left(left_s)} {detail[:_DETAIL_CHARS]}")
+        if self._bars.console.is_terminal:
             self._bars.start()
         elif time.monotonic() - self._printed_at.get(task, -_LINE_EVERY_S) >= _LINE_EVERY_S:
             self._printed_at[task] = time.monotonic()
@@ -87,9 +76,9 @@ class _Log(logging.Handler):
 
 
 @contextmanager
-def reporting(verbose: bool) -> Iterator[records.Progress]:
+def reporting(verbose: bool) -> Iterator[Bars]:
     """Shows ragserve's own log, and keeps the libraries' chatter out of it."""
-    log, handler, bars = logging.getLogger("ragserve"), _Log(), _Bars()
+    log, handler, bars = logging.getLogger("ragserve"), _Log(), Bars()
     log.addHandler(handler)
     log.setLevel(logging.INFO if verbose else logging.WARNING)
     logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)
@@ -97,5 +86,5 @@ def reporting(verbose: bool) -> Iterator[records.Progress]:
         with warnings.catch_warnings(action="ignore"):
             yield bars
     finally:
-        bars.clear()
+        bars.close()
         log.removeHandler(handler)

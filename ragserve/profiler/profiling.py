@@ -18,9 +18,7 @@ import tomlkit
 from ragserve.config import Settings, read_toml
 from ragserve.device import open_device
 from ragserve.errors import GeneratorError, UsageError
-from ragserve.evaluation.arrivals import burst, steady
-from ragserve.evaluation.load import replay
-from ragserve.evaluation.metrics import Ratio, paired_ratio
+from ragserve.evaluation.load import Ratio, burst, paired_ratio, poisson, replay
 from ragserve.evaluation.questions import Question
 from ragserve.generation.local import LocalGenerator
 from ragserve.index.words import forget_texts
@@ -131,7 +129,7 @@ def profile(
         saturation = calibration.saturation_rate()
         rate = rate or _DEFAULT_LOAD * saturation
         count = min(max(round(_TRIAL_S * min(rate, saturation)), _LEAST_ARRIVALS), len(calibration.exchanges))
-        rounds = [steady(rate, count, seed) for seed in range(_ROUNDS)]
+        rounds = [poisson(rate, count, seed) for seed in range(_ROUNDS)]
         explored, before_j = _explore(calibration, rounds, progress), rag.status().counters.gpu_energy_j
         candidates = choose(_race(rag, calibration, explored, rounds, progress))
         measured = calibration.measured

@@ -4,23 +4,57 @@ import inspect
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import Any, Literal
 
 from aiohttp import web
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, create_model
 
 from ragserve import __version__
-from ragserve.records import Answer, IngestReport, Source
-from ragserve.server.http.access import Access
-from ragserve.server.http.errors import ErrorBody, report_faults
+from ragserve.records import Answer, Extracted, IngestReport, Source
+from ragserve.server.http.admission import Access
 from ragserve.server.http.keys import CALLER, NOBODY, Keyring
-from ragserve.server.http.wire import Stream, dropping_stalled_reader, json_response, read_json
-from ragserve.server.mcp.routes import RpcMessage, mcp
-from ragserve.server.openai import chat, chat_schema, responses, scoring
-from ragserve.server.routes import documents, extract, monitoring, originals, page, query
+from ragserve.server.http.wire import Json, Stream, json_response, read_json, report_faults
+from ragserve.server.openai import chat, responses, scoring
+from ragserve.server.routes import documents, monitoring, page, query
 from ragserve.server.service import Service
 
-Json = dict[str, Any]
+# For the OpenAPI document, the shapes of the replies that handlers write as plain JSON.
+_PROBLEM = create_model("Problem", message=str, type=str, param=str | None, code=str | None)
+_ERROR = create_model("ErrorBody", error=_PROBLEM)
+_HEALTH = create_model("Health", status=Literal["ok"])
+_MODEL: Any = create_model("ModelCard", id=str, object=Literal["model"], created=int, owned_by=str)
+_MODELS = create_model("ModelList", object=Literal["list"], data=list[_MODEL])
+_RELEVANCE: Any = create_model("Relevance", index=int, relevance_score=float, document=dict[str, str] | None)
+_EMBEDDING: Any = create_model("Embedding", object=Literal["embedding"], index=int, embedding=list[float] | str)
+_EMBEDDINGS = create_model(
+    "EmbeddingList",
+    __doc__="`warnings` is ragserve's addition.",
+    object=Literal["list"],
+    model=str,
+    data=list[_EMBEDDING],
+    usage=create_model("EmbeddingUsage", prompt_tokens=int, total_tokens=int),
+    warnings=list[str],
+)
+_CHOICE: Any = create_model(
+    "Choice",
+    __doc__="`message` has `role`, `content` and `refusal`, and `reasoning_content` and `tool_calls` if there are any.",
+    index=int,
+    message=Json,
+    logprobs=None,
+    finish_reason=Literal["stop", "length", "tool_calls"],
+)
+_COMPLETION = create_model(
+    "ChatCompletion",
+    __doc__="`sources` and `warnings` are ragserve's additions.",
+    id=str,
+    object=Literal["chat.completion"],
+    created=int,
+    model=str,
+    choices=list[_CHOICE],
+    usage=create_model("ChatUsage", prompt_tokens=int, completion_tokens=int, total_tokens=int),
+    sources=list[Source],
+    warnings=list[str],
+)
 
 
 @dataclass(frozen=True)
@@ -55,20 +89,20 @@ async def openapi() -> Json:
 ROUTES = (
     Route("POST", "/query", query.query, Answer),
     Route("POST", "/search", query.search, list[Source]),
-    Route("POST", "/feedback", query.feedback, query.Receipt),
-    Route("POST", "/extract", extract.extract, extract.ExtractedRows),
+    Route("POST", "/feedback", query.feedback, create_model("Receipt", logged=bool)),
+    Route("POST", "/extract", query.extract, create_model("ExtractedRows", rows=list[Extracted])),
     Route("GET", "/documents", documents.documents, list[documents.Document]),
-    Route("GET", "/documents/{name}", originals.original, bytes),
+    Route("GET", "/documents/{name}", documents.original, bytes),
     Route("PUT", "/documents/{name}", documents.upload, IngestReport),
-    Route("DELETE", "/documents/{name}", documents.remove, documents.Removal),
-    Route("POST", "/v1/chat/completions", chat.complete, chat_schema.ChatCompletion),
-    Route("POST", "/v1/responses", chat.respond, responses.Response),
-    Route("POST", "/v1/rerank", scoring.rerank, scoring.Reranking),
-    Route("POST", "/v1/embeddings", scoring.embed, scoring.EmbeddingList),
-    Route("POST", "/mcp", mcp, RpcMessage),
-    Route("GET", "/v1/models", chat.models, chat.ModelList, limited=False),
-    Route("GET", "/v1/models/{name}", chat.model, chat.ModelCard, limited=False),
-    Route("GET", "/health", monitoring.health, monitoring.Health, limited=False, public=True),
+    Route("DELETE", "/documents/{name}", documents.remove, create_model("Removal", removed=int)),
+    Route("POST", "/v1/chat/completions", chat.complete, _COMPLETION),
+    Route("POST", "/v1/responses", responses.respond, responses.Response),
+    Route("POST", "/v1/rerank", scoring.rerank, create_model("Reranking", model=str, results=list[_RELEVANCE])),
+    Route("POST", "/v1/embeddings", scoring.embed, _EMBEDDINGS),
+    Route("POST", "/mcp", query.mcp, query.RpcMessage),
+    Route("GET", "/v1/models", chat.models, _MODELS, limited=False),
+    Route("GET", "/v1/models/{name}", chat.model, _MODEL, limited=False),
+    Route("GET", "/health", monitoring.health, _HEALTH, limited=False, public=True),
     Route("GET", "/status", monitoring.status, monitoring.ServerStatus, limited=False),
     Route("GET", "/metrics", monitoring.metrics, str, limited=False),
     Route("GET", "/openapi.json", openapi, limited=False),
@@ -101,9 +135,8 @@ async def _admit(route: Route, shared: Service, request: web.Request) -> web.Str
         is_change = request.method in ("PUT", "DELETE")  # It has been made, and its report is short.
         if isinstance(response, web.Response) and isinstance(response.body, bytes) and not is_change:
             service.cover(len(response.body))
-        async with dropping_stalled_reader(request):
-            await response.prepare(request)
-            await response.write_eof()
+        await response.prepare(request)
+        await response.write_eof()
         return response
 
 
@@ -121,7 +154,7 @@ async def _respond(route: Route, service: Service, request: web.Request) -> web.
 def _describe() -> Json:
     """An OpenAPI 3.1 document, made from the models that the handlers use."""
     routes = [route for route in ROUTES if route.gives]
-    types = dict.fromkeys([ErrorBody, *(body for route in routes for body in (route.takes, route.gives) if body)])
+    types = dict.fromkeys([_ERROR, *(body for route in routes for body in (route.takes, route.gives) if body)])
     keyed, definitions = TypeAdapter.json_schemas(
         [(body, "validation", TypeAdapter(body)) for body in types], ref_template="#/components/schemas/{model}"
     )
@@ -139,7 +172,7 @@ def _describe() -> Json:
             "security": [] if route.public else [{"bearer": []}],
             "responses": {
                 "200": {"description": "Done", "content": content(route.gives) | events},
-                "default": {"description": "Refused or failed", "content": content(ErrorBody)},
+                "default": {"description": "Refused or failed", "content": content(_ERROR)},
             },
         }
         if route.takes:

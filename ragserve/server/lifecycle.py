@@ -10,10 +10,10 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Self
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 
 from ragserve.config import Settings
 from ragserve.errors import RagserveError, UsageError
@@ -28,10 +28,6 @@ from ragserve.threads import LoopThread
 log = logging.getLogger(__name__)
 
 _KEYS_POLL_S = 1.0
-
-# aiohttp would log each malformed request with a traceback that quotes its headers, and so perhaps the key.
-_protocol_log = logging.getLogger(f"{__package__}.protocol")
-_protocol_log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)))
 
 
 def serve(pipeline: RagPipeline, *, load: Callable[[], None], on_ready: Callable[[str], None]) -> None:
@@ -91,16 +87,9 @@ class Server:
         self._pipeline, self._keyring = pipeline, Keyring(pipeline.settings)
         self._service = Service.open(pipeline)
         self._admission = self._service.admission
-        self._runner = web.AppRunner(
-            build_app(self._service, self._keyring, loopback=address.is_loopback),
-            handler_cancellation=True,  # A client that leaves cancels its handler, and so its work.
-            auto_decompress=False,
-            access_log=None,
-            logger=_protocol_log,
-            read_bufsize=limits.READ_AHEAD_BYTES,
-            keepalive_timeout=75,
-            shutdown_timeout=1,
-        )
+        app = build_app(self._service, self._keyring, loopback=address.is_loopback)
+        # A client that leaves cancels its handler, and so its work.
+        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=1)
         self._loop = LoopThread("the HTTP server")
 
     def __enter__(self) -> Self:
@@ -129,12 +118,10 @@ class Server:
 
     async def _start(self) -> None:
         await self._runner.setup()
-        http, all_open = self._runner.server, set[Connection]()
-        assert http is not None
+        assert self._runner.server is not None
         most = max(limits.CONNECTIONS, 2 * self._pipeline.settings.max_requests)
-        self._accepting = await asyncio.get_running_loop().create_server(
-            lambda: Connection(http(), all_open, most, self._pipeline.memory), sock=self._listener, backlog=1024
-        )
+        connection = partial(Connection, self._runner.server, most, self._pipeline.memory)
+        self._accepting = await asyncio.get_running_loop().create_server(connection, sock=self._listener, backlog=1024)
         self._following = asyncio.create_task(self._follow_keys())
 
     def _places(self) -> Places:

@@ -1,8 +1,8 @@
 """Prometheus metrics. Requests are observed as they end; the pipeline's own state is read at each scrape."""
 
-import asyncio
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -10,8 +10,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ragserve.records import Answer, Plan, Status
-from ragserve.server.http.errors import CLIENT_LEFT
+from ragserve.records import Answer, Status
+from ragserve.server.http.wire import CLIENT_LEFT
 
 _SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320)
 _SHARES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.75, 1)
@@ -28,6 +28,7 @@ _COUNTERS = {
     "expert_misses": ("expert_misses", "Routed experts that had to be loaded"),
     "graph_replays": ("graph_replays", "Passes replayed as CUDA graphs"),
     "host_bytes": ("host_computed_bytes", "Weights that the host multiplied, and so were not uploaded"),
+    "gpu_energy_j": ("gpu_energy_joules", "Energy of the whole card since start-up"),
 }
 
 
@@ -35,34 +36,28 @@ class Metrics(Collector):
     def __init__(self, status: Callable[[], Status], in_flight: Callable[[], int]) -> None:
         self._status, self._in_flight = status, in_flight
         self._answered = 0
-        self._registry = registry = CollectorRegistry()
-        registry.register(self)
-
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"ragserve_{name}", meaning, labels, registry=registry)
-
-        def histogram(name: str, meaning: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
-            return Histogram(f"ragserve_{name}", meaning, labels, buckets=buckets, registry=registry)
-
-        self._requests = counter("http_requests", "Requests by status; 499 if the client left", "route", "status")
-        self._answers = counter("answers", "Questions that reached the pipeline, by how they ended", "outcome")
-        self._tokens = counter("tokens", "Tokens of answered questions", "kind")
-        self._stage = histogram("stage_seconds", "Time that an answer spent in each stage", _SECONDS, "stage")
-        self._first_token = histogram("first_token_seconds", "Time to an answer's first token", _SECONDS)
-        self._total = histogram("answer_seconds", "Time to the whole answer", _SECONDS)
-        self._kept = histogram("context_kept_ratio", "Share of retrieved tokens that reached the model", _SHARES)
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        counter = partial(Counter, namespace="ragserve", registry=self._registry)
+        histogram = partial(Histogram, namespace="ragserve", registry=self._registry, buckets=_SECONDS)
+        self._requests = counter("http_requests", "Requests by status; 499 if the client left", ["route", "status"])
+        self._answers = counter("answers", "Questions that reached the pipeline, by how they ended", ["outcome"])
+        self._tokens = counter("tokens", "Tokens of answered questions", ["kind"])
+        self._stage = histogram("stage_seconds", "Time that an answer spent in each stage", ["stage"])
+        self._first_token = histogram("first_token_seconds", "Time to an answer's first token")
+        self._total = histogram("answer_seconds", "Time to the whole answer")
+        self._kept = histogram("context_kept_ratio", "Share of retrieved tokens that the model read", buckets=_SHARES)
 
     @web.middleware
     async def count_requests(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         resource = request.match_info.route.resource
         route = resource.canonical if resource else "other"  # Never the client's own path: labels must stay few.
+        status = CLIENT_LEFT  # Failures are responses by now, so only a cancellation leaves it at that.
         try:
-            response = await handler(request)
-        except asyncio.CancelledError:
-            self._requests.labels(route, CLIENT_LEFT).inc()
-            raise
-        self._requests.labels(route, response.status).inc()
-        return response
+            status = (response := await handler(request)).status
+            return response
+        finally:
+            self._requests.labels(route, status).inc()
 
     def observe(self, outcome: str, answer: Answer | None) -> None:
         self._answers.labels(outcome).inc()
@@ -86,37 +81,31 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         status = self._status()
-        yield GaugeMetricFamily("ragserve_healthy", "0 once the generator has failed", int(status.failure is None))
-        yield GaugeMetricFamily("ragserve_requests_in_flight", "Requests that hold a place", self._in_flight())
-        yield GaugeMetricFamily("ragserve_kv_pages_in_use", "KV pages held by requests", status.kv_pages_in_use)
-        yield GaugeMetricFamily("ragserve_rss_bytes", "Resident memory of the process", status.rss_bytes)
-        yield _gauges("queue_depth", "Requests in each stage", "stage", asdict(status.backlog))
+        yield _gauge("healthy", "0 once the generator has failed", int(status.failure is None))
+        yield _gauge("requests_in_flight", "Requests that hold a place", self._in_flight())
+        yield _gauge("kv_pages_in_use", "KV pages held by requests", status.kv_pages_in_use)
+        yield _gauge("rss_bytes", "Resident memory of the process", status.rss_bytes)
+        yield _gauge("queue_depth", "Requests in each stage", vars(status.backlog), "stage")
         for field, (name, meaning) in _COUNTERS.items():
-            yield CounterMetricFamily(f"ragserve_{name}", meaning, getattr(status.counters, field))
-        if (joules := status.counters.gpu_energy_j) is not None:
-            yield CounterMetricFamily("ragserve_gpu_energy_joules", "Energy of the whole card since start-up", joules)
-            if self._answered:
-                meaning = "The same over the answers, idle time included"
-                yield GaugeMetricFamily("ragserve_gpu_joules_per_answer", meaning, joules / self._answered)
-        if status.plan is not None:
-            yield from _placement(status.plan)
+            if (total := getattr(status.counters, field)) is not None:
+                yield CounterMetricFamily(f"ragserve_{name}", meaning, total)
+        if (joules := status.counters.gpu_energy_j) is not None and self._answered:
+            yield _gauge("gpu_joules_per_answer", "Energy over answers, idle time included", joules / self._answered)
+        if plan := status.plan:
+            yield _gauge("layers", "Layers in each tier", plan.layers, "tier")
+            yield _gauge("partitions", "Index partitions in each tier", plan.partitions, "tier")
+            yield _gauge("kv_tokens", "Room for KV cache in each tier", plan.kv_tokens, "tier")
+            budgets = {"gpu": plan.gpu_budget_bytes, "ram": plan.ram_budget_bytes}
+            yield _gauge("memory_budget_bytes", "Ceiling on each tier", budgets, "tier")
+            planned = {"gpu": plan.gpu_bytes, "ram": plan.ram_bytes}
+            yield _gauge("memory_bytes", "Planned memory", planned, "tier", "item")
 
 
-def _placement(plan: Plan) -> Iterator[Metric]:
-    yield _gauges("layers", "Layers in each tier", "tier", plan.layers)
-    yield _gauges("partitions", "Index partitions in each tier", "tier", plan.partitions)
-    yield _gauges("kv_tokens", "Room for KV cache in each tier", "tier", plan.kv_tokens)
-    budgets = {"gpu": plan.gpu_budget_bytes, "ram": plan.ram_budget_bytes}
-    yield _gauges("memory_budget_bytes", "Ceiling on each tier", "tier", budgets)
-    memory = GaugeMetricFamily("ragserve_memory_bytes", "Planned memory", labels=["tier", "item"])
-    for tier, items in (("gpu", plan.gpu_bytes), ("ram", plan.ram_bytes)):
-        for item, size_bytes in items.items():
-            memory.add_metric([tier, item], size_bytes)
-    yield memory
-
-
-def _gauges(name: str, meaning: str, label: str, values: Mapping[str, int]) -> Metric:
-    family = GaugeMetricFamily(f"ragserve_{name}", meaning, labels=[label])
-    for key, value in values.items():
-        family.add_metric([key], value)
+def _gauge(name: str, meaning: str, values: Any, *labels: str) -> Metric:
+    """`values` is a number, inside one mapping for each label."""
+    family, samples = GaugeMetricFamily(f"ragserve_{name}", meaning, labels=labels), [(list[str](), values)]
+    for _ in labels:
+        samples = [([*keys, key], inner) for keys, outer in samples for key, inner in outer.items()]
+    for keys, value in samples:
+        family.add_metric(keys, value)
     return family

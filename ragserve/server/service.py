@@ -17,9 +17,8 @@ from ragserve.pipeline import RagPipeline
 from ragserve.records import Answer, Scope
 from ragserve.server.http import limits
 from ragserve.server.http.admission import Admission
-from ragserve.server.http.errors import HttpError
 from ragserve.server.http.keys import NOBODY, Caller
-from ragserve.server.http.wire import Events
+from ragserve.server.http.wire import Events, HttpError
 from ragserve.server.metrics import Metrics
 from ragserve.server.question_log import Outcome, QuestionLog
 from ragserve.units import KIB
@@ -111,8 +110,13 @@ class Service:
             future.cancel()
 
     def _record(self, question: str, future: Future[Answer]) -> None:
-        outcome = _outcome(future)
-        answer = future.result() if outcome == "answered" else None
+        answer = None if future.cancelled() or future.exception() else future.result()
+        if answer is None:
+            outcome: Outcome = "cancelled" if future.cancelled() else "failed"
+        elif answer.sources or answer.explanation.kind in _NEED_NO_SOURCES:
+            outcome = "answered"
+        else:
+            outcome, answer = "nothing_found", None
         self.metrics.observe(outcome, answer)
         self.log.note(self.caller.name, question, outcome, answer.sources if answer else ())
 
@@ -121,12 +125,3 @@ async def whole(events: Events) -> Answer:
     async for _, data in events:
         last: Answer = data
     return last
-
-
-def _outcome(future: Future[Answer]) -> Outcome:
-    if future.cancelled():
-        return "cancelled"
-    if future.exception():
-        return "failed"
-    answer = future.result()
-    return "answered" if answer.sources or answer.explanation.kind in _NEED_NO_SOURCES else "nothing_found"

@@ -21,7 +21,7 @@ from ragserve.computing.sets import MOST_READ
 from ragserve.config import Grant
 from ragserve.index.cells import CELLS_FILE
 from ragserve.server import lifecycle
-from ragserve.server.http.key_file import add_key, remove_key
+from ragserve.server.http.keys import add_key, remove_key
 
 FIELDS = ["law=Which law governs it?", "years:integer=How many years does it last?"]
 

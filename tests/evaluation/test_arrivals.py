@@ -5,7 +5,7 @@ from statistics import fmean, stdev
 import pytest
 
 from ragserve.errors import UsageError
-from ragserve.evaluation.arrivals import burst, poisson, trace
+from ragserve.evaluation.load import burst, poisson, trace
 
 
 def test_poisson_gaps_are_exponential_and_repeatable():

@@ -11,8 +11,7 @@ from aiohttp.test_utils import TestServer as LoopbackServer
 
 from ragserve.errors import GeneratorError, RagserveError, UsageError
 from ragserve.evaluation import load
-from ragserve.evaluation.arrivals import burst
-from ragserve.evaluation.load import Summary, bench, replay
+from ragserve.evaluation.load import Summary, bench, burst, replay
 from ragserve.evaluation.questions import Question
 from ragserve.records import Answer, Source, Timings, Usage
 

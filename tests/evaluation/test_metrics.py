@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from ragserve.evaluation.metrics import contains_answer, ndcg
+from ragserve.evaluation.quality import contains_answer, ndcg
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ from ragserve.config import Settings
 from ragserve.context import NOTHING_FOUND, Context
 from ragserve.errors import UsageError
 from ragserve.evaluation.quality import (
-    Quality,
     answer_in_context,
     context_words,
     evaluate,
@@ -65,29 +64,29 @@ class Pipeline:
 
 def test_ranking_counts_documents_and_recall_counts_the_first_k_passages(dataset):
     scores = evaluate(dataset, partial(Pipeline, top_k=2), retrieval_only=True)
-    assert scores == Quality(2, 2, pytest.approx((1 + SECOND_NDCG) / 2), 0.5, 0.5, refused=0, context_words=5)
-    assert evaluate(dataset, partial(Pipeline, top_k=3), retrieval_only=True).recall_at_k == 0.75
+    assert list(scores.values()) == [2, 2, pytest.approx((1 + SECOND_NDCG) / 2), 0.5, 0.5, None, None, None, 0, 5]
+    assert evaluate(dataset, partial(Pipeline, top_k=3), retrieval_only=True)["recall_at_k"] == 0.75
 
 
 def test_the_real_pipelines_passages_are_traced_to_their_documents(dataset):
     scores = evaluate(dataset, partial(RagPipeline, top_k=1), retrieval_only=True)
-    assert (scores.recall_at_k, scores.answer_in_context) == (0.75, 1)
+    assert (scores["recall_at_k"], scores["answer_in_context"]) == (0.75, 1)
 
 
 def test_the_mode_and_the_limit_reach_the_search(dataset):
     scores = evaluate(dataset, Pipeline, retrieval_only=True, mode="dense", limit=1)
-    assert (scores.questions, scores.ndcg_at_10) == (1, pytest.approx(1 / math.log2(3)))
+    assert (scores["questions"], scores["ndcg_at_10"]) == (1, pytest.approx(1 / math.log2(3)))
 
 
 @pytest.mark.parametrize(("where", "expected"), [("corpus.jsonl", 1), ("other.md", 0)])
 def test_a_questions_where_holds_in_every_mode(write, where, expected):
     path = write("q.jsonl", json.dumps({"question": "What do visitors wear?", "answer": "badge", "where": where}))
-    assert evaluate(path, Pipeline, retrieval_only=True, mode="keyword").answer_in_context == expected
+    assert evaluate(path, Pipeline, retrieval_only=True, mode="keyword")["answer_in_context"] == expected
 
 
 @pytest.mark.parametrize("keep", ["auto", 1, 0.25])
 def test_retrieval_alone_scores_the_context_that_ask_would_use(dataset, keep):
-    assert evaluate(dataset, partial(Pipeline, keep=keep), retrieval_only=True).answer_in_context == 0.5
+    assert evaluate(dataset, partial(Pipeline, keep=keep), retrieval_only=True)["answer_in_context"] == 0.5
 
 
 def test_a_question_counts_only_if_all_of_its_facts_reach_the_model(tmp_path):
@@ -98,7 +97,7 @@ def test_a_question_counts_only_if_all_of_its_facts_reach_the_model(tmp_path):
         {"question": "And that?", "history": [{"role": "user", "content": leave}], "facts": "sixteen weeks"},
     ]
     path.write_text("\n".join(map(json.dumps, lines)))
-    assert evaluate(path, Pipeline, retrieval_only=True).facts_in_context == pytest.approx(2 / 3)
+    assert evaluate(path, Pipeline, retrieval_only=True)["facts_in_context"] == pytest.approx(2 / 3)
 
 
 def test_a_fact_is_matched_by_its_words_across_cells_and_passages():
@@ -124,21 +123,23 @@ def test_refusals_are_counted(tmp_path):
 
     (tmp_path / "q.jsonl").write_text("\n".join(json.dumps({"question": each, "facts": "a"}) for each in RANKINGS))
     scores = evaluate(tmp_path / "q.jsonl", Refusing, retrieval_only=True)
-    assert (scores.refused, scores.context_words) == (0.5, 2.5)
+    assert (scores["refused"], scores["context_words"]) == (0.5, 2.5)
 
 
 def test_accuracy_judges_the_answer_and_not_its_sources(dataset):
     first = evaluate(dataset, Pipeline, limit=1)
-    assert (first.answer_in_context, first.accuracy, first.prompt_tokens) == (1, 0, len("How long is parental leave?"))
-    assert evaluate(dataset, Pipeline).accuracy == 0.5
+    assert (first["answer_in_context"], first["accuracy"], first["prompt_tokens"]) == (
+        1,
+        0,
+        len("How long is parental leave?"),
+    )
+    assert evaluate(dataset, Pipeline)["accuracy"] == 0.5
 
 
 def test_a_file_of_questions_is_scored_on_the_users_index_and_by_those_with_answers(tmp_path):
     path, pipeline = tmp_path / "questions.jsonl", Pipeline()
     path.write_text('{"question": "What do visitors wear?", "answer": "badge"}\n"How long is parental leave?"\n')
-    assert evaluate(path, lambda: pipeline) == Quality(
-        2, 5, answer_in_context=0, accuracy=1, prompt_tokens=24.5, refused=0, context_words=5
-    )
+    assert list(evaluate(path, lambda: pipeline).values()) == [2, 5, None, None, 0, 1, 24.5, None, 0, 5]
     assert pipeline.ingested == []
 
 

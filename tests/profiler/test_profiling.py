@@ -7,8 +7,7 @@ import pytest
 
 from ragserve.config import Settings
 from ragserve.errors import UsageError
-from ragserve.evaluation.arrivals import steady
-from ragserve.evaluation.metrics import paired_ratio
+from ragserve.evaluation.load import paired_ratio, poisson
 from ragserve.pipeline.profile_file import Profile
 from ragserve.placement.budget import watch_others
 from ragserve.placement.layout import Tuning
@@ -35,7 +34,7 @@ def test_a_configuration_is_chosen_only_for_a_gain_beyond_the_noise(shares, is_c
 
 
 def test_a_short_run_of_steady_arrivals_has_its_rate():
-    assert steady(2.0, 5)[-1] == pytest.approx(2.0) and steady(2.0, 1) == [0.0]
+    assert poisson(2.0, 5)[-1] == pytest.approx(2.0) and poisson(2.0, 1) == [0.0]
 
 
 def test_another_programs_work_is_noticed():

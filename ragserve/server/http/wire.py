@@ -1,31 +1,99 @@
-"""Reads bodies and writes responses, each within its bounds of size and time."""
+"""Reads bodies and writes responses, each within its bounds of size and time. Every failure has OpenAI's shape."""
 
 import asyncio
 import json
+import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import aclosing, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, TypeVar
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
+from ragserve import errors
 from ragserve.config import suggestion
 from ragserve.server.http import limits
-from ragserve.server.http.errors import HttpError, as_http_error
-from ragserve.server.http.keys import CALLER
+from ragserve.server.http.keys import CALLER, Caller
 from ragserve.units import format_size
 
+log = logging.getLogger(__name__)
+
+Json = dict[str, Any]
 Body = TypeVar("Body", bound=BaseModel)
 Events = AsyncGenerator[tuple[str, Any]]
 """Each has a name and its data."""
 
+CLIENT_LEFT = 499  # nginx's convention. It is counted, and never reaches a client.
+
+_STATUS_OF = {
+    errors.DiskFullError: 507,
+    errors.UsageError: 400,
+    errors.KnowledgeBaseError: 409,
+    errors.BudgetError: 413,
+    errors.BusyError: 429,
+    errors.RagserveError: 503,
+}
+_TYPE_OF = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 _WIDEST_CHAR_BYTES = 4
 _VALUE_BYTES = 96
 _dumps = partial(json.dumps, default=asdict)
+
+
+class HttpError(errors.RagserveError):
+    """A refusal with its status. `param` names the field at fault."""
+
+    def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = _TYPE_OF.get(status, "invalid_request_error" if status < 500 else "server_error")
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+    def response(self) -> web.Response:
+        response = web.json_response(self.body, status=self.status)
+        if self.status == 401:
+            response.headers["WWW-Authenticate"] = "Bearer"
+        if self.status in (429, 503):
+            response.headers["Retry-After"] = str(limits.RETRY_AFTER_S)
+        return response
+
+
+def as_http_error(error: Exception, caller: Caller | None = None) -> HttpError:
+    """What a client is told of `error`. An unforeseen one goes to the log, and its text stays there.
+
+    So does one that may name the server's files or another server, if the caller has only some of the folders.
+    """
+    if isinstance(error, HttpError):
+        return error
+    if not isinstance(error, errors.RagserveError):
+        log.error("A request failed unexpectedly", exc_info=error)
+        return HttpError(500, "the server failed unexpectedly; its log has the details")
+    status = next(status for kind, status in _STATUS_OF.items() if isinstance(error, kind))
+    is_about_request = isinstance(error, errors.UsageError | errors.BudgetError | errors.BusyError)
+    if caller and caller.scope.hidden and (not is_about_request or isinstance(error, errors.RemoteRefusalError)):
+        log.error("A request with the key %r failed: %s", caller.name, error)
+        return HttpError(status, "the server could not do this; try again, or tell whoever runs it")
+    return HttpError(status, str(error))
+
+
+@web.middleware
+async def report_faults(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except web.HTTPMethodNotAllowed as error:
+        response = HttpError(405, f"this route takes {' or '.join(sorted(error.allowed_methods))}").response()
+        response.headers["Allow"] = error.headers["Allow"]
+        return response
+    except web.HTTPNotFound:
+        return HttpError(404, "there is no such route; /openapi.json lists them").response()
+    except Exception as error:
+        if isinstance(error, ConnectionError) and (request.transport is None or request.transport.is_closing()):
+            return web.Response(status=CLIENT_LEFT)
+        return as_http_error(error, request.get(CALLER)).response()
 
 
 async def read_chunks(request: web.Request, limit_bytes: int) -> AsyncIterator[bytes]:
@@ -112,42 +180,26 @@ class Stream:
         """Headers wait for the first event, so that a refusal keeps its status."""
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "X-Accel-Buffering": "no"})
 
-        async def write(text: str) -> None:
-            async with dropping_stalled_reader(request):
-                await response.write(text.encode())
-
         async def beat() -> None:
             with suppress(ConnectionError):
                 while True:
                     await asyncio.sleep(limits.HEARTBEAT_S)
-                    await write(": waiting\n\n")
+                    await response.write(b": waiting\n\n")
 
         async with aclosing(self.events):
             name, data = await anext(self.events)
-            first = self.render(data, name)
+            first = self.render(data, name).encode()
             cover(2 * len(first))  # An answer's first event has its sources, and its last repeats them.
             await response.prepare(request)
             beating = asyncio.create_task(beat())
             try:
-                await write(first)
+                await response.write(first)
                 async for name, data in self.events:
-                    await write(self.render(data, name))
+                    await response.write(self.render(data, name).encode())
             except ConnectionError:
                 raise
             except Exception as error:
-                await write(self.render(as_http_error(error, request[CALLER]).body, "error"))
+                await response.write(self.render(as_http_error(error, request[CALLER]).body, "error").encode())
             finally:
                 beating.cancel()
         return response
-
-
-@asynccontextmanager
-async def dropping_stalled_reader(request: web.Request) -> AsyncIterator[None]:
-    """Closes the connection, and frees its buffer, if the writes inside have to wait too long."""
-    try:
-        async with asyncio.timeout(limits.STALL_S):
-            yield
-    except TimeoutError:
-        if request.transport is not None:
-            request.transport.abort()
-        raise ConnectionResetError("the client stopped reading") from None

@@ -1,4 +1,4 @@
-"""The bodies and events of OpenAI's Responses protocol, which are the chat route's in another form."""
+"""OpenAI's Responses protocol, whose bodies and events are the chat route's in another form."""
 
 import time
 import uuid
@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import Annotated, Any, Literal
 
+from aiohttp import web
 from pydantic import BaseModel, BeforeValidator, Field
 
 from ragserve.records import Answer, Message, Source
 from ragserve.server.http import limits
-from ragserve.server.http.wire import sse
-from ragserve.server.openai.chat_schema import ChatMessage, ChatRequest, Format, only
+from ragserve.server.http.wire import Json, sse
+from ragserve.server.openai.chat import ChatMessage, ChatRequest, Format, only, reply
 from ragserve.server.routes.query import Text
-
-Json = dict[str, Any]
+from ragserve.server.service import Service
 
 _STATELESS = "this server stores nothing; send the whole conversation as input, with store set to false"
 _UNCOUNTED = {  # Clients require them.
@@ -99,6 +99,11 @@ class Response:
     warnings: tuple[str, ...] = ()
     parallel_tool_calls: bool = False
     object: Literal["response"] = "response"
+
+
+async def respond(service: Service, request: web.Request, body: ResponseRequest) -> object:
+    """The same in the form of OpenAI's Responses. Nothing is stored."""
+    return await reply(service, request, body, ResponseWriter)
 
 
 class ResponseWriter:

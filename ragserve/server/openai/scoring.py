@@ -2,7 +2,6 @@
 
 import json
 from base64 import b64encode
-from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -13,7 +12,7 @@ from ragserve.index.database import Vectors
 from ragserve.pipeline.lookups import Lookups
 from ragserve.pipeline.request import is_heavy
 from ragserve.server.http import limits
-from ragserve.server.http.errors import HttpError
+from ragserve.server.http.wire import HttpError
 from ragserve.server.openai.chat import RAG_MODEL
 from ragserve.server.routes.query import Text
 from ragserve.server.service import Service
@@ -43,30 +42,6 @@ class EmbeddingRequest(BaseModel, extra="forbid"):
     user: Any = None
 
 
-@dataclass(frozen=True)
-class Embedding:
-    index: int
-    embedding: list[float] | str
-    object: Literal["embedding"] = "embedding"
-
-
-@dataclass(frozen=True)
-class EmbeddingUsage:
-    prompt_tokens: int
-    total_tokens: int
-
-
-@dataclass(frozen=True)
-class EmbeddingList:
-    """`warnings` is ragserve's addition."""
-
-    model: str
-    usage: EmbeddingUsage
-    warnings: list[str]
-    data: list[Embedding]
-    object: Literal["list"] = "list"
-
-
 class RerankText(BaseModel):
     text: Text
 
@@ -80,27 +55,15 @@ class RerankRequest(BaseModel, extra="forbid"):
     max_tokens_per_doc: Any = Field(None, description="Not used: the scorer reads 384 tokens of each pair")
 
 
-@dataclass(frozen=True)
-class Relevance:
-    index: int
-    relevance_score: float
-    document: dict[str, str] | None
-
-
-@dataclass(frozen=True)
-class Reranking:
-    model: str
-    results: list[Relevance]
-
-
-async def rerank(service: Service, body: RerankRequest) -> Reranking:
+async def rerank(service: Service, body: RerankRequest) -> dict[str, Any]:
     """Order texts by how well they answer a query, the best first, with scores from 0 to 1."""
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
     heavy = is_heavy(len(body.query), len(texts))
     model, scores = await service.look_up(Lookups.relevance, body.query, texts, is_heavy=heavy)
     best = sorted(range(len(texts)), key=lambda index: -scores[index])[: body.top_n]
-    results = [Relevance(at, scores[at], {"text": texts[at]} if body.return_documents else None) for at in best]
-    return Reranking(model, results)
+    documents = [{"text": text} if body.return_documents else None for text in texts]
+    results = [{"index": at, "relevance_score": scores[at], "document": documents[at]} for at in best]
+    return {"model": model, "results": results}
 
 
 async def embed(service: Service, body: EmbeddingRequest) -> web.Response:
@@ -117,7 +80,8 @@ async def embed(service: Service, body: EmbeddingRequest) -> web.Response:
         tokens += sum(min(count, done.max_tokens) for count in done.tokens)
         cut += sum(count > done.max_tokens for count in done.tokens)
     warnings = [f"{cut} of the texts went on past the {done.max_tokens} tokens that the embedder reads"] * bool(cut)
-    head = {"object": "list", "model": done.model, "usage": vars(EmbeddingUsage(tokens, tokens)), "warnings": warnings}
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    head = {"object": "list", "model": done.model, "usage": usage, "warnings": warnings}
     pieces[0] = json.dumps(head).removesuffix("}").encode() + b', "data": [' + pieces[0]
     pieces[-1] += b"]}"
     return web.Response(body=b",".join(pieces), content_type="application/json")
@@ -138,4 +102,4 @@ def _encoded(index: int, vector: Vectors, form: str) -> bytes:
         values: str | list[float] = b64encode(vector.astype("<f4").tobytes()).decode()
     else:
         values = vector.astype(float).round(_DECIMALS).tolist()
-    return json.dumps(vars(Embedding(index, values)), separators=(",", ":")).encode()
+    return json.dumps({"object": "embedding", "index": index, "embedding": values}, separators=(",", ":")).encode()

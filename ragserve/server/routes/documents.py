@@ -1,14 +1,18 @@
-"""GET /documents, and PUT and DELETE /documents/{name}. Each change has a thread, and the index orders them."""
+"""The routes under /documents: the list, uploads and removals, and each document's own file."""
 
 import asyncio
+import codecs
+import mimetypes
+import os
 import tempfile
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from hashlib import sha256
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import IO, TypeVar
+from urllib.parse import quote
 
 from aiohttp import web
 
@@ -19,11 +23,17 @@ from ragserve.ingest.uploads import check_name
 from ragserve.ingest.walking import is_hidden
 from ragserve.records import DocumentInfo, IngestReport
 from ragserve.server.http import limits
-from ragserve.server.http.errors import HttpError
-from ragserve.server.http.wire import json_response, read_chunks
+from ragserve.server.http.wire import HttpError, json_response, read_chunks
 from ragserve.server.service import Service
 
 T = TypeVar("T")
+
+_CHUNK_BYTES = 64 * 1024
+_SHOWN = {suffix: mimetypes.types_map[suffix] for suffix in (".pdf", ".png", ".jpg", ".jpeg", ".html", ".htm")}
+_FOR_ANOTHER_PROGRAM = (".eml", ".mbox", ".rtf", ".csv", ".tsv")
+# A sandboxed file has an origin of its own, runs no script and fetches nothing. Browsers show no PDF in a sandbox.
+_SANDBOX = "sandbox; default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'"
+_FOR_PDF = "script-src 'none'; frame-ancestors 'none'"
 
 
 @dataclass(frozen=True)
@@ -33,13 +43,8 @@ class Document(DocumentInfo):
     name: str | None
 
 
-@dataclass(frozen=True)
-class Removal:
-    removed: int
-
-
 def _on_new_thread(change: Callable[[], T]) -> asyncio.Future[T]:
-    """torch keeps about 4 MiB for each thread that has embedded, for as long as it lives. So none is kept."""
+    """The index orders changes. No thread is kept, since torch holds about 4 MiB for each one that has embedded."""
     thread = ThreadPoolExecutor(1, thread_name_prefix="ragserve-upload")
     future = thread.submit(change)
     thread.shutdown(wait=False)
@@ -72,12 +77,12 @@ async def upload(service: Service, request: web.Request, name: str) -> IngestRep
         raise HttpError(507, f"the upload could not be stored: {error.strerror}") from error
 
 
-async def remove(service: Service, name: str) -> Removal:
+async def remove(service: Service, name: str) -> dict[str, int]:
     """Remove an upload from the index and from the disk."""
     _require_writable(service, name)
     if not await _on_new_thread(lambda: service.pipeline.remove_upload(name)):
         raise HttpError(404, f"there is no upload named {name!r}; `ragserve remove` drops other documents")
-    return Removal(1)
+    return {"removed": 1}
 
 
 def _listed(service: Service, ending: str = "") -> list[Document]:
@@ -153,3 +158,48 @@ def _require_writable(service: Service, name: str) -> None:
         check_name(name)
     except UsageError as error:
         raise HttpError(400, str(error), param="name") from None
+
+
+async def original(service: Service, request: web.Request, name: str) -> web.StreamResponse:
+    """The file of a document, by its id, an upload's name, its path or its source."""
+    service.hold(3 * _CHUNK_BYTES)  # One being read, and two in the socket's buffer.
+    found = await asyncio.to_thread(service.pipeline.original, name, scope=service.caller.scope)
+    if found is None:
+        raise HttpError(404, "there is no such document; GET /documents lists them", code="no_document")
+    file = await asyncio.to_thread(found.open)
+    if file is None:
+        raise HttpError(404, "this document's file has been moved or deleted since it was ingested", code="no_file")
+    with file:
+        left_bytes = os.fstat(file.fileno()).st_size
+        chunk = await asyncio.to_thread(file.read, min(left_bytes, _CHUNK_BYTES))
+        response = web.StreamResponse(headers=_headers(PurePath(found.source), chunk))
+        response.content_length = left_bytes
+        await response.prepare(request)
+        while chunk and request.method != "HEAD":
+            await response.write(chunk)
+            left_bytes -= len(chunk)
+            chunk = await asyncio.to_thread(file.read, min(left_bytes, _CHUNK_BYTES))
+    if left_bytes:  # The file was cut short meanwhile, and only closing tells the client so.
+        response.force_close()
+    return response
+
+
+def _headers(path: PurePath, opening: bytes) -> dict[str, str]:
+    """With these a file can run nothing on the page's origin."""
+    suffix = path.suffix.lower()
+    is_text = b"\0" not in opening and suffix not in _FOR_ANOTHER_PROGRAM
+    media_type = _SHOWN.get(suffix) or ("text/plain" if is_text else None)
+    charset = "; charset=utf-8" if media_type and media_type.startswith("text/") and _is_utf8(opening) else ""
+    return {
+        "Content-Type": (media_type or "application/octet-stream") + charset,
+        "Content-Disposition": f"{'inline' if media_type else 'attachment'}; filename*=UTF-8''{quote(path.name, '')}",
+        "Content-Security-Policy": _FOR_PDF if suffix == ".pdf" else _SANDBOX,
+    }
+
+
+def _is_utf8(opening: bytes) -> bool:
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(opening)
+    except UnicodeDecodeError:
+        return False
+    return True

@@ -1,12 +1,11 @@
 """GET /health, /status and /metrics. They hold no place, so they answer even when the server is full."""
 
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass
 
 from aiohttp import web
 
 from ragserve.records import Counters, Status
-from ragserve.server.http.errors import HttpError
+from ragserve.server.http.wire import HttpError
 from ragserve.server.service import Service
 
 _FAILURES = {
@@ -14,11 +13,6 @@ _FAILURES = {
     "retrieval": ("retrieval has failed", "retrieval_failed"),
     "index": ("the index cannot be read", "index_failed"),
 }
-
-
-@dataclass(frozen=True)
-class Health:
-    status: Literal["ok"]
 
 
 @dataclass(frozen=True)
@@ -35,14 +29,14 @@ class ServerStatus(Status):
     upload_folders: tuple[str, ...] | None
 
 
-async def health(service: Service) -> Health:
+async def health(service: Service) -> dict[str, str]:
     """Whether the server can answer: 503 while it starts or stops, and while a part of it has failed."""
     service.admission.require_serving()
     if (state := service.pipeline.status()).failure is not None:
         # The cause may name files, and this route needs no key.
         what, code = _FAILURES[state.failed or "generator"]
         raise HttpError(503, f"{what}; /status says why", code=code)
-    return Health("ok")
+    return {"status": "ok"}
 
 
 async def status(service: Service) -> ServerStatus:
@@ -69,15 +63,6 @@ async def metrics(service: Service) -> web.Response:
 
 
 def _fenced(state: Status) -> Status:
-    """Without what tells of other folders: the size of the index, hits in the caches, and the text of a failure."""
+    """Only what tells nothing of other folders, so no plan, hits in the caches or text of a failure."""
     failure = state.failure and "the server can give no more answers; tell whoever runs it"
-    return replace(
-        state,
-        plan=None,
-        changes=(),
-        counters=Counters(),
-        kv_pages_in_use=0,
-        leased_bytes={},
-        expert_hit_rate=None,
-        failure=failure,
-    )
+    return Status(state.model, None, (), state.backlog, Counters(), 0, state.rss_bytes, failure, failed=state.failed)

@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 from pydantic import BaseModel
 
 from ragserve.server.http import limits
-from ragserve.server.http.errors import HttpError
+from ragserve.server.http.wire import HttpError
 from ragserve.server.routes.query import Text
 from ragserve.server.service import Service
 

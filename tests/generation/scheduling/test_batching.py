@@ -4,7 +4,7 @@ from statistics import fmean
 
 import pytest
 
-from ragserve.evaluation.arrivals import poisson
+from ragserve.evaluation.load import poisson
 from ragserve.generation.engine import Engine
 from ragserve.generation.scheduling.batching import Remaining, guess_gain_s, long_prompt_slice, prefill_budget
 from ragserve.generation.scheduling.scheduler import Scheduler

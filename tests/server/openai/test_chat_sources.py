@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from ragserve.records import Answer, Message, Source, Timings, Usage
-from ragserve.server.openai.chat_sources import ending_of, without_ending
+from ragserve.server.openai.chat import ending_of, without_ending
 from tests.server.openai.test_chat import chat, user
 
 MODEL = "ragserve-sources"

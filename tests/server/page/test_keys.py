@@ -6,7 +6,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from playwright.sync_api import expect
 
 from ragserve.config import Grant
-from ragserve.server.http.key_file import add_key, remove_key
+from ragserve.server.http.keys import add_key, remove_key
 from tests.server.page.steps import ask, button, give_key, hold_upload, pick
 
 FILES = {"hr/walrus.txt": "The walrus salary is 50.", "sales/prices.txt": "The price is 9."}

@@ -1,6 +1,7 @@
 import re
 from dataclasses import asdict, replace
 
+import jsonschema
 import pytest
 
 from harness.client import events_in, finish, until
@@ -101,3 +102,28 @@ def test_the_openapi_document_describes_the_bodies_that_are_sent(fake):
 def test_markdown_that_nests_without_end_is_refused(fake):
     assert fake.post("/web/markdown", {"text": "*a*"}).json == [["p", {}, ["em", {}, "a"]]]
     assert "nests too deeply" in fake.post("/web/markdown", {"text": "*a " * 99 + "a* " * 99}).error
+
+
+def test_every_reply_has_the_shape_and_no_other_fields_than_the_openapi_document_gives(fake):
+    document = fake.get("/openapi.json").json
+    for schema in document["components"]["schemas"].values():
+        schema.setdefault("additionalProperties", False)
+    bodies = {
+        "put /documents/{name}": "Some text",
+        "post /feedback": {"question": "q", "answer": "a", "rating": "up"},
+        "post /extract": {"fields": [{"name": "a", "question": "Which text?"}]},
+        "post /v1/chat/completions": {"model": "ragserve", "messages": [{"role": "user", "content": "q"}]},
+        "post /v1/responses": {"model": "ragserve", "input": "q"},
+        "post /v1/rerank": {"query": "q", "documents": ["a"], "return_documents": True},
+        "post /v1/embeddings": {"input": "q"},
+        "get /v1/models": None,
+        "get /health": None,
+        "delete /documents/{name}": None,
+        "get /v1/models/{name}": None,
+    }
+    for route, body in bodies.items():
+        method, path = route.split()
+        reply = fake.call(method.upper(), path.format(name="a.txt"), body)
+        assert reply.status == (404 if route == "get /v1/models/{name}" else 200), reply.text
+        described = document["paths"][path][method]["responses"]["200" if reply.status == 200 else "default"]
+        jsonschema.validate(reply.json, document | described["content"]["application/json"]["schema"])

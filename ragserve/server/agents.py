@@ -1,25 +1,38 @@
-"""What an agent can do: search, read, list the documents, ask and extract, inside one caller's folders."""
+"""What an agent can do inside one caller's folders, over the Model Context Protocol: search, read, list, ask, extract.
 
+The protocol's SDK is large, so this is imported only when it is used.
+"""
+
+import asyncio
+import inspect
 import json
 from collections import Counter
-from collections.abc import Mapping
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable, Mapping, MutableMapping
+from contextlib import aclosing, closing
+from functools import partial
 from typing import Annotated, Any
 
+from aiohttp import web
+from mcp import types
+from mcp.server.lowlevel import Server
+from mcp.server.stdio import stdio_server
+from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from pydantic import BaseModel, Field
 
+from ragserve import __version__
 from ragserve.computing.fields import MOST_FIELDS
 from ragserve.computing.fields import Field as Column
 from ragserve.config import MAX_TOKENS, MAX_TOP_K, Globs, suggestion, validated
 from ragserve.errors import UsageError
+from ragserve.pipeline import RagPipeline
 from ragserve.pipeline.excerpts import written
 from ragserve.pipeline.extraction import MOST_DOCUMENTS
 from ragserve.pipeline.lookups import Lookups
 from ragserve.pipeline.request import is_heavy
 from ragserve.records import SearchMode
-from ragserve.server.http.errors import as_http_error
-from ragserve.server.routes.extract import CELL_BYTES
-from ragserve.server.routes.query import Text
+from ragserve.server.http.keys import OWNER, Caller, Places, read_keys
+from ragserve.server.http.wire import as_http_error
+from ragserve.server.routes.query import CELL_BYTES, Text
 from ragserve.server.service import Service, whole
 
 INSTRUCTIONS = (
@@ -29,6 +42,8 @@ INSTRUCTIONS = (
 _LISTED, _EXTRACTED, _MOST_SKIPPED = 100, 20, 10_000
 
 Where = Annotated[Globs, Field(description="Only paths that match this glob, such as hr/*, or any of a list")]
+Call = Callable[[str, Mapping[str, Any]], Awaitable[str]]
+"""Runs the tool of this name on these arguments."""
 
 
 class Search(BaseModel, extra="forbid"):
@@ -117,22 +132,92 @@ TOOLS: dict[str, Any] = {
     "ask": Ask,
     "extract": Extract,
 }
+_READ_ONLY = types.ToolAnnotations(read_only_hint=True, open_world_hint=False)
+_DESCRIBED = [
+    types.Tool(
+        name=name,
+        description=" ".join((inspect.getdoc(takes) or "").split()),
+        input_schema={key: value for key, value in takes.model_json_schema().items() if key != "description"},
+        annotations=_READ_ONLY,
+    )
+    for name, takes in TOOLS.items()
+]
 
 
 async def call_tool(service: Service, name: str, arguments: Mapping[str, Any]) -> str:
-    """It fails with what its caller may be told."""
     if name not in TOOLS:
         raise UsageError(f"there is no tool {name!r}{suggestion(name, TOOLS)}")
     takes = TOOLS[name].model_fields
     if unknown := next((given for given in arguments if given not in takes), None):
         raise UsageError(f"{name} has no argument {unknown!r}; it takes {', '.join(takes)}")
     tool = validated(TOOLS[name], {key: value for key, value in arguments.items() if value is not None})
-    try:
-        return await tool.run(service)
-    except Exception as error:
-        raise as_http_error(error, service.caller) from error
+    return await tool.run(service)
 
 
 def _page(lines: list[str], documents: int, end: int) -> str:
     rest = f"; the next are at offset {end}" if documents > end else ""
     return "\n".join([*lines, f"Documents: {documents:,}{rest}"])
+
+
+def server_of(call: Call, caller: Caller | None) -> Server[Any]:
+    async def list_tools(context: object, parameters: object) -> types.ListToolsResult:
+        return types.ListToolsResult(tools=_DESCRIBED)
+
+    async def run_tool(context: object, parameters: types.CallToolRequestParams) -> types.CallToolResult:
+        """A failure is a result, which the agent can read and act on."""
+        try:
+            text, is_error = await call(parameters.name, parameters.arguments or {}), False
+        except Exception as error:
+            text, is_error = str(as_http_error(error, caller)), True
+        return types.CallToolResult(content=[types.TextContent(text=text)], is_error=is_error)
+
+    return Server(
+        "ragserve", version=__version__, instructions=INSTRUCTIONS, on_list_tools=list_tools, on_call_tool=run_tool
+    )
+
+
+async def serve_stdio(call: Call, caller: Caller | None = None) -> None:
+    """Serves until standard input closes."""
+    server = server_of(call, caller)
+    async with stdio_server() as (reading, writing):
+        await server.run(reading, writing, server.create_initialization_options())
+
+
+def serve_index(pipeline: RagPipeline, key_name: str | None) -> None:
+    """Serves the folders of the key with this name, or else everything, until standard input closes."""
+    pipeline.count()  # A missing index is reported at the start, and not by every tool.
+    keys = {key.name: key for key in read_keys(pipeline.settings)}
+    if key_name is not None and key_name not in keys:
+        raise UsageError(f"no key is named {key_name!r}{suggestion(key_name, keys)}; give the --config that lists it")
+    caller = OWNER if key_name is None else Places(pipeline.documents(), pipeline.settings).caller(keys[key_name])
+    shared = Service.open(pipeline)
+
+    async def call(name: str, arguments: Mapping[str, Any]) -> str:
+        with shared.leased(caller) as service:
+            return await call_tool(service, name, arguments)
+
+    with closing(shared.log):
+        asyncio.run(serve_stdio(call, caller))
+
+
+async def respond(service: Service, request: web.Request, body: bytes) -> web.Response:
+    """Passes one request through the SDK's ASGI transport. No session is kept, so any replica can take the next."""
+    incoming: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
+    incoming.put_nowait({"type": "http.request", "body": body})
+    sent: list[MutableMapping[str, Any]] = []
+
+    async def send(message: MutableMapping[str, Any]) -> None:
+        sent.append(message)
+
+    headers = [(name.lower(), value) for name, value in request.raw_headers]
+    scope = {"type": "http", "method": "POST", "path": request.path, "query_string": b"", "headers": headers}
+    server = server_of(partial(call_tool, service), service.caller)
+    manager = StreamableHTTPSessionManager(server, json_response=True, stateless=True)
+    async with manager.run():
+        await manager.handle_request(scope, incoming.get, send)
+    start, *parts = sent
+    return web.Response(
+        status=start["status"],
+        headers=[(name.decode(), value.decode()) for name, value in start["headers"]],
+        body=b"".join(part.get("body", b"") for part in parts),
+    )
