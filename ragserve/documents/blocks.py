@@ -52,14 +52,13 @@ class TypedCell(str):
     __slots__ = ("value",)
     value: float | bool | datetime | timedelta
 
-    @staticmethod
-    def of(text: str, value: float | bool | datetime | timedelta) -> "TypedCell":
-        cell = TypedCell(text)
+    def __new__(cls, text: str, value: float | bool | datetime | timedelta) -> "TypedCell":
+        cell = super().__new__(cls, text)
         cell.value = value
         return cell
 
     def __reduce__(self) -> tuple[object, ...]:
-        return TypedCell.of, (str(self), self.value)  # Several times quicker than the default, from a child process.
+        return TypedCell, (str(self), self.value)  # Several times quicker than the default, from a child process.
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,7 @@ MAX_HTML_TAG_CHARS = 32 * MIB
 """Pages that are saved as one file keep their images in attributes."""
 MAX_PIECE_CHARS = 4 * MIB
 """What must be held whole to be parsed: one table row, tag, or archive's list of files."""
+PICTURE_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP")
 MAX_COLUMNS = 16_384
 CHUNK = 64 * 1024
 """Bytes or characters read at a time."""

@@ -1,6 +1,7 @@
 """Chooses a file's reader, and reads the file, with the documents inside it, into one stream of blocks.
 
-A reader is a module with `read(source: SourceFile) -> Iterator[Part]`, imported when its first file turns up.
+A reader turns a `SourceFile` into `Part`s. It is a module's `read`, or the function after a colon, and is imported when
+its first file turns up.
 """
 
 import codecs
@@ -16,8 +17,7 @@ from ragserve.documents.blocks import Block, Heading, InnerFile, Metadata, Part,
 from ragserve.documents.cleaning import clean_line, without_encoded_data
 from ragserve.documents.headings import with_headings
 from ragserve.documents.limits import UnreadableError, blamed, check_depth, check_size, unknown_type
-from ragserve.documents.mail.mbox import is_mailbox
-from ragserve.documents.markup.archive import OLE_SIGNATURE, ZIP_SIGNATURE, open_archive
+from ragserve.documents.markup.tree import OLE_SIGNATURE, ZIP_SIGNATURE, open_archive
 from ragserve.documents.office import legacy
 from ragserve.documents.pdf import ocr
 from ragserve.documents.tables.model import separate_tables
@@ -29,22 +29,22 @@ READER_VERSION = 5
 """Raise it whenever a reader comes to give other text for the same file."""
 
 _SUFFIXES = {
-    "mail.eml": ".eml .mht .mhtml",
-    "mail.mbox": ".mbox .mbx",
-    "mail.msg": ".msg",
+    "mail:read_message": ".eml .mht .mhtml",
+    "mail:read_mailbox": ".mbox .mbx",
+    "mail:read_outlook": ".msg",
     "office.docx": ".docx .docm .dotx",
     "office.legacy": ".doc .dot .ppt .pps",
     "office.opendocument": ".odt .ods .odp .ott .ots .otp",
-    "office.pptx": ".pptx .pptm .ppsx",
+    "office.drawing:read_slides": ".pptx .pptm .ppsx",
     "office.rtf": ".rtf",
-    "office.xls": ".xls",
-    "office.xlsx": ".xlsx .xlsm .xltx",
+    "office.sheets:read_xls": ".xls",
+    "office.sheets:read_xlsx": ".xlsx .xlsm .xltx",
     "pdf.reader": ".pdf .png .jpg .jpeg .tif .tiff .bmp .gif .webp",
     "text.csv": ".csv .tsv .tab .psv",
-    "text.epub": ".epub",
+    "text.webpage:read_book": ".epub",
     "text.json": ".json .jsonl .ndjson",
     "text.markdown": ".md .markdown .mdx .qmd .rmd",
-    "text.notebook": ".ipynb",
+    "text.markdown:read_notebook": ".ipynb",
     "text.plain": """
         .txt .text .log .rst .adoc .asciidoc .org .tex .bib .srt .vtt .diff .patch .ics .vcf
         .cfg .conf .ini .jsonc .properties .toml .yaml .yml .graphql .proto .sql .tf .cmake .gradle .mk .nix
@@ -56,14 +56,14 @@ _SUFFIXES = {
     "text.xml": ".xml .rss .atom",
 }
 _READERS = {suffix: reader for reader, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
-_ARCHIVES = ("office.docx", "office.opendocument", "office.pptx", "office.xlsx", "text.epub")
+_ARCHIVES = {_READERS[suffix] for suffix in (".docx", ".odt", ".pptx", ".xlsx", ".epub")}
 _SMALL_BYTES = 512 * 1024
 IN_PROCESS_BYTES = (
     # These hold a chunk at a time, or start a child of their own.
-    dict.fromkeys(("mail.mbox", "office.legacy", "pdf.reader", "text.plain"), limits.MAX_FILE_BYTES)
+    {_READERS[suffix]: limits.MAX_FILE_BYTES for suffix in (".mbox", ".doc", ".pdf", ".txt")}
     # These take memory in proportion to their content, and a process would cost more than a small file does.
-    | dict.fromkeys((*_ARCHIVES, "mail.eml", "office.rtf", "text.csv", "text.json"), _SMALL_BYTES)
-    | dict.fromkeys(("text.markdown", "text.notebook", "text.webpage", "text.xml"), _SMALL_BYTES)
+    | {_READERS[suffix]: _SMALL_BYTES for suffix in (".eml", ".rtf", ".csv", ".json", ".md", ".ipynb", ".html", ".xml")}
+    | dict.fromkeys(_ARCHIVES, _SMALL_BYTES)
 )
 """The most content that a reader may be given in this process. One that is not listed always runs in the sandbox."""
 _UNREAD = re.compile(r"(?i)\.(?:png|jpe?g|gif|tiff?|bmp|[ew]mf|mp[34]|[ot]tf|woff2?|odttf|bin)$|stylesWithEffects")
@@ -126,10 +126,10 @@ def _inner_blocks(inner: InnerFile, parent: SourceFile, depth: int) -> Iterator[
 def reader_version(name: str, options: ReadOptions) -> str:
     """Changes when reading the same file again could give other text: after an upgrade, or with a new setting."""
     reader = _READERS.get(PurePath(name).suffix.lower())
-    holds_anything = reader in (None, "mail.eml", "mail.msg", "mail.mbox")
+    holds_anything = reader is None or reader.startswith("mail:")
     has_ocr = (holds_anything or reader == "pdf.reader") and ocr.why_unavailable(options) is None
     has_office = (holds_anything or reader == "office.legacy") and legacy.find_libreoffice() is not None
-    is_text = reader not in ("pdf.reader", *_ARCHIVES) or reader == "text.epub"
+    is_text = reader not in ("pdf.reader", *_ARCHIVES) or reader == "text.webpage:read_book"
     encoding = f"encoding={codecs.lookup(options.encoding).name if options.encoding else 'auto'}" * is_text
     return " ".join(filter(None, [str(READER_VERSION), "ocr" * has_ocr, "office" * has_office, encoding]))
 
@@ -152,9 +152,9 @@ def _parts(source: SourceFile) -> Iterator[Part]:
         check_size("the file", source.size_bytes(), limits.MAX_FILE_BYTES)
         reader = _reader_for(source)
         if reader in IN_PROCESS_BYTES and _content_bytes(reader, source) <= IN_PROCESS_BYTES[reader]:
-            yield from import_module(f"{__package__}.{reader}").read(source)
+            yield from sandbox.load(reader)(source)
         else:
-            yield from sandbox.read(f"{__package__}.{reader}", source)
+            yield from sandbox.read(reader, source)
 
 
 def _content_bytes(reader: str, source: SourceFile) -> int:
@@ -179,7 +179,8 @@ def _reader_for(source: SourceFile) -> str:
     if suffix in _READERS:
         return _READERS[suffix]
     if not suffix[1:2].isalpha():  # README, Makefile, server.log.1; mail programs give mailboxes no suffix either.
-        return "mail.mbox" if head.startswith(b"From ") and is_mailbox(head) else "text.plain"
+        is_mailbox = head.startswith(b"From ") and import_module(f"{__package__}.mail").is_mailbox(head)
+        return "mail:read_mailbox" if is_mailbox else "text.plain"
     raise unknown_type(f"{suffix} files are not read")
 
 
@@ -193,5 +194,5 @@ def _export_reader(head: bytes, suffix: str) -> str:
     if start.startswith(b"<"):
         return "text.webpage"
     if b"mime-version:" in start:
-        return "mail.eml"
+        return "mail:read_message"
     return "text.csv" if suffix == ".xls" else "office.legacy"

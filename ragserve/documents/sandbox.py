@@ -49,8 +49,13 @@ class _CapTooLowError(MemoryError):
     """The child is known, or is suspected, to need a cap of as many bytes as its argument."""
 
 
+def load(reader: str) -> Callable[[SourceFile], Iterator[Part]]:
+    module, _, function = reader.partition(":")
+    return getattr(import_module(f"{__package__}.{module}"), function or "read")
+
+
 def read(reader: str, source: SourceFile) -> Iterator[Part]:
-    """What the module `reader` gives, with room made in this process for each part before it arrives."""
+    """What `reader` gives, with room made in this process for each part before it arrives."""
     options, inner_files = source.options, []
     with source.on_disk() as path, tempfile.TemporaryDirectory(prefix="ragserve-") as folder, ExitStack() as rooms:
         settings = (options.encoding, options.worker_bytes)
@@ -79,7 +84,7 @@ def _read_here(
     granted_bytes, batch_chars, longest_chars = _FREE_BYTES, 0, 0
     sample = deque[int](maxlen=SAMPLE_ROWS)  # Rows are kept while a header is sought.
     with path.open("rb") as file:
-        parts = import_module(reader).read(SourceFile(file, name, warnings.setdefault, ReadOptions(*settings)))
+        parts = load(reader)(SourceFile(file, name, warnings.setdefault, ReadOptions(*settings)))
         for number, part in enumerate(parts):
             if isinstance(part, InnerFile):
                 yield part.name, saved(part.content, folder / str(number)), part.page

@@ -3,12 +3,9 @@
 import colorsys
 import math
 import re
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from pathlib import Path
-from zipfile import ZipFile
 
 import webcolors
 
@@ -20,33 +17,30 @@ Colour = tuple[int, int, int] | None
 
 @dataclass(frozen=True)
 class Picture:
-    """A member of the file's archive. The colours of the text on it are noted, and judged when the file is read."""
+    """A member of the file's archive. One with no name is not at hand, and may have any colour."""
 
     name: str = ""
     is_paper: bool = False
     """A letterhead or the like, whose rim lies in the page's margins."""
-    inks: set[Colour] = field(default_factory=set, compare=False)
+    inks: dict[tuple[str, bool], set[Colour]] = field(default_factory=dict, compare=False)
+    """The colours of the text on each of the archive's pictures, which are judged once it has been read."""
 
 
 Behind = tuple[Colour | Picture, ...]
 """All that may lie behind a text, such as the colours of a gradient. As a shape's fill, it is empty for none."""
 
 WHITE, BLACK = (255, 255, 255), (0, 0, 0)
-ANY_PICTURE = Picture()
-"""One that is not at hand, and may have any colour."""
 UNREAD = (-255, -255, -255)
 """Something that may come between a text and its background, such as a floating shape. No ink is near it."""
 _SAME = 18
-_PATCHES, _MARGIN_PATCHES = 24, 3  # Along each side of a picture. On a page, one is the size of a short word.
 _HEAD_POINTS, _FOOT_POINTS = 140, 680
-_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP")
 
 
 def is_lost(ink: Colour, behind: Colour | Picture) -> bool:
     return ink is not None and isinstance(behind, tuple) and math.dist(ink, behind) <= _SAME
 
 
-def pictures_in(behind: Behind) -> Behind:
+def pictures_in(behind: Behind) -> tuple[Picture, ...]:
     return tuple(layer for layer in behind if isinstance(layer, Picture))
 
 
@@ -59,34 +53,16 @@ def is_seen(ink: Colour, behind: Behind, warn: Warn) -> bool:
         return False
     for layer in behind:
         if isinstance(layer, Picture) and layer.name:
-            layer.inks.add(ink or BLACK)
+            layer.inks.setdefault((layer.name, layer.is_paper), set()).add(ink or BLACK)
         elif isinstance(layer, Picture) or is_lost(ink, layer or WHITE):
             report_doubtful(warn)
     return True
 
 
-def is_in_margin(top: float, height: float) -> bool:
-    """Whether a picture that every page has is only a logo, above or below the text. Lengths are in points."""
-    return height > 0 and not (top + height > _HEAD_POINTS and top < _FOOT_POINTS)
-
-
-def hide_text(path: Path, pictures: list[Picture]) -> Iterator[bool]:
-    """For each picture in an archive, whether a patch of it has the colour of its text. Runs in a child process."""
-    from PIL import Image, UnidentifiedImageError
-
-    with ZipFile(path) as archive, suppress(UnidentifiedImageError):
-        for picture in pictures:
-            image: Image.Image = Image.open(archive.open(picture.name), formats=_FORMATS)
-            image.draft("RGB", (_PATCHES, _PATCHES))
-            image = image if image.mode in ("L", "RGB", "RGBA") else image.convert("RGBA")
-            small = image.resize((_PATCHES, _PATCHES), Image.Resampling.BOX).convert("RGBA")
-            rim = _MARGIN_PATCHES * picture.is_paper
-            paper = Image.alpha_composite(Image.new("RGBA", small.size, WHITE), small).convert("RGB")
-            levels = paper.crop((rim, rim, _PATCHES - rim, _PATCHES - rim)).tobytes()
-            patches = set(zip(levels[::3], levels[1::3], levels[2::3], strict=True))
-            yield any(is_lost(ink, patch) for ink in picture.inks for patch in patches)
-        return
-    yield True  # Such as a vector drawing.
+def letterhead(fill: Behind, top: float = 0, height: float = 0) -> Behind:
+    """What a shape on every page puts behind the text. Above or below that, it is a logo. Lengths are in points."""
+    is_logo = height > 0 and (top + height <= _HEAD_POINTS or top >= _FOOT_POINTS)
+    return UNREAD, *(replace(picture, is_paper=True) for picture in pictures_in(fill) if not is_logo)
 
 
 def report_doubtful(warn: Warn) -> None:

@@ -3,27 +3,16 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cache
+from itertools import chain
 
 from ragserve.documents.blocks import Block, Heading, Paragraph, Row, SourceFile
 from ragserve.documents.markup import marks
-from ragserve.documents.markup.archive import Member, open_archive
 from ragserve.documents.markup.flow import Flow, Look
 from ragserve.documents.markup.marks import BULLET, ListCounter, ListLevel, equation, numeral
-from ragserve.documents.markup.tree import ABSENT, Node, is_on
+from ragserve.documents.markup.tree import ABSENT, Member, Node, is_on, open_archive
 from ragserve.documents.office.drawing import Drawing, Theme, read_chart
-from ragserve.documents.visibility import (
-    UNREAD,
-    WHITE,
-    Behind,
-    Colour,
-    Picture,
-    is_in_margin,
-    parse_colour,
-    pictures_in,
-    report_covered,
-)
+from ragserve.documents.visibility import UNREAD, WHITE, Behind, letterhead, parse_colour, pictures_in, report_covered
 
 Properties = dict[str, str]
 """Those of a style, paragraph or run, by the name of their element."""
@@ -62,24 +51,16 @@ def read(source: SourceFile) -> Iterator[Block]:
             yield from Drawing().read(part)
 
 
-@dataclass
-class _WordField:
-    instruction: str
-    form: Node
-
-
 class _WordFile:
     def __init__(self, body: Member) -> None:
         self._body = self._part = body
         self._flow, self._theme = Flow(body.warn), cache(lambda: Theme().under(body))
         self._styles = _read_styles(body.linked_xml("styles", _NOT_IN_FORCE))
         self._numbering = _Numbering(body.linked_xml("numbering", _NOT_IN_FORCE))
-        self._floating: set[Colour | Picture] = set()  # What may lie behind any text, as a letterhead does.
-        for part in body.linked("header", "footer"):
-            for shape in part.xml({"Fallback"}).all("anchor", "shape", "rect"):
-                self._note_floating(shape, part)
+        # What may lie behind any text. Which text lies under or over a floating shape is not in the file.
+        self._floating = set(chain(*self._letterheads()))
         self._notes: dict[str, dict[str, int]] = {"footnote": {}, "endnote": {}}
-        self._fields: list[_WordField] = []
+        self._fields: list[tuple[str, Node]] = []  # The instruction and the form of each that is open.
         self._charts: list[Member] = []
         self._note, self._cell, self._is_header = "", Properties(), False
 
@@ -107,7 +88,7 @@ class _WordFile:
                     behind = _behind(own, _behind(styles[own.get("tblStyle", "?")], behind))
                     self._cell = own if node.name == "tcPr" else self._cell
                 case "background":
-                    behind = (parse_colour(node.get("color")), *self._picture(node.find("fill"), self._part))
+                    behind = (parse_colour(node.get("color")), *_picture(node.find("fill"), self._part))
                 case "p":
                     yield from self._content(node, styles[""], behind)
                     flow.end_paragraph()
@@ -145,7 +126,8 @@ class _WordFile:
                     self._follow_field(node.get("fldCharType"), node, run, behind)
                 case name if name not in ("", "del"):
                     self._start(node, run, behind)
-                    yield from self._content(node, run, self._fill(node, behind) if name in _SHAPES else behind)
+                    inside = self._enter_shape(node, behind) if name in _SHAPES else behind
+                    yield from self._content(node, run, inside)
 
     def _start(self, node: Node, run: Properties, behind: Behind) -> None:
         flow = self._flow
@@ -171,44 +153,35 @@ class _WordFile:
             case "OLEObject" if not self._look(run, behind).is_hidden:
                 flow.warn("an embedded object, such as a sheet or an old equation, was not read; paste it as text")
             case "instrText" if self._fields:
-                self._fields[-1].instruction = (self._fields[-1].instruction + node.text)[:4096]
+                instruction, form = self._fields[-1]
+                self._fields[-1] = (instruction + node.text)[:4096], form
             case "tblHeader":
                 self._is_header = is_on(node.get("val", "1"))
             case "gridBefore":
                 flow.end_cell(node.number("val"))
 
-    def _fill(self, shape: Node, behind: Behind) -> Behind:
-        """What a shape's own text is seen against. Which text lies under or over a floating one is not in the file."""
-        if shape.name == "wsp":
-            return self._theme().shape_fill(shape, self._part) or (*behind, None)
-        fill = self._note_floating(shape, self._part) if self._part is self._body else self._own_fill(shape, self._part)
+    def _enter_shape(self, shape: Node, behind: Behind) -> Behind:
+        """What its own text is seen against."""
+        fill = self._fill(shape, self._part)
+        if self._part is self._body and _floats(shape):
+            if shape.is_on("behindDoc") or "z-index:-" in shape.get("style"):
+                self._floating.update([UNREAD], pictures_in(fill))
+            elif fill and (shape.child("wrapNone") or (shape.get("style") and not shape.child("wrap").is_on("type"))):
+                report_covered("that it floats over", self._flow.warn)
         return behind if shape.name == "anchor" else fill or (*behind, None)
 
-    def _own_fill(self, shape: Node, part: Member) -> Behind:
-        if shape.name == "anchor":
-            return tuple(layer for one in shape.all("wsp", "pic") for layer in self._theme().shape_fill(one, part))
+    def _fill(self, shape: Node, part: Member) -> Behind:
+        if shape.name in ("anchor", "wsp"):
+            drawn = shape.all("wsp", "pic") if shape.name == "anchor" else [shape]
+            return tuple(layer for one in drawn for layer in self._theme().shape_fill(one, part))
         colour = (parse_colour(shape.get("fillcolor", "white")),) * (shape.get("filled") not in ("f", "false"))
-        return self._picture(shape.child("imagedata", "fill"), part) or colour  # In the markup of Word 2003.
+        return _picture(shape.child("imagedata", "fill"), part) or colour  # In the markup of Word 2003.
 
-    def _picture(self, reference: Node, part: Member) -> Behind:
-        """A watermark is washed out by its `gain`."""
-        return (part.target(reference).as_picture(),) if reference.get("r:id") and not reference.get("gain") else ()
-
-    def _note_floating(self, shape: Node, part: Member) -> Behind:
-        """Returns its fill. All that a header draws lies behind the body."""
-        fill, style = self._own_fill(shape, part), shape.get("style")
-        is_behind = shape.is_on("behindDoc") or "z-index:-" in style
-        is_loose = "position:absolute" in style and shape.child("wrap").get("type", "none") == "none"
-        if part is not self._body and (shape.name == "anchor" or "position:absolute" in style):
-            top, height = shape.child("positionV").child("posOffset").text, shape.child("extent").number("cy")
-            is_logo = is_in_margin(int(top or 0) / _EMUS_PER_POINT, height / _EMUS_PER_POINT)
-            pictures = () if is_logo else (layer for layer in fill if isinstance(layer, Picture))
-            self._floating.update([UNREAD], (part.beside(f"/{one.name}").as_picture(is_paper=True) for one in pictures))
-        elif is_behind:
-            self._floating.update([UNREAD], pictures_in(fill))
-        elif fill and (is_loose or shape.child("wrapNone")):
-            report_covered("that it floats over", self._flow.warn)
-        return fill
+    def _letterheads(self) -> Iterator[Behind]:
+        for part in self._body.linked("header", "footer"):
+            for shape in filter(_floats, part.xml(_NOT_SHOWN).all(*_SHAPES)):
+                top, extent = int(shape.child("positionV").find("posOffset").text or 0), shape.child("extent")
+                yield letterhead(self._fill(shape, part), top / _EMUS_PER_POINT, extent.number("cy") / _EMUS_PER_POINT)
 
     def _describe(self, paragraph: Properties) -> None:
         level = int(paragraph.get("outlineLvl", _BODY_OUTLINE_LEVEL))
@@ -225,11 +198,11 @@ class _WordFile:
     def _follow_field(self, stage: str, node: Node, run: Properties, behind: Behind) -> None:
         if stage == "begin":
             form = node.find("checkBox", "ddList") if node.name == "fldChar" else ABSENT
-            self._fields = [*self._fields[-20:], _WordField(node.get("instr"), form)]
-        if self._fields and (address := marks.field_address(self._fields[-1].instruction)):
+            self._fields = [*self._fields[-20:], (node.get("instr"), form)]
+        if self._fields and (address := marks.field_address(self._fields[-1][0])):
             self._flow.link("" if stage == "end" else address)
         if self._fields and stage == "end":
-            form = self._fields.pop().form
+            _, form = self._fields.pop()
             values, choices = form.values(), [entry.get("val") for entry in form.all("listEntry")]
             chosen = values.get("checked") or values.get("result") or values.get("default", "0")
             if form.name == "checkBox":
@@ -241,7 +214,7 @@ class _WordFile:
         height, half_points = run.get("position", ""), run.get("sz", "")
         is_raised = height.isdecimal() and int(height) >= _RAISED_HALF_POINTS and len(text) < 4
         # A list's entry is written when its field ends. Some programs also save it as text.
-        is_replaced = any(one.form.name == "ddList" or _PAGE_FIELD.match(one.instruction) for one in self._fields)
+        is_replaced = any(form.name == "ddList" or _PAGE_FIELD.match(instruction) for instruction, form in self._fields)
         return Look(
             run.get("rFonts", ""),
             "super" if is_raised else marks.SCRIPTS.get(run.get("vertAlign", "")),
@@ -251,6 +224,15 @@ class _WordFile:
             parse_colour(run["color"]) if "color" in run else None,
             (*_behind(run, behind), *self._floating),
         )
+
+
+def _floats(shape: Node) -> bool:
+    return shape.name == "anchor" or "position:absolute" in shape.get("style")
+
+
+def _picture(reference: Node, part: Member) -> Behind:
+    """A watermark is washed out by its `gain`."""
+    return (part.target(reference).as_picture(),) if reference.get("r:id") and not reference.get("gain") else ()
 
 
 def _properties(parent: Node) -> Properties:

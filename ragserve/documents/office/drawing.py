@@ -1,32 +1,24 @@
-"""Slides, diagrams, charts and other drawings, which Office writes in DrawingML."""
+"""Slides, charts and other drawings: Office's DrawingML, and the order in which any slide's shapes are read."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
+from operator import attrgetter
 
-from ragserve.documents.blocks import Block, Paragraph, Row
+from ragserve.documents import visibility
+from ragserve.documents.blocks import Block, Heading, Paragraph, Row, SourceFile, Warn
 from ragserve.documents.limits import MAX_PIECE_CHARS, check_size
 from ragserve.documents.markup import marks
-from ragserve.documents.markup.archive import Member
 from ragserve.documents.markup.flow import Flow, Look
 from ragserve.documents.markup.marks import BULLET, ListCounter, ListLevel, equation
-from ragserve.documents.markup.tree import ABSENT, Node
-from ragserve.documents.office.shapes import Shape, behind, read_shapes
-from ragserve.documents.office.sheets import show_number
+from ragserve.documents.markup.tree import ABSENT, Member, Node, is_on, open_archive
+from ragserve.documents.office.number_formats import show_number
 from ragserve.documents.pdf.geometry import Box
-from ragserve.documents.visibility import (
-    BLACK,
-    UNREAD,
-    WHITE,
-    Behind,
-    Colour,
-    is_lost,
-    parse_colour,
-    pictures_in,
-    shaded,
-)
+from ragserve.documents.tables.model import kind_of
+from ragserve.documents.visibility import BLACK, UNREAD, WHITE, Behind, Colour, parse_colour
 
 # A picture of an equation, for older programs; formats that no text has; outlines.
 NOT_SHOWN = {"Fallback", "endParaRPr", "extLst", "custGeom", *(f"lvl{level}pPr" for level in range(2, 10))}
@@ -39,6 +31,23 @@ _NUMERALS = {"alphaLc": "a", "alphaUc": "A", "romanLc": "i", "romanUc": "I"}
 _PATTERNS = {"ParenBoth": "(%{})", "ParenR": "%{})", "Plain": "%{}", "": "%{}."}
 _Transform = tuple[float, float, float, float]
 """The two scales and the two shifts that lead from a group's own coordinates to the slide."""
+
+_ACROSS, _DOWN = attrgetter("left", "right"), attrgetter("top", "bottom")
+_MAX_SHAPES = 200  # More make a drawing, which has no order.
+
+
+@dataclass
+class Shape:
+    box: Box | None = None
+    fill: Behind = ()
+    is_rectangle: bool = False
+    is_picture: bool = False
+    ink: Colour = None
+    blocks: list[Block] = field(default_factory=list)
+
+    @property
+    def is_opaque(self) -> bool:
+        return self.is_rectangle and bool(self.fill) and all(isinstance(layer, tuple) for layer in self.fill)
 
 
 class Theme(dict[str, Colour]):
@@ -54,7 +63,7 @@ class Theme(dict[str, Colour]):
         if changes.keys() - {"lumMod", "lumOff", ""} or not all(map(str.isdecimal, changes.values())):
             return None  # Such as a transparency.
         scale, offset = int(changes.get("lumMod", 100_000)) / 100_000, int(changes.get("lumOff", 0)) / 100_000
-        return shaded(self.get(name) or parse_colour(name), scale, offset)
+        return visibility.shaded(self.get(name) or parse_colour(name), scale, offset)
 
     def fill(self, properties: Node, part: Member) -> Behind | None:
         """None if they say nothing of it."""
@@ -220,7 +229,10 @@ class _DrawingText:
         ink = None if is_marked or "solidFill" not in own else self.theme.colour(own["solidFill"].child(*_COLOURS))
         if not is_marked and "solidFill" not in own:  # Not every style is read, so this ink never hides text for sure.
             ink = self.usual_ink
-            fill = (*(fill if all(is_lost(ink, layer) for layer in fill) else pictures_in(fill)), UNREAD)
+            fill = (
+                *(fill if all(visibility.is_lost(ink, layer) for layer in fill) else visibility.pictures_in(fill)),
+                UNREAD,
+            )
         height, is_struck = float(properties.get("baseline", "0").rstrip("%")), properties.get("strike", "n")[0] != "n"
         script: marks.Script = "super" if height > 0 else "sub" if height < 0 else None
         self.flow.link(address)
@@ -258,3 +270,129 @@ def _points(role: Node) -> dict[int, str]:
             text = show_number(float(text), number_format, from_1904=False) if number_format else text
         points[index] = f"{text} {points[index]}" if points.get(index) else text
     return points
+
+
+def read_slides(source: SourceFile) -> Iterator[Block]:
+    """In the order they are shown, each with its diagrams, charts and speaker's notes."""
+    with open_archive(source) as archive:
+        presentation = archive.main("ppt/presentation.xml")
+        size = (root := presentation.xml({"defaultTextStyle", "extLst"})).find("sldSz")
+        blank = Drawing(frame=Box(0, 0, size.number("cx"), size.number("cy")) if size else None)
+
+        def begin(part: Member, root: Node, *kinds: str) -> Drawing:
+            """What a slide has from its layout, or a layout from its master, with its own colours."""
+            drawing = next((drawn(parent, *kinds[1:]) for parent in part.linked(*kinds[:1])), blank).copy()
+            theme = drawing.theme.under(part)
+            roles = (own := root.child("clrMap", "clrMapOvr")).child("overrideClrMapping") or own
+            drawing.theme = Theme(theme | {role: theme.get(name) for role, name in roles.attributes.items()})
+            return drawing
+
+        @cache
+        def drawn(part: Member, *kinds: str) -> Drawing:
+            root = part.xml({"p", "cNvPr", "timing", *NOT_SHOWN})
+            (drawing := begin(part, root, *kinds)).read(part, None, root)
+            return drawing
+
+        slides = {slide.get("r:id"): presentation.target(slide) for slide in root.all("sldId") if slide.get("r:id")}
+        for number, slide in enumerate(slides.values(), start=1):
+            if not slide:
+                source.warn(f"slide {number} is missing from the file; save or copy the file again")
+            elif not is_on((root := slide.xml(NOT_SHOWN)).get("show", "1")):
+                visibility.report_hidden(f"slide {number} was", source.warn)
+            else:
+                drawing = begin(slide, root, "slideLayout", "slideMaster")
+                yield from under_title(drawing.read(slide, number, root), number)
+                for part in slide.linked("diagramData"):
+                    yield from Drawing().read(part, number)
+                for part in slide.linked("chart", "chartEx"):
+                    yield from read_chart(part, number)
+                for part in slide.linked("notesSlide"):
+                    yield from Drawing().read(part, number)
+
+
+def behind(shape: Shape, earlier: Sequence[Shape], paper: Behind) -> Behind:
+    """What a shape's text may be seen against."""
+    if shape.fill or not shape.box or len(earlier) > _MAX_SHAPES:
+        return shape.fill or (*paper, None)
+    found: Behind = ()
+    middle = (shape.box.left + shape.box.right) / 2, (shape.box.top + shape.box.bottom) / 2
+    for other in reversed(earlier):
+        if other.fill and (not other.box or other.box.meets(shape.box)):
+            is_at_rim = (
+                visibility.pictures_in(other.fill) and other.box and not other.box.holds(*middle)
+            )  # As a logo is.
+            found += (None,) if is_at_rim else other.fill
+            if other.box and other.box.covers(shape.box):
+                return found if other.is_opaque else (*found, None)
+    return found + paper
+
+
+def read_shapes(shapes: Sequence[Shape], slide: Box | None, warn: Warn) -> Iterator[Block]:
+    """`shapes` are from back to front. Those whose place is not known come last."""
+    placed = []
+    for depth, shape in enumerate(shapes):
+        if shape.blocks and (box := shape.box) and len(shapes) <= _MAX_SHAPES and (not slide or slide.meets(box)):
+            over = [(one, one.box) for one in shapes[depth + 1 :] if one.fill and one.box]
+            if any(one.is_opaque and cover.covers(box) for one, cover in over):
+                continue
+            placed.append((box, shape))
+            is_patched = any(visibility.is_lost(WHITE, one.fill[0]) and box.covers(cover) for one, cover in over)
+            if not shape.is_picture and (is_patched or any(cover.covers(box) for _, cover in over)):
+                visibility.report_covered(f"on slide {shape.blocks[0].page}", warn)
+    unplaced = (shape for shape in shapes if not shape.box or len(shapes) > _MAX_SHAPES)
+    return (block for shape in (*_in_order(placed), *unplaced) for block in shape.blocks)
+
+
+def under_title(blocks: Sequence[Block], page: int) -> list[Block]:
+    """A slide's title need not be its first shape."""
+    title = next((block for block in blocks if isinstance(block, Heading)), Heading("", 1, page))
+    return [title, *(block for block in blocks if block != title)]
+
+
+_Placed = list[tuple[Box, Shape]]
+
+
+def _in_order(shapes: _Placed) -> Iterator[Shape]:
+    """Down each column, unless the columns are labels and their values. Rows that share a gutter are one block."""
+    columns = _parted(shapes, _ACROSS)
+    rows = _parted(shapes, _DOWN)
+    if len(columns) > 1 and not (len(rows) > 1 and _are_pairs(rows)):
+        parts = columns
+    else:
+        parts = rows[:1]
+        for row in rows[1:]:
+            is_beside = len(columns) == 1 and len(_parted(parts[-1], _ACROSS)) > 1
+            if is_beside and len(_parted(parts[-1] + row, _ACROSS)) > 1:
+                parts[-1] = parts[-1] + row
+            else:
+                parts.append(row)
+    if len(parts) > 1:
+        yield from (shape for part in parts for shape in _in_order(part))
+    else:
+        yield from (shape for _, shape in sorted(shapes, key=lambda one: (one[0].top, one[0].left)))
+
+
+def _parted(shapes: _Placed, extent: Callable[[Box], tuple[float, float]]) -> list[_Placed]:
+    """The groups that do not overlap in one direction. A box is mostly larger than its text, so its rim is ignored."""
+    parts: list[_Placed] = []
+    reach = 0.0
+    for box, shape in sorted(shapes, key=lambda one: extent(one[0])):
+        start, end = extent(box)
+        if not parts or start >= reach:
+            parts.append([])
+            reach = start
+        parts[-1].append((box, shape))
+        reach = max(reach, end - (end - start) / 8)
+    return parts
+
+
+def _are_pairs(rows: Sequence[_Placed]) -> bool:
+    """Whether each row is a label and its value, or a number and its step."""
+
+    def is_pair(row: _Placed) -> bool:
+        blocks = (shape.blocks[0] for _, shape in sorted(row, key=lambda one: one[0].left))
+        texts = [block.text.strip() if isinstance(block, Paragraph) else "" for block in blocks]
+        are_figures = [kind_of(text) in ("number", "date", "year") for text in texts]
+        return len(texts) > 1 and (texts[0].endswith(":") or are_figures[0] != are_figures[1])
+
+    return 3 * sum(map(is_pair, rows)) >= 2 * len(rows)

@@ -10,27 +10,17 @@ from functools import cache, partial
 from itertools import chain
 from typing import NamedTuple
 
+from ragserve.documents import visibility
 from ragserve.documents.blocks import Block, SourceFile, TypedCell
 from ragserve.documents.limits import MAX_COLUMNS, locked
 from ragserve.documents.markup import marks
-from ragserve.documents.markup.archive import Member, open_archive
 from ragserve.documents.markup.flow import Flow, Look
 from ragserve.documents.markup.marks import ListCounter, ListLevel, equation
-from ragserve.documents.markup.tree import ABSENT, Attributes, Node
-from ragserve.documents.office.shapes import Shape, behind, read_shapes, under_title
+from ragserve.documents.markup.tree import ABSENT, Attributes, Member, Node, open_archive
+from ragserve.documents.office.drawing import Shape, behind, read_shapes, under_title
 from ragserve.documents.office.sheets import under_name
 from ragserve.documents.pdf.geometry import Box
-from ragserve.documents.visibility import (
-    UNREAD,
-    WHITE,
-    Behind,
-    Colour,
-    Picture,
-    is_in_margin,
-    parse_colour,
-    report_covered,
-    report_hidden,
-)
+from ragserve.documents.visibility import UNREAD, WHITE, Behind, Colour, Picture, letterhead, parse_colour
 
 _NOT_SHOWN = {
     *("annotation", "binary-data", "tracked-changes", "ruby-text"),
@@ -92,13 +82,13 @@ class _OpenFile:
                 self._read_style(node)
             self._bitmaps = {one.get("name"): one.get("href") for one in root.child("styles").all("fill-image")}
             for page in root.child("automatic-styles").all("page-layout-properties", "drawing-page-properties"):
-                fill = self._picture(page.child("background-image").get("href"), True) or self._fill(page.attributes)
+                path = page.child("background-image").get("href")
+                fill = letterhead(self._picture(path)) if path else self._fill(page.attributes)
                 papers[page.name] += fill or (WHITE,) * (page.name == "page-layout-properties")
             for shape in root.child("master-styles").all(*_SHAPES):
-                image, top, height = shape.child("image"), _points(shape.get("y")), _points(shape.get("height"))
-                is_letterhead = not is_in_margin(top, height) and shape.get("anchor-type") != "as-char"
-                self._floating.update([UNREAD] * bool(image or shape.name != "frame"))
-                self._floating.update(self._picture(image.get("href"), True) * is_letterhead)
+                if (image := shape.child("image")) or shape.name != "frame":
+                    fill = self._picture(image.get("href")) if image and shape.get("anchor-type") != "as-char" else ()
+                    self._floating.update(letterhead(fill, _points(shape.get("y")), _points(shape.get("height"))))
         paper = papers["drawing-page-properties"] or papers["page-layout-properties"] or (WHITE,)
         for node in self._part.xml(_NOT_SHOWN).walk("style", "list-style", "body", "table"):
             if node.name in ("body", "table"):
@@ -210,7 +200,7 @@ class _OpenFile:
     def _write(self, text: str, around: _Around) -> None:
         style = around.style
         if around.left_out and text.strip():
-            report_hidden(around.left_out, self._flow.warn)
+            visibility.report_hidden(around.left_out, self._flow.warn)
         strike = style.get("text-line-through-style") or style.get("text-line-through-type", "none")
         position = style.get("text-position", "0").partition(" ")[0]
         look = Look(
@@ -269,7 +259,7 @@ class _OpenFile:
         x, y, width, height = (_points(node.get(name)) for name in ("x", "y", "width", "height"))
         image, usual = node.child("table", "image"), "none" if node.name == "frame" else "solid"
         is_picture = image.name == "image"  # One that follows a table is only a preview of it.
-        own = self._picture(image.get("href", "?")) if is_picture else self._fill({"fill": usual, **style})
+        own = self._picture(image.get("href")) if is_picture else self._fill({"fill": usual, **style})
         is_rectangle = node.name in ("frame", "rect") or "rect" in node.child("enhanced-geometry").get("type")[:10]
         box = Box(x, y, x + width, y + height) if node.get("x") else None
         shape = Shape(box, own, is_rectangle, is_picture)
@@ -291,7 +281,7 @@ class _OpenFile:
         if own:
             self._floating.update([UNREAD], own * (is_picture and is_behind))
         if own and (not is_picture if self._is_spreadsheet else is_over and node.get("anchor-type") != "as-char"):
-            report_covered("that it floats over", flow.warn)
+            visibility.report_covered("that it floats over", flow.warn)
 
     def _embed(self, part: Member, around: _Around) -> None:
         """An equation is written in its place. A chart, which holds a table of its values, follows later."""
@@ -308,12 +298,12 @@ class _OpenFile:
         has_colour = style.get("background-color", "transparent") != "transparent"
         kind = style.get("fill") or ("solid" if has_colour else "none")
         if kind in ("none", "bitmap"):
-            return self._picture(self._bitmaps.get(style.get("fill-image-name", ""), "?")) * (kind == "bitmap")
+            return self._picture(self._bitmaps.get(style.get("fill-image-name", ""), "")) * (kind == "bitmap")
         colour = parse_colour(style.get("fill-color") or style.get("background-color", ""))
         return (colour if (kind, style.get("opacity", "100%")) == ("solid", "100%") else None,)
 
-    def _picture(self, path: str, is_paper: bool = False) -> Behind:
-        return (self._part.beside(f"/{path}").as_picture(is_paper),) if path else ()
+    def _picture(self, path: str) -> Behind:
+        return (self._part.beside(f"/{path}").as_picture(),)
 
 
 def _level(node: Node, depth: int) -> ListLevel:
@@ -335,11 +325,11 @@ def _is_collapsed(node: Node, around: _Around) -> bool:
 def _typed(cell: Node, text: str) -> str:
     """A format may show a loss by its colour alone."""
     with suppress(ValueError):
-        return TypedCell.of(text, datetime.fromisoformat(cell.get("date-value")))
+        return TypedCell(text, datetime.fromisoformat(cell.get("date-value")))
     if not cell.get("value"):
         return text
     is_unsigned = (value := float(cell.get("value"))) < 0 and re.fullmatch(r"[^-−(]*[1-9][^-−(]*", text)
-    return TypedCell.of(f"-{text}" if is_unsigned else text, value)
+    return TypedCell(f"-{text}" if is_unsigned else text, value)
 
 
 def _control_text(control: Node) -> str:

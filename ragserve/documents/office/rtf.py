@@ -17,7 +17,7 @@ from ragserve.documents.markup.flow import Flow, Look
 from ragserve.documents.markup.marks import BULLET, equation
 from ragserve.documents.markup.tree import ABSENT, Node, TreeBuilder
 from ragserve.documents.text import webpage
-from ragserve.documents.visibility import ANY_PICTURE, WHITE, Behind, Colour, is_in_margin, report_covered
+from ragserve.documents.visibility import WHITE, Colour, Picture, letterhead, report_covered
 
 _TOKEN = re.compile(rb"\\([a-zA-Z]{1,32})(-?\d{1,10})? ?|\\'([0-9a-fA-F]{2})|\\(.)|([{}])|([^\\{}\r\n]+)|[\r\n]+", re.S)
 _OPENING = re.compile(rb"\s{0,4}(\\\*\s{0,4})?\\([a-zA-Z]{1,32})")
@@ -76,7 +76,7 @@ class _RtfText:
     def __init__(self, warn: Warn) -> None:
         self.flow = Flow(warn)
         self._colours: dict[int, Colour] = {}
-        self._paper: Behind = (WHITE,)
+        self._paper: set[Colour | Picture] = {WHITE}
         self._cells: list[_State] = [{}]  # What the row says of each cell, up to its right edge, and then of itself.
         self._edges: set[int] = set()
         self._column: int | None = None
@@ -109,8 +109,7 @@ class _RtfText:
                 flow.write_apart(marks.picture(group.child("{sv").text), then=" ")
             case "sp" if group.child("{sn").text.strip() in ("pib", "fillBlip") and state.get("is behind"):
                 top, bottom = (state.get(edge, 0) / _TWIPS_PER_POINT for edge in ("shptop", "shpbottom"))
-                if not ("in margin" in state and is_in_margin(top, bottom - top)):
-                    self._paper = (ANY_PICTURE, WHITE)
+                self._paper.update(letterhead((Picture(),), top, (bottom - top) * ("in margin" in state)))
             case "moMath":
                 flow.write_apart(equation(_as_equation(group)), self._look(state))
             case "pict" | "upr":  # The second has the same text twice, first without Unicode.
@@ -152,7 +151,7 @@ class _RtfText:
                 self._notes += "in note" not in state
                 self._write(f"[{self._notes}]", state)
             case "shp" | "background":  # It may lie behind any text.
-                self._paper = (*self._paper[:2], None)
+                self._paper.add(None)
                 state["is behind"] = word == "background" or state.get("is behind", 0)
             case "shpfblwtxt" if number:
                 state["is behind"] = True
@@ -202,7 +201,7 @@ class _RtfText:
         fill, height = next(filter(None, [*map(state.get, _FILLS), cell.get("clcbpat")]), 0), state.get("height", 0)
         script: marks.Script = "super" if height > 0 else "sub" if height else None
         is_hidden, ink = any(map(state.get, _HIDING)), self._colours.get(state.get("cf", 0))
-        behind = (self._colours.get(fill),) if fill else self._paper
+        behind = (self._colours.get(fill),) if fill else tuple(self._paper)
         return Look("", script, state.get("fs", 24) / 2, bool(state.get("b")), is_hidden, ink, behind)
 
 

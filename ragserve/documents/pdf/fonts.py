@@ -9,10 +9,11 @@ import ctypes
 import math
 import re
 from array import array
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import cache, cached_property, lru_cache, partial
-from itertools import combinations
+from itertools import chain, combinations, repeat
 from string import ascii_letters, digits, punctuation
 from typing import Any
 from unicodedata import normalize
@@ -38,11 +39,11 @@ _CONFUSED = ("aoODQ", "gq9", "bh", "ft", "CG", "B8", "sS5", "zZ2")  # Some typef
 _DRAWN_AS = {character: character for character in digits + punctuation + _TELLING + "àáâåèéêëíîïðñòó"}
 _DRAWN_AS |= dict(zip("аеорсухАВЕКМНОРСТХοΑΒΕΖΗΚΜΝΟΡΤΧ", "aeopcyxABEKMHOPCTXoABEZHKMNOPTX", strict=True))
 _ONE_SHAPE = re.compile("[0-9A-Za-z\xc0-\u05ea\u3041-\u9fff\uac00-\ud7a3]")  # Arabic and Indic ones have several.
-_LARGE_SCRIPTS = "\u2e80"
 _BLOCK = 2048  # Codes that are read back at a time.
 _PLACES = (ctypes.c_float * (_BLOCK - 1))(*range(1, _BLOCK))
 _MAX_FONTS, _MAX_PROGRAM_BYTES = 24, 4 * MIB
 _BLANK = pdfium_c.FPDF_CreateNewDocument()
+_standard_font = cache(lambda name: pdfium_c.FPDFText_LoadStandardFont(_BLANK, name.encode()))
 
 
 class Fonts:
@@ -70,33 +71,27 @@ class _Font:
     def __init__(self, document: pdfium.PdfDocument, handle: Any) -> None:
         self._document, self._handle = document, handle
         self.holder = pdfium_c.FPDFPageObj_CreateTextObj(document, handle, 1)  # It keeps the font at its address.
-        self.verdict, self._shapes, self._block = cache(self._verdict), cache(self._all_shapes), cache(self._read_back)
-        self._shape, self._own_glyphs = partial(_shape, document, handle), cache(self._program_glyphs)
+        self.verdict, self._shapes = cache(self._verdict), lru_cache(_BLOCK // 8)(self._named_shapes)
+        self._codes, self._own_glyphs = cache(self._named_codes), cache(self._program_glyphs)
+        self._shape = partial(_shape, document, handle)
 
     def _verdict(self, named: str) -> bool | None:
-        if not (named.isalpha() or named in _DRAWN_AS):
-            return None
-        shapes = self._shapes(named)
+        shapes = self._shapes(named) if named.isalpha() or named in _DRAWN_AS else set()
         if named in _DRAWN_AS and any(_is_another(shape, _DRAWN_AS[named]) for shape in shapes):
             return True
-        if named in digits and any(self._is_another_digit(shape, named) for shape in shapes):
-            return False
-        is_doubtful = self._are_unlike(shapes, named) or (not named.isascii() and self._is_disowned(shapes, named))
-        return False if is_doubtful else None
+        is_other = self._is_another_digit if named in digits else self._is_disowned
+        is_doubtful = (named in digits or not named.isascii()) and any(is_other(shape, named) for shape in shapes)
+        return False if is_doubtful or self._are_unlike(shapes, named) else None
 
-    def _names(self, is_large: bool) -> Iterator[tuple[int, str]]:
-        """Each code with its name. The font of an alphabet needs only the first block."""
-        for first in range(0, 0x10000 if is_large else _BLOCK, _BLOCK):
-            yield from self._block(first).items()
-
-    def _all_shapes(self, named: str) -> set[_Shape]:
+    def _named_shapes(self, named: str) -> set[_Shape]:
         """Those of the glyphs that bear a name. PDFium calls a nameless code by its number, so that must look right."""
-        shapes = {self._shape(code) for code, name in self._names(named >= _LARGE_SCRIPTS) if name == named} - {()}
-        shapes -= {self._shape(0)} if len(shapes) > 1 else set()  # The box that stands for a missing glyph.
-        if not shapes:
-            return {self._shape(named)} - {()}
-        own = self._shape(ord(named)) if named.isascii() and ord(named) not in self._block(0) else ()
-        return shapes | {own} if own and _is_like(own, named) else shapes
+        codes = self._codes(_end_of_codes(named)).get(named, ())
+        shapes = {self._shape(code) for code in codes if code != ord(named)} - {()}
+        if len(shapes) > 1:
+            shapes -= {self._shape(0)}  # The box that stands for a missing glyph.
+        if shapes and named.isascii() and (own := self._shape(ord(named))) and _is_like(own, named):
+            shapes.add(own)
+        return shapes or {self._shape(named)} - {()}
 
     def _is_another_digit(self, shape: _Shape, named: str) -> bool:
         """Whether it is nearer to another digit, and the font's other glyphs bear that out."""
@@ -108,7 +103,7 @@ class _Font:
         own = _distance(shape, named)
         if rivals := self._shapes(nearest) - {shape}:  # Would the two fit better with their names swapped?
             return all(_distance(other, named) + distance < _distance(other, nearest) + own for other in rivals)
-        return len(self._shapes(named)) > 1 or distance < _NEARER_ALONE * own or self._is_disowned({shape}, named)
+        return len(self._shapes(named)) > 1 or distance < _NEARER_ALONE * own or self._is_disowned(shape, named)
 
     def _are_unlike(self, shapes: set[_Shape], named: str) -> bool:
         """Whether glyphs of one letter differ, other than as small capitals or as two typefaces do."""
@@ -122,18 +117,13 @@ class _Font:
             is_odd = pdfium_c.FPDFFont_GetIsEmbedded(self._handle) == 1
         return is_odd and any(math.dist(*pair) > _ALIKE for pair in combinations(own, 2))
 
-    def _is_disowned(self, shapes: set[_Shape], named: str) -> bool:
-        """Whether the embedded font has one of these glyphs for another character. Its Latin names may be made up."""
-        if not self._program:
+    def _is_disowned(self, shape: _Shape, named: str) -> bool:
+        """Whether the embedded font has this glyph for another character. Its Latin names may be made up."""
+        if not self._program or math.dist(shape, _shape(self._document, self._program, named) or _NO_INK) <= _SAME:
             return False
-        expected = _shape(self._document, self._program, named) or _NO_INK
-        for shape in (shape for shape in shapes if math.dist(shape, expected) > _SAME):
-            names = [name for name, own in self._own_glyphs(named >= _LARGE_SCRIPTS) if math.dist(shape, own) <= _SAME]
-            if names and all(
-                (name > "\xff" or named.isdigit()) and _plain(named) not in _plain(name) for name in names
-            ):
-                return True
-        return False
+        names = [name for name, own in self._own_glyphs(_end_of_codes(named)) if math.dist(shape, own) <= _SAME]
+        others = [name for name in names if (name > "\xff" or named.isdigit()) and _plain(named) not in _plain(name)]
+        return bool(names) and others == names
 
     @cached_property
     def _program(self) -> Any:
@@ -145,13 +135,20 @@ class _Font:
         pdfium_c.FPDFFont_GetFontData(self._handle, data := (ctypes.c_uint8 * size.value)(), len(data), size)
         return pdfium_c.FPDFText_LoadFont(self._document, data, len(data), pdfium_c.FPDF_FONT_TRUETYPE, True)
 
-    def _program_glyphs(self, is_large: bool) -> list[tuple[str, Sequence[float]]]:
+    def _program_glyphs(self, end: int) -> list[tuple[str, Sequence[float]]]:
         program = _Font(self._document, self._program)
-        drawn = ((name, program._shape(code)) for code, name in program._names(is_large) if name.isalnum())
+        drawn = ((name, program._shape(codes[0])) for name, codes in program._codes(end).items() if name.isalnum())
         return [(name, array("f", shape)) for name, shape in drawn if shape]
 
+    def _named_codes(self, end: int) -> dict[str, list[int]]:
+        codes = defaultdict(list)
+        for first in range(0, end, _BLOCK):
+            for code, name in self._read_back(first).items():
+                codes[name].append(code)
+        return codes
+
     def _read_back(self, first: int) -> dict[int, str]:
-        """Each code's name, unless that is its number. PDFium tells no codes, so each is set at its own place."""
+        """The names of a block's codes, unless that is their number. PDFium tells no codes, but it tells places."""
         item, x = pdfium_c.FPDFPageObj_CreateTextObj(self._document, self._handle, 1000), ctypes.c_double()
         codes = (ctypes.c_uint32 * _BLOCK).from_buffer(array("I", range(first, first + _BLOCK)))
         pdfium_c.FPDFText_SetCharcodes(item, codes, _BLOCK)
@@ -167,11 +164,14 @@ class _Font:
                     if code < first:  # A vertical font sets them down the page.
                         return {}
                     names[code] = names.get(code, "") + chr(min(name, 0xFFFF)).strip()
-                    if (
-                        code > 512 and names[code].isalnum() and names[code] == names.get(code - 256)
-                    ):  # A font of 256 codes starts again.
-                        return {code: name for code, name in names.items() if code < 256 and name != chr(code)}
-        return {code: name for code, name in names.items() if name != chr(code)}
+                    if code > 512 and names[code].isalnum() and names[code] == names.get(code - 256):
+                        return {code: names[code] for code in names if code < 256}  # A font of 256 codes starts again.
+        return names
+
+
+def _end_of_codes(named: str) -> int:
+    """The font of an alphabet needs only the first block."""
+    return _BLOCK if named < "\u2e80" else 0x10000
 
 
 def _plain(letter: str) -> str:
@@ -182,29 +182,23 @@ def _plain(letter: str) -> str:
 def _is_another(shape: _Shape, named: str) -> bool:
     """Whether it is far nearer to another letter or digit. A sign is only told from digits."""
     alike = named + named.swapcase() + "".join(group for group in _CONFUSED if named in group and named.isalpha())
-    if _is_like(shape, alike):
-        return False
     others = digits if named.isdigit() else _TELLING * named.isalpha() + digits[2:]
-    return _distance(shape, others) < (_NEARER_DIGIT if named.isdigit() else _NEARER_LETTER) * _distance(shape, alike)
+    nearer = _NEARER_DIGIT if named.isdigit() else _NEARER_LETTER
+    return not _is_like(shape, alike) and _distance(shape, others) < nearer * _distance(shape, alike)
 
 
 def _is_like(shape: _Shape, characters: str, within: float = _ALIKE) -> bool:
-    return any(distance < within for distance in _distances(shape, characters))
+    return any(_distance(shape, character) < within for character in characters)
 
 
 def _distance(shape: _Shape, characters: str) -> float:
-    return min(_distances(shape, characters))
-
-
-def _distances(shape: _Shape, characters: str) -> Iterator[float]:
-    for character in characters:
-        for font in (_DIGIT_MODELS if character.isdigit() else _MODELS).split():
-            yield math.dist(shape, _model(font, character))
+    return min(map(math.dist, repeat(shape), chain.from_iterable(map(_models, characters))))
 
 
 @cache
-def _model(font: str, character: str) -> _Shape:
-    return _shape(_BLANK, pdfium_c.FPDFText_LoadStandardFont(_BLANK, font.encode()), character) or _NO_INK
+def _models(character: str) -> list[_Shape]:
+    fonts = map(_standard_font, (_DIGIT_MODELS if character.isdigit() else _MODELS).split())
+    return [_shape(_BLANK, font, character) or _NO_INK for font in fonts]
 
 
 def _shape(document: pdfium.PdfDocument, font: Any, glyph: int | str) -> _Shape:

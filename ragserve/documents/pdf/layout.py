@@ -444,7 +444,7 @@ def _ends_label(row: Sequence[str], line: Fragment, label: str, columns: Sequenc
     if any(row[1:]) or not label or row[0].endswith(":"):
         return False
     is_full = len(row[0]) > _LONG_LABEL_CHARS or line.right > columns[1][0] - 8 * line.size > line.left + 12 * line.size
-    return is_full or label[0].islower() or row[0].endswith((",", "-"))
+    return is_full or label[0].islower() or row[0].endswith((",", "-", " and"))
 
 
 def _continues(row: Sequence[str], cells: Sequence[str]) -> bool:

@@ -21,7 +21,6 @@ SIDE_PIXELS = 1760
 MAX_DPI = 200
 _SURE, _LEGIBLE = 0.9, 0.7
 _BOX_TO_FONT = 0.7
-_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP")
 _MAX_PIXELS = 60_000_000
 
 Line = tuple[str, float, list[tuple[float, float]]]
@@ -48,7 +47,7 @@ def pictures(path: Path, first_page: int) -> Iterator[Outline | Page]:
 
     Image.MAX_IMAGE_PIXELS = None  # Checked below, once a JPEG has been told to load smaller.
     try:
-        file = Image.open(path, formats=_FORMATS)
+        file = Image.open(path, formats=limits.PICTURE_FORMATS)
     except UnidentifiedImageError as error:
         raise corrupt("it cannot be opened as a picture") from error
     count = getattr(file, "n_frames", 1) if file.format == "TIFF" else 1

@@ -262,15 +262,16 @@ def _in_sections(rows: Iterable[Row]) -> Iterator[tuple[Row, tuple[Row, ...]]]:
         while sections and row.indent <= sections[-1].indent < indent and not _is_total(row, sections[-1]):
             sections, indent = sections[:-1], sections[-1].indent
         yield row, sections
-        if sections and _is_total(row, sections[-1]):
+        while sections and _is_total(row, sections[-1]):
             sections, indent = sections[:-1], sections[-1].indent
     yield from ((row, ()) for row in opening)
 
 
 def _is_total(row: Row, section: Row) -> bool:
-    """Such as "Total revenue" under "Revenue:"."""
+    """Such as "Total revenue" under "Revenue:", or under "Other revenue"."""
     name, label = section.cells[0].rstrip(":： ").casefold(), row.cells[0].casefold()
-    return label.removesuffix(name).strip() in ("total", "subtotal") or label == f"{name} total"
+    kind, _, subject = label.partition(" ")
+    return (kind in ("total", "subtotal") and f" {name}".endswith(f" {subject}".rstrip())) or label == f"{name} total"
 
 
 def separate_tables(blocks: Iterable[Block]) -> Iterator[Block]:

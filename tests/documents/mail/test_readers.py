@@ -11,7 +11,7 @@ from compressed_rtf import compress
 from harness import samples
 from harness.samples import outlook
 from ragserve.documents.blocks import ReadOptions, SourceFile
-from ragserve.documents.mail import msg
+from ragserve.documents.mail import read_outlook
 from ragserve.documents.reading import read_blocks
 from ragserve.units import MIB
 
@@ -168,6 +168,6 @@ def test_a_message_keeps_its_body_beside_an_attachment_larger_than_memory(write)
 def test_an_outlook_message_keeps_its_body_beside_an_attachment_larger_than_memory(tmp_path):
     tree, warnings = outlook({0x1000: "The body."}, attach=outlook({0x3707: "n.txt", 0x3701: bytes(4000)}, 8)), []
     with samples.compound(tmp_path / "a.msg", tree).open("rb") as file:
-        parts = list(msg.read(SourceFile(file, "a.msg", warnings.append, ReadOptions(worker_bytes=8000))))
+        parts = list(read_outlook(SourceFile(file, "a.msg", warnings.append, ReadOptions(worker_bytes=8000))))
     assert parts[-1].text == "The body."
     assert [warning.split(": ")[:2] for warning in warnings] == [["attachment n.txt", "too large"]]

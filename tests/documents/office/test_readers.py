@@ -2,7 +2,7 @@ import pytest
 
 from harness import samples
 from harness.samples import rels, word_paragraph, xml
-from ragserve.documents.office.sheets import show_number
+from ragserve.documents.office.number_formats import show_number
 
 
 def run(text):

@@ -9,7 +9,7 @@ import pytest
 from harness.samples import pdf, pdf_at
 from ragserve.documents.headings import with_headings
 from ragserve.documents.passages import assemble
-from ragserve.documents.pdf import assembly
+from ragserve.documents.pdf import reader
 from ragserve.documents.pdf.geometry import Box, Fragment, Page
 from ragserve.documents.tables.model import separate_tables
 
@@ -192,6 +192,6 @@ def test_any_arrangement_of_text_and_rules_is_read_and_keeps_its_amounts(splitte
                 page.rules += [Box(x - 5, y + 11, x + 200, y + 11), Box(x - 5, y, x - 5, y + 40)] * (
                     draw.random() < 0.1
                 )
-        blocks = separate_tables(with_headings(assembly.assemble("a", pages)))
+        blocks = separate_tables(with_headings(reader.assemble("a", pages)))
         found = " ".join(f"{passage.title} {passage.text}" for passage in assemble("a", blocks, splitter))
         assert [amount for amount in amounts if amount not in found] == []

@@ -106,6 +106,13 @@ def test_every_passage_has_the_units_and_the_sections_of_its_rows(tmp_path, writ
             assert text.split("\n")[1].startswith("Revenue:") == is_revenue
 
 
+def test_a_total_ends_every_section_that_it_names(write, texts):
+    assets = [["ASSETS", "", "", ""], ["OTHER ASSETS", "", "", ""], *ROOMS[:3], ["TOTAL ASSETS", "1", "2", "3"]]
+    rows = [HEADER, *assets, ["DEBTS", "", "", ""], ["LOANS", "", "", ""], *ROOMS[3:]]
+    _, *later = texts(write("a.csv", "\n".join(map(",".join, rows))))
+    assert later and all("LOANS" in text and "ASSETS" not in text for text in later)
+
+
 def test_a_record_with_only_its_first_cell_is_not_repeated(write, texts):
     rows = [HEADER, *ROOMS[:5], ["Barn"], *ROOMS[5:]]
     assert "\n".join(texts(write("a.csv", "\n".join(map(",".join, rows))))).count("Barn") == 1

@@ -1,1 +1,0 @@
-"""Messages and mailboxes, with their attachments."""
