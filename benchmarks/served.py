@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import tomli_w
+import tomlkit
 
 from harness.servers import Child, started
 from ragserve import RagPipeline
@@ -39,7 +39,7 @@ def serving(index: Path, warm_up: Question, tuning: dict[str, Any] | None = None
     with tempfile.TemporaryDirectory() as name:
         config = Path(name) / "settings.toml"
         table = settings.pop("profile", {}) | ({"tuning": tuning} if tuning else {})
-        config.write_text(tomli_w.dumps(settings | {"index": str(index), "profile": table}))
+        config.write_text(tomlkit.dumps(settings | {"index": str(index), "profile": table}))
         with started(Path(name), "--config", config) as child:
             bench(child.url, [warm_up], [0.0], top_k=1, keep=0.2, max_tokens=2)
             yield child

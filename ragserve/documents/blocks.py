@@ -14,7 +14,6 @@ from pathlib import Path, PurePath
 from typing import IO, Literal
 
 from ragserve.documents import limits
-from ragserve.errors import UsageError
 from ragserve.records import Progress, no_progress
 
 Warn = Callable[[str], None]
@@ -87,12 +86,6 @@ class ReadOptions:
     """Given the bytes that a reader wants and the most that it could use, holds what can be spared and gives that."""
     check_cancelled: Callable[[], None] = lambda: None
     """Called while a reader waits for another process. It raises to stop the reading."""
-
-    def __post_init__(self) -> None:
-        try:
-            b"text".decode(self.encoding or "utf-8", "replace")
-        except (LookupError, UnicodeError) as error:
-            raise UsageError(f"encoding: {self.encoding!r} is not known; use a name such as cp1252") from error
 
 
 @dataclass(frozen=True)

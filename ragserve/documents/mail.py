@@ -27,7 +27,7 @@ import olefile
 from ragserve.documents import limits
 from ragserve.documents.blocks import Heading, InnerFile, Metadata, Paragraph, Part, SourceFile
 from ragserve.documents.limits import CHUNK, check_depth, check_size, corrupt, locked
-from ragserve.documents.markup.tree import OLE_SIGNATURE
+from ragserve.documents.markup.archive import OLE_SIGNATURE
 from ragserve.documents.office import rtf
 from ragserve.documents.text import webpage
 from ragserve.documents.text.plain import decode, named_encoding

@@ -17,7 +17,7 @@ from ragserve.documents.blocks import Block, Heading, InnerFile, Metadata, Part,
 from ragserve.documents.cleaning import clean_line, without_encoded_data
 from ragserve.documents.headings import with_headings
 from ragserve.documents.limits import UnreadableError, blamed, check_depth, check_size, unknown_type
-from ragserve.documents.markup.tree import OLE_SIGNATURE, ZIP_SIGNATURE, open_archive
+from ragserve.documents.markup.archive import OLE_SIGNATURE, ZIP_SIGNATURE, open_archive
 from ragserve.documents.office import legacy
 from ragserve.documents.pdf import ocr
 from ragserve.documents.tables.model import separate_tables
@@ -35,16 +35,16 @@ _SUFFIXES = {
     "office.docx": ".docx .docm .dotx",
     "office.legacy": ".doc .dot .ppt .pps",
     "office.opendocument": ".odt .ods .odp .ott .ots .otp",
-    "office.drawing:read_slides": ".pptx .pptm .ppsx",
+    "office.pptx": ".pptx .pptm .ppsx",
     "office.rtf": ".rtf",
     "office.sheets:read_xls": ".xls",
     "office.sheets:read_xlsx": ".xlsx .xlsm .xltx",
     "pdf.reader": ".pdf .png .jpg .jpeg .tif .tiff .bmp .gif .webp",
     "text.csv": ".csv .tsv .tab .psv",
-    "text.webpage:read_book": ".epub",
+    "text.epub": ".epub",
     "text.json": ".json .jsonl .ndjson",
     "text.markdown": ".md .markdown .mdx .qmd .rmd",
-    "text.markdown:read_notebook": ".ipynb",
+    "text.notebook": ".ipynb",
     "text.plain": """
         .txt .text .log .rst .adoc .asciidoc .org .tex .bib .srt .vtt .diff .patch .ics .vcf
         .cfg .conf .ini .jsonc .properties .toml .yaml .yml .graphql .proto .sql .tf .cmake .gradle .mk .nix
@@ -129,7 +129,7 @@ def reader_version(name: str, options: ReadOptions) -> str:
     holds_anything = reader is None or reader.startswith("mail:")
     has_ocr = (holds_anything or reader == "pdf.reader") and ocr.why_unavailable(options) is None
     has_office = (holds_anything or reader == "office.legacy") and legacy.find_libreoffice() is not None
-    is_text = reader not in ("pdf.reader", *_ARCHIVES) or reader == "text.webpage:read_book"
+    is_text = reader not in ("pdf.reader", *_ARCHIVES) or reader == "text.epub"
     encoding = f"encoding={codecs.lookup(options.encoding).name if options.encoding else 'auto'}" * is_text
     return " ".join(filter(None, [str(READER_VERSION), "ocr" * has_ocr, "office" * has_office, encoding]))
 

@@ -13,7 +13,7 @@ import pytest
 from harness import samples
 from harness.samples import word_paragraph
 from ragserve.documents import ReadOptions, UnreadableError, limits, reading
-from ragserve.documents.markup.tree import OLE_SIGNATURE
+from ragserve.documents.markup.archive import OLE_SIGNATURE
 from ragserve.documents.reading import read_blocks
 from ragserve.units import MIB
 

@@ -9,7 +9,7 @@ from transformers import AutoConfig
 from ragserve.cli import run
 from ragserve.errors import UsageError
 from ragserve.placement.costs import Workload
-from ragserve.profiler.preview import cards, find_hardware
+from ragserve.profiler.hardware import CARDS, find_hardware
 from ragserve.profiler.simulation import simulate
 from ragserve.units import GIB
 from tests.placement.shapes import invented, on_cpu, on_gpu
@@ -74,7 +74,7 @@ def test_suggestions_are_things_that_are_sold_and_give_what_they_promise(plan):
 
 @pytest.mark.parametrize("name", ["NVIDIA GeForce RTX 4060 Ti", "rtx-4060-ti", "4060ti", " RTX 4060 Ti 16 GB"])
 def test_a_card_is_found_as_people_type_it(name):
-    assert find_hardware(name) == cards()["rtx4060ti"] != find_hardware("RTX 4060 Ti 8G")
+    assert find_hardware(name) == CARDS["rtx4060ti"] != find_hardware("RTX 4060 Ti 8G")
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,10 @@ from itertools import chain
 
 from ragserve.documents.blocks import Block, Heading, Paragraph, Row, SourceFile
 from ragserve.documents.markup import marks
+from ragserve.documents.markup.archive import Member, open_archive
 from ragserve.documents.markup.flow import Flow, Look
 from ragserve.documents.markup.marks import BULLET, ListCounter, ListLevel, equation, numeral
-from ragserve.documents.markup.tree import ABSENT, Member, Node, is_on, open_archive
+from ragserve.documents.markup.tree import ABSENT, Node, is_on
 from ragserve.documents.office.drawing import Drawing, Theme, read_chart
 from ragserve.documents.visibility import UNREAD, WHITE, Behind, letterhead, parse_colour, pictures_in, report_covered
 

@@ -5,16 +5,16 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
 from operator import attrgetter
 
 from ragserve.documents import visibility
-from ragserve.documents.blocks import Block, Heading, Paragraph, Row, SourceFile, Warn
+from ragserve.documents.blocks import Block, Heading, Paragraph, Row, Warn
 from ragserve.documents.limits import MAX_PIECE_CHARS, check_size
 from ragserve.documents.markup import marks
+from ragserve.documents.markup.archive import Member
 from ragserve.documents.markup.flow import Flow, Look
 from ragserve.documents.markup.marks import BULLET, ListCounter, ListLevel, equation
-from ragserve.documents.markup.tree import ABSENT, Member, Node, is_on, open_archive
+from ragserve.documents.markup.tree import ABSENT, Node
 from ragserve.documents.office.number_formats import show_number
 from ragserve.documents.pdf.geometry import Box
 from ragserve.documents.tables.model import kind_of
@@ -272,44 +272,6 @@ def _points(role: Node) -> dict[int, str]:
     return points
 
 
-def read_slides(source: SourceFile) -> Iterator[Block]:
-    """In the order they are shown, each with its diagrams, charts and speaker's notes."""
-    with open_archive(source) as archive:
-        presentation = archive.main("ppt/presentation.xml")
-        size = (root := presentation.xml({"defaultTextStyle", "extLst"})).find("sldSz")
-        blank = Drawing(frame=Box(0, 0, size.number("cx"), size.number("cy")) if size else None)
-
-        def begin(part: Member, root: Node, *kinds: str) -> Drawing:
-            """What a slide has from its layout, or a layout from its master, with its own colours."""
-            drawing = next((drawn(parent, *kinds[1:]) for parent in part.linked(*kinds[:1])), blank).copy()
-            theme = drawing.theme.under(part)
-            roles = (own := root.child("clrMap", "clrMapOvr")).child("overrideClrMapping") or own
-            drawing.theme = Theme(theme | {role: theme.get(name) for role, name in roles.attributes.items()})
-            return drawing
-
-        @cache
-        def drawn(part: Member, *kinds: str) -> Drawing:
-            root = part.xml({"p", "cNvPr", "timing", *NOT_SHOWN})
-            (drawing := begin(part, root, *kinds)).read(part, None, root)
-            return drawing
-
-        slides = {slide.get("r:id"): presentation.target(slide) for slide in root.all("sldId") if slide.get("r:id")}
-        for number, slide in enumerate(slides.values(), start=1):
-            if not slide:
-                source.warn(f"slide {number} is missing from the file; save or copy the file again")
-            elif not is_on((root := slide.xml(NOT_SHOWN)).get("show", "1")):
-                visibility.report_hidden(f"slide {number} was", source.warn)
-            else:
-                drawing = begin(slide, root, "slideLayout", "slideMaster")
-                yield from under_title(drawing.read(slide, number, root), number)
-                for part in slide.linked("diagramData"):
-                    yield from Drawing().read(part, number)
-                for part in slide.linked("chart", "chartEx"):
-                    yield from read_chart(part, number)
-                for part in slide.linked("notesSlide"):
-                    yield from Drawing().read(part, number)
-
-
 def behind(shape: Shape, earlier: Sequence[Shape], paper: Behind) -> Behind:
     """What a shape's text may be seen against."""
     if shape.fill or not shape.box or len(earlier) > _MAX_SHAPES:
@@ -318,10 +280,8 @@ def behind(shape: Shape, earlier: Sequence[Shape], paper: Behind) -> Behind:
     middle = (shape.box.left + shape.box.right) / 2, (shape.box.top + shape.box.bottom) / 2
     for other in reversed(earlier):
         if other.fill and (not other.box or other.box.meets(shape.box)):
-            is_at_rim = (
-                visibility.pictures_in(other.fill) and other.box and not other.box.holds(*middle)
-            )  # As a logo is.
-            found += (None,) if is_at_rim else other.fill
+            is_at_rim = other.box and not other.box.holds(*middle)
+            found += (None,) if is_at_rim and visibility.pictures_in(other.fill) else other.fill  # As a logo is.
             if other.box and other.box.covers(shape.box):
                 return found if other.is_opaque else (*found, None)
     return found + paper

@@ -13,7 +13,7 @@ from pathlib import Path
 from ragserve.documents import limits, sandbox
 from ragserve.documents.blocks import Part, ReadOptions, SourceFile, saved
 from ragserve.documents.limits import MAX_HELD_BYTES, UnreadableError, check_size, corrupt, internal_error, locked
-from ragserve.documents.markup.tree import OLE_SIGNATURE
+from ragserve.documents.markup.archive import OLE_SIGNATURE
 from ragserve.units import MIB, format_size
 
 _USUAL_FOLDERS = ("/Applications/LibreOffice.app/Contents/MacOS", r"C:\Program Files\LibreOffice\program")
@@ -27,7 +27,6 @@ _SETTINGS = """<oor:items xmlns:oor="http://openoffice.org/2001/registry">
 <prop oor:name="BlockUntrustedRefererLinks"><value>true</value></prop>
 </item></oor:items>"""
 _IMPORT_FILTERS = {".docx": "MS Word 97", ".pptx": "MS PowerPoint 97"}
-_READERS = {".docx": "office.docx", ".pptx": "office.drawing:read_slides"}
 _FLAGS_AT, _ENCRYPTED_FLAG = 11, 1  # In the header of a Word document.
 
 
@@ -41,7 +40,7 @@ def read(source: SourceFile) -> Iterator[Part]:
         if not (program := find_libreoffice()):
             raise UnreadableError("unknown type", f"it needs LibreOffice; install that, or save the file as {suffix}")
         with _convert(program, path, suffix, source.options).open("rb") as file:
-            yield from sandbox.read(_READERS[suffix], replace(source, file=file))
+            yield from sandbox.read(f"office{suffix}", replace(source, file=file))
 
 
 def _newer_suffix(path: Path) -> Iterator[str]:

@@ -14,9 +14,10 @@ from ragserve.documents import visibility
 from ragserve.documents.blocks import Block, SourceFile, TypedCell
 from ragserve.documents.limits import MAX_COLUMNS, locked
 from ragserve.documents.markup import marks
+from ragserve.documents.markup.archive import Member, open_archive
 from ragserve.documents.markup.flow import Flow, Look
 from ragserve.documents.markup.marks import ListCounter, ListLevel, equation
-from ragserve.documents.markup.tree import ABSENT, Attributes, Member, Node, open_archive
+from ragserve.documents.markup.tree import ABSENT, Attributes, Node
 from ragserve.documents.office.drawing import Shape, behind, read_shapes, under_title
 from ragserve.documents.office.sheets import under_name
 from ragserve.documents.pdf.geometry import Box

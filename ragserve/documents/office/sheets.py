@@ -21,8 +21,9 @@ from ragserve.documents import limits, visibility
 from ragserve.documents.blocks import Block, Heading, Row, SourceFile, TypedCell, Warn
 from ragserve.documents.limits import check_columns, check_size, corrupt, locked
 from ragserve.documents.markup import marks
+from ragserve.documents.markup.archive import Member, is_encrypted_ole, open_archive
 from ragserve.documents.markup.flow import PLAIN, Look
-from ragserve.documents.markup.tree import ABSENT, Member, Node, is_encrypted_ole, is_on, open_archive
+from ragserve.documents.markup.tree import ABSENT, Node, is_on
 from ragserve.documents.office.drawing import NOT_SHOWN, Drawing, Theme, read_chart
 from ragserve.documents.office.number_formats import BUILT_IN_FORMATS, show_number
 from ragserve.documents.visibility import BLACK, UNREAD, WHITE, Behind, Colour, is_lost, parse_colour

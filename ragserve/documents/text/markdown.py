@@ -1,10 +1,9 @@
-"""Markdown, rendered to HTML and read as a page is, and Jupyter's notebooks of it, with their code and its output.
+"""Markdown, rendered to HTML and read as a page is.
 
 Emphasis, code marks and backslashes stay as they are written.
 """
 
 import html
-import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
@@ -14,7 +13,7 @@ from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
 from ragserve.documents.blocks import Block, Heading, Paragraph, SourceFile, Warn
-from ragserve.documents.limits import CHUNK, MAX_DEPTH, MAX_HELD_BYTES, check_depth, check_size, corrupt
+from ragserve.documents.limits import CHUNK, MAX_DEPTH, check_depth
 from ragserve.documents.text import webpage
 from ragserve.documents.text.plain import decoded, pieces
 
@@ -41,10 +40,10 @@ def read(source: SourceFile) -> Iterator[Block]:
             yield Heading(title[1].strip("\"' "), 0)
         yield Paragraph(_FRONT_TITLE.sub("", front[1], count=1))
         start = start[front.end() :]
-    yield from _parse(chain([start], chunks), source.warn)
+    yield from parse(chain([start], chunks), source.warn)
 
 
-def _parse(chunks: Iterable[str], warn: Warn) -> Iterator[Block]:
+def parse(chunks: Iterable[str], warn: Warn) -> Iterator[Block]:
     return webpage.parse(_rendered(chunks), warn, all_links=True)
 
 
@@ -136,49 +135,3 @@ for _name in ("fence", "code_inline"):
     _PARSER.add_render_rule(_name, _code)
 for _name in ("html_block", "html_inline"):
     _PARSER.add_render_rule(_name, _markup)
-
-
-def read_notebook(source: SourceFile) -> Iterator[Block]:
-    check_size("the file", source.size_bytes(), MAX_HELD_BYTES)
-    notebook = json.load(decoded(source), strict=False)
-    if not isinstance(notebook, dict) or not notebook.keys() & {"cells", "worksheets"}:
-        raise corrupt("it is not a notebook: it has no cells")
-    for sheet in _objects(notebook, "worksheets") or [notebook]:  # Version 3 had worksheets.
-        for cell in _objects(sheet, "cells"):
-            yield from _cell(cell, source.warn)
-
-
-def _cell(cell: dict[str, Any], warn: Warn) -> Iterator[Block]:
-    text = _joined(cell.get("source", cell.get("input")))
-    if cell.get("cell_type") in ("markdown", "heading"):
-        yield from _parse([text], warn)
-    else:
-        yield Paragraph(text, kind="code")
-    for output in _objects(cell, "outputs"):
-        data = output["data"] if isinstance(output.get("data"), dict) else {}
-        if "text/markdown" in data:
-            yield from _parse([_joined(data["text/markdown"])], warn)
-        elif "<table" in (html := _joined(data.get("text/html"))) or (html and _is_placeholder(data)):
-            yield from webpage.parse([html], warn)
-        elif "ename" in output:
-            yield Paragraph(f"{output['ename']}: {output.get('evalue', '')}", kind="code")
-        elif "text/latex" in data or not _is_placeholder(data):
-            yield Paragraph(
-                _joined(data.get("text/latex") or data.get("text/plain") or output.get("text")), kind="code"
-            )
-
-
-def _is_placeholder(data: dict[str, Any]) -> bool:
-    """Beside a picture or a page, the plain text is only something like `<Figure size 640x480>`."""
-    return len(data) > 1 and _joined(data.get("text/plain")).startswith("<")
-
-
-def _objects(parent: dict[str, Any], key: str) -> list[dict[str, Any]]:
-    found = parent.get(key) or []
-    if not (isinstance(found, list) and all(isinstance(item, dict) for item in found)):
-        raise corrupt(f"its {key} are not as a notebook has them")
-    return found
-
-
-def _joined(value: object) -> str:
-    return "".join(map(str, value)) if isinstance(value, list) else str(value or "")

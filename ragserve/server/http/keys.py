@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path, PurePosixPath
 
-import tomli_w
+import tomlkit
 from aiohttp import web
 from filelock import FileLock
 from pydantic import BaseModel, Field
@@ -90,8 +90,8 @@ def _changing(settings: Settings) -> Iterator[_Contents]:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{path}.lock"):
             yield (contents := _read(settings))
-            with (draft := path.with_name(f"{path.name}.new")).open("wb") as file:
-                tomli_w.dump(contents.model_dump(), file)
+            with (draft := path.with_name(f"{path.name}.new")).open("w", encoding="utf-8") as file:
+                tomlkit.dump(contents.model_dump(), file)
                 file.flush()
                 os.fsync(file.fileno())
             draft.chmod(0o644)  # The server may run as another user.

@@ -1,0 +1,141 @@
+"""The ZIP archives of XML that office files and books are, and the links between their members."""
+
+import posixpath
+from collections.abc import Container, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import count, takewhile
+from pathlib import Path
+from typing import IO, cast
+from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
+
+from ragserve.documents import limits, sandbox
+from ragserve.documents.blocks import SourceFile, Warn
+from ragserve.documents.limits import CHUNK, UnreadableError, check_size, corrupt, locked, unknown_type
+from ragserve.documents.markup.tree import ABSENT, Node, parse_xml
+from ragserve.documents.visibility import WHITE, Colour, Picture, is_lost, report_doubtful
+
+OLE_SIGNATURE = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"
+"""Starts Office's older files, and its newer ones once they are encrypted."""
+ZIP_SIGNATURE = b"PK\x03\x04"
+_ENCRYPTED_FLAG = 1
+_PATCHES, _RIM_PATCHES = 24, 3  # Along each side of a picture. On a page, one is the size of a short word.
+
+
+class _BoundedReader:
+    """`ZipFile` reads an archive's list of files in one call, and makes an object of each."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self.seek, self.tell, self.seekable = file.seek, file.tell, file.seekable
+
+    def read(self, size: int = -1, /) -> bytes:
+        check_size("its list of contents", size, limits.MAX_PIECE_CHARS)
+        return self._file.read(size)
+
+
+@contextmanager
+def open_archive(source: SourceFile) -> Iterator["Member"]:
+    """Its root, which has no name."""
+    if source.head(len(OLE_SIGNATURE)) == OLE_SIGNATURE:
+        raise locked() if is_encrypted_ole(source) else unknown_type("it is an Office 97-2003 file with a new suffix")
+    with ZipFile(cast(IO[bytes], _BoundedReader(source.file))) as archive:
+        members = archive.infolist()
+        if any(member.flag_bits & _ENCRYPTED_FLAG for member in members):
+            raise locked()
+        # Only for these methods does ZipFile stop at the declared size, which makes the sum below a true bound.
+        if any(member.compress_type not in (ZIP_STORED, ZIP_DEFLATED) for member in members):
+            raise corrupt("it is packed in a way that its format does not allow")
+        plausible = max(limits.SMALL_UNPACKED_BYTES, limits.MAX_UNPACKED_RATIO * source.size_bytes())
+        unpacked = sum(member.file_size for member in members)
+        check_size("its unpacked content", unpacked, min(plausible, limits.MAX_UNPACKED_BYTES))
+        yield (root := Member(archive, "", source.warn))
+    try:
+        with limits.blamed(), source.on_disk() if root.inks else nullcontext() as path:
+            is_doubtful = path and any(list(sandbox.run(_hide_text, path, root.inks, options=source.options)))
+    except (UnreadableError, MemoryError):  # A picture that cannot be decoded may have any colour.
+        is_doubtful = True
+    if is_doubtful:
+        report_doubtful(source.warn)
+
+
+def _hide_text(path: Path, inks: dict[tuple[str, bool], set[Colour]]) -> Iterator[bool]:
+    """For each picture, whether a patch of it has the colour of the text on it. Runs in a child process."""
+    from PIL import Image, UnidentifiedImageError
+
+    with ZipFile(path) as archive, suppress(UnidentifiedImageError):
+        for (name, is_paper), colours in inks.items():
+            image: Image.Image = Image.open(archive.open(name), formats=limits.PICTURE_FORMATS)
+            image.draft("RGB", (_PATCHES, _PATCHES))
+            image = image if image.mode in ("L", "RGB", "RGBA") else image.convert("RGBA")
+            small = image.resize((_PATCHES, _PATCHES), Image.Resampling.BOX).convert("RGBA")
+            paper, rim = Image.alpha_composite(Image.new("RGBA", small.size, WHITE), small), _RIM_PATCHES * is_paper
+            levels = paper.crop((rim, rim, _PATCHES - rim, _PATCHES - rim)).tobytes()
+            patches = set(zip(levels[::4], levels[1::4], levels[2::4], strict=True))
+            yield any(is_lost(ink, patch) for ink in colours for patch in patches)
+        return
+    yield True  # Such as a vector drawing.
+
+
+def is_encrypted_ole(source: SourceFile) -> bool:
+    # The stream's name starts a 128-byte directory entry, so it never straddles two chunks.
+    name = "EncryptedPackage".encode("utf-16-le")
+    source.file.seek(0)
+    return any(name in chunk for chunk in iter(partial(source.file.read, CHUNK), b""))
+
+
+@dataclass(frozen=True)
+class Member:
+    """A file in an archive. It is false if the archive lacks it."""
+
+    archive: ZipFile
+    name: str
+    warn: Warn
+    inks: dict[tuple[str, bool], set[Colour]] = field(default_factory=dict, compare=False)
+
+    def __bool__(self) -> bool:
+        return self.name in self.archive.NameToInfo
+
+    def beside(self, path: str) -> "Member":
+        path = posixpath.join("/", posixpath.dirname(self.name), path.replace("\\", "/"))
+        return replace(self, name=posixpath.normpath(path).lstrip("/"))
+
+    def xml(self, skip: Container[str] = ()) -> Node:
+        if not self:
+            raise corrupt(f"its part {self.name} is missing")
+        sizes = (min(step * CHUNK // 32, CHUNK) for step in count(1))  # Of many parts, only the start is wanted.
+        chunks = takewhile(bool, map(self.archive.open(self.name).read, sizes))
+        return parse_xml(chunks, f"its part {self.name} is not valid XML ({{}}); save or copy the file again", skip)
+
+    def main(self, usual: str) -> "Member":
+        """The body of a DOCX, PPTX or XLSX file."""
+        main = next(iter(self.linked("officeDocument")), self.beside(usual))
+        if not main or posixpath.dirname(main.name) != posixpath.dirname(usual):
+            raise corrupt(f"it has no {usual}, so its suffix may be wrong")
+        return main
+
+    def linked(self, *kinds: str) -> list["Member"]:
+        """A kind is the last word of a relationship's type, such as `slide` or `styles`."""
+        found = (self.beside(target) for kind, target in self._links.values() if kind in kinds)
+        return sorted(set(filter(None, found)), key=lambda member: member.name)
+
+    def linked_xml(self, kind: str, skip: Container[str] = ()) -> Node:
+        return next((member.xml(skip) for member in self.linked(kind)), ABSENT)
+
+    def target(self, element: Node) -> "Member":
+        """What an element refers to by its relationship."""
+        return self.beside(self._links.get(element.get("r:id") or element.get("r:embed"), ("", "?"))[1])
+
+    def as_picture(self) -> Picture:
+        return Picture(self.name if self else "", inks=self.inks)
+
+    def address(self, element: Node) -> str:
+        kind, target = self._links.get(element.get("r:id"), ("", ""))
+        return target if kind == "hyperlink" else ""
+
+    @cached_property
+    def _links(self) -> dict[str, tuple[str, str]]:
+        listing = self.beside(f"_rels/{posixpath.basename(self.name)}.rels")
+        links = listing.xml().walk("Relationship") if listing else ()
+        return {link.get("Id", "?"): (link.get("Type").rpartition("/")[2], link.get("Target")) for link in links}
