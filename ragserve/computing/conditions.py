@@ -155,8 +155,15 @@ def _of_words(typed: str, question: str, rows: Rows, everywhere: frozenset[str])
                 if cells or not is_whole
             ]
             matters = (is_whole or (text in MONTHS and text != "may")) and not stems(text) <= everywhere
-            found.append(Mention(text, [*options, *map(_opposite, options)], matters))
+            is_bound = text.isdigit() and bool(_bounds_on(text, question))  # Text has no order, so nothing can say it.
+            found.append(Mention(text, [*options, *map(_opposite, options)] * (not is_bound), matters or is_bound))
     return found
+
+
+def _bounds_on(number: str, question: str) -> list[str]:
+    """The relations that the words just before it state."""
+    after_lead = rf"(?:the year )?{re.escape(number)}(?!\w)"
+    return [name for name, lead in _BOUNDS.items() if re.search(rf"(?i)\b(?:{lead}) {after_lead}", question)]
 
 
 def _as_typed(cells: Sequence[str], text: str, question: str) -> list[str]:
@@ -220,9 +227,7 @@ def _of_numbers(question: str, rows: Rows, everywhere: frozenset[str]) -> Iterat
         for column in rows.of_kind("date") if is_year else ():
             options = [*_when(column, text, text), *options]
         options = [each for each in options if is_year and each.column.is_time] or options
-        said = [
-            name for name, lead in _BOUNDS.items() if re.search(rf"(?i)\b(?:{lead}) $", found.string[: found.start()])
-        ]
+        said = _bounds_on(text, found.string)
         options = [each for each in options if each.relation in said and not EXCLUSION.search(question)] or options
         matters = not is_idle and not stems(text) <= everywhere
         if options or matters:

@@ -208,6 +208,13 @@ def test_the_form_withholds_what_the_question_cannot_mean(serve, question, offer
     assert offered in schema and withheld not in schema
 
 
+@pytest.mark.parametrize("question", ["How many were before 1980?", "How many came after the year 1980?"])
+def test_a_bound_that_only_text_holds_is_not_taken_for_a_match(serve, question):
+    client = serve({"orders.csv": "Fair,City\nSpring fair of 1976,Oslo\nWinter fair of 1980,Lima\nLast fair,York"})
+    answer = ask(client, question, find="how many", of="rows", _1980="Fair has 1980")
+    assert answer.explanation.kind != "computed" and any("Nothing was computed" in each for each in answer.warnings)
+
+
 def test_the_words_before_a_number_leave_one_relation():
     (rows := Rows()).add(Line({"Name": name, "Years": years}, 0) for name, years in ["a2", "b5"])
     [mention] = mentions("Which last longer than two years?", rows, "")

@@ -33,6 +33,10 @@ MUTATIONS = {
 HARMLESS = {
     r"Lookups\.with_matches": "it marks the sentences of sources that a fenced read has found",
     r"_score_rare.*holders": "it only adds to the scores of passages that a fenced read has found",
+    r"search: request = ": "the lookup that it is given to has the scope, and decides",
+    r"_listing": "it only finds the tag of the last list, and the list itself is fenced",
+    r"feedback": "it only shapes a line of the log, which no key reads",
+    r"Lookups\.at_once|RagPipeline\.extract:|as_http_error": "no random request gets there; it has a test of its own",
 }
 
 

@@ -141,7 +141,7 @@ class Trial:
             first, second = self.on_both(weigh_common_words)
         assert first == second, "common words"
         for read in (
-            lambda view: [view.respelt(f"{word}x") for word in sorted(self.inside)],
+            lambda view: [view.respelt(f"{word}x") for word in sorted(self.inside | self.outside)],
             lambda view: [(view.extents(each, 0), view.with_line(each, "", 9)) for each in self.ids],
             lambda view: view.find([Query(f"{word} policy") for word in sorted(self.outside)]),
         ):

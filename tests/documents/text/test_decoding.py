@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from ragserve.config import Settings
 from ragserve.documents import ReadOptions, clean_text
 from ragserve.documents.reading import read_blocks, reader_version
 from ragserve.errors import UsageError
@@ -58,7 +59,7 @@ def test_a_stated_encoding_settles_all_but_unicode_files(write, saved_as):
 
 def test_an_unknown_encoding_is_refused():
     with pytest.raises(UsageError, match="such as cp1252"):
-        ReadOptions(encoding="western")
+        Settings.load(None, encoding="western")
 
 
 def test_a_new_encoding_changes_the_reader_version_only_where_it_matters():

@@ -164,6 +164,10 @@ def test_the_library_takes_a_scope_and_nothing_else_in_its_place(index, drive):
         assert [source.name for source in rag.ask("What is the salary?", scope=Scope.of(drive / "hr")).sources] == [
             "pay.txt"
         ]
+        for folder, names in (("hr", {"pay.txt"}), ("nowhere", set())):
+            scope = Scope.of(drive / folder)
+            reads = rag.search("salary", scope=scope), *rag.search_many(["salary"], scope=scope)
+            assert [{source.name for source in found} & {"pay.txt"} for found in reads] == [names] * 2
         for wrong in (None, "hr"):
             with pytest.raises(UsageError, match=r"Scope\.of"):
                 rag.search("salary", scope=wrong)
