@@ -15,7 +15,7 @@ FILES = {
 
 
 def reader(asked):
-    if "yes or no" in asked:
+    if "Answer briefly" in asked:
         return {"answer": "Yes" if "secrets" in asked else "No"}
     return {"answer": "<b>Ohio</b>" if "Ohio" in asked else None}
 
