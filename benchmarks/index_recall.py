@@ -20,7 +20,7 @@ import numpy as np
 from benchmarks.saved import save_results
 from harness.store import Store
 from ragserve.config import DEFAULT_EMBEDDER
-from ragserve.documents import Passage
+from ragserve.documents.extents import Passage
 from ragserve.evaluation.quality import open_dataset
 from ragserve.evaluation.questions import read_beir
 from ragserve.index import database

@@ -23,7 +23,7 @@ import numpy as np
 from benchmarks.saved import load_results, save_results
 from harness.embedders import TopicEmbedder
 from harness.store import Store
-from ragserve.documents import Passage
+from ragserve.documents.extents import Passage
 from ragserve.index import database
 from ragserve.index.partitions import Partitioning
 from ragserve.index.writer import DocumentRow

@@ -18,7 +18,7 @@ from benchmarks.index_scale import PASSAGES_PER_DOCUMENT, TOP_K, texts_of
 from benchmarks.saved import save_results
 from harness.embedders import TopicEmbedder
 from harness.store import Store
-from ragserve.documents import Passage
+from ragserve.documents.extents import Passage
 from ragserve.index import database
 from ragserve.index.writer import DocumentRow
 from ragserve.records import EVERYTHING, Query, Scope

@@ -23,7 +23,8 @@ import psutil
 from tokenizers import Tokenizer
 
 from harness import samples
-from ragserve.documents import Splitter, read_passages
+from ragserve.documents.passages import read_passages
+from ragserve.documents.splitter import Splitter
 from ragserve.weights.hub import fetch_helper
 
 WORDS = "the member must return a borrowed instrument before term ends or pay for each week that it stays out".split()  # noqa: SIM905

@@ -3,6 +3,7 @@
 Only the names in `__all__` are public.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ragserve.errors import (
@@ -16,10 +17,10 @@ from ragserve.errors import (
     RagserveError,
     UsageError,
 )
-from ragserve.records import Answer, Extracted, IngestReport, Plan, Scope, Source
 
 if TYPE_CHECKING:
     from ragserve.pipeline import RagPipeline
+    from ragserve.records import Answer, Extracted, IngestReport, Plan, Scope, Source
 
 __version__ = "0.2.0"
 __all__ = [
@@ -43,9 +44,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on first use, so that the engine runs without pydantic or FAISS.
-    if name == "RagPipeline":
-        from ragserve.pipeline import RagPipeline
-
-        return RagPipeline
+    # Imported on first use, so that the engine runs without pydantic or FAISS, and a reader's process starts quickly.
+    if name in __all__:
+        return getattr(import_module("ragserve.pipeline" if name == "RagPipeline" else "ragserve.records"), name)
     raise AttributeError(f"module 'ragserve' has no attribute {name!r}")

@@ -14,7 +14,6 @@ from pathlib import Path, PurePath
 from typing import IO, Literal
 
 from ragserve.documents import limits
-from ragserve.records import Progress, no_progress
 
 Warn = Callable[[str], None]
 """Told why a part of the file was not read as it should be."""
@@ -80,7 +79,7 @@ class ReadOptions:
     """The encoding of text files that are not Unicode. With None, each file's is guessed."""
     worker_bytes: int = field(default_factory=lambda: limits.MAX_WORKER_BYTES)
     """The most memory that a reader's child process may take. OCR needs `limits.OCR_BYTES` of it."""
-    progress: Progress = no_progress
+    progress: Callable[[str, int, int], None] = lambda task, done, total: None
     """Told of each page that OCR has read."""
     room: Callable[[int, int], AbstractContextManager[int]] = lambda wanted_bytes, most_bytes: nullcontext(most_bytes)
     """Given the bytes that a reader wants and the most that it could use, holds what can be spared and gives that."""

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Literal
 
 from ragserve.errors import RagserveError, first_line
-from ragserve.records import Skipped
 from ragserve.units import GIB, MIB, format_size
 
 log = logging.getLogger(__name__)
@@ -58,9 +57,6 @@ class UnreadableError(RagserveError):
 
     def __str__(self) -> str:
         return f"{self.cause}: {self.detail}"
-
-    def skipped(self, source: str) -> Skipped:
-        return Skipped(source, str(self), cause=self.cause)
 
 
 def internal_error(summary: str, trace: str) -> UnreadableError:

@@ -152,7 +152,7 @@ def _parts(source: SourceFile) -> Iterator[Part]:
         check_size("the file", source.size_bytes(), limits.MAX_FILE_BYTES)
         reader = _reader_for(source)
         if reader in IN_PROCESS_BYTES and _content_bytes(reader, source) <= IN_PROCESS_BYTES[reader]:
-            yield from sandbox.load(reader)(source)
+            yield from sandbox.call(reader, source)
         else:
             yield from sandbox.read(reader, source)
 

@@ -31,7 +31,7 @@ _FIRST_CAP_BYTES = 48 * MIB
 _CAP_GROWTH = 4
 _WAIT_SLICE_S = 0.05
 _CRASH: tuple[str, Any] = ("crash", None)
-_START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+_START = f"import gc, sys; gc.disable(); sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 # Each thread of a numerical library reserves memory that would count against the cap.
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1")
 _IS_CHILD = _START in sys.orig_argv
@@ -49,9 +49,10 @@ class _CapTooLowError(MemoryError):
     """The child is known, or is suspected, to need a cap of as many bytes as its argument."""
 
 
-def load(reader: str) -> Callable[[SourceFile], Iterator[Part]]:
-    module, _, function = reader.partition(":")
-    return getattr(import_module(f"{__package__}.{module}"), function or "read")
+def call(name: str, *arguments: object) -> Iterator[Any]:
+    """Calls a module's `read`, or the function after a colon. Only the process that calls it imports it."""
+    module, _, function = name.partition(":")
+    return getattr(import_module(f"{__package__}.{module}"), function or "read")(*arguments)
 
 
 def read(reader: str, source: SourceFile) -> Iterator[Part]:
@@ -84,7 +85,7 @@ def _read_here(
     granted_bytes, batch_chars, longest_chars = _FREE_BYTES, 0, 0
     sample = deque[int](maxlen=SAMPLE_ROWS)  # Rows are kept while a header is sought.
     with path.open("rb") as file:
-        parts = load(reader)(SourceFile(file, name, warnings.setdefault, ReadOptions(*settings)))
+        parts = call(reader, SourceFile(file, name, warnings.setdefault, ReadOptions(*settings)))
         for number, part in enumerate(parts):
             if isinstance(part, InnerFile):
                 yield part.name, saved(part.content, folder / str(number)), part.page
@@ -207,7 +208,8 @@ def serve() -> None:
         allow_cpu(step_cpu_s)
 
     work, memory_bytes, step_cpu_s = pickle.load(sys.stdin.buffer)
-    gc.set_threshold(50_000)  # A page makes thousands of objects, and they hold no cycles.
+    gc.set_threshold(50_000)  # Imports and pages make thousands of objects, and few of them are garbage in cycles.
+    gc.enable()
     _limit("RLIMIT_CORE", 0)
     _limit("RLIMIT_DATA", memory_bytes)
     send("started")

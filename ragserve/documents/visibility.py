@@ -3,8 +3,9 @@
 import colorsys
 import math
 import re
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import lru_cache
 
 import webcolors
@@ -17,13 +18,10 @@ Colour = tuple[int, int, int] | None
 
 @dataclass(frozen=True)
 class Picture:
-    """A member of the file's archive. One with no name is not at hand, and may have any colour."""
+    """A member of the file's archive. One that is not at hand may have any colour."""
 
     name: str = ""
-    is_paper: bool = False
-    """A letterhead or the like, whose rim lies in the page's margins."""
-    inks: dict[tuple[str, bool], set[Colour]] = field(default_factory=dict, compare=False)
-    """The colours of the text on each of the archive's pictures, which are judged once it has been read."""
+    may_hide: Callable[[str, Colour], bool] = lambda name, ink: True
 
 
 Behind = tuple[Colour | Picture, ...]
@@ -52,9 +50,7 @@ def is_seen(ink: Colour, behind: Behind, warn: Warn) -> bool:
     if ink and behind and all(is_lost(ink, layer) for layer in behind):
         return False
     for layer in behind:
-        if isinstance(layer, Picture) and layer.name:
-            layer.inks.setdefault((layer.name, layer.is_paper), set()).add(ink or BLACK)
-        elif isinstance(layer, Picture) or is_lost(ink, layer or WHITE):
+        if layer.may_hide(layer.name, ink or BLACK) if isinstance(layer, Picture) else is_lost(ink, layer or WHITE):
             report_doubtful(warn)
     return True
 
@@ -62,7 +58,7 @@ def is_seen(ink: Colour, behind: Behind, warn: Warn) -> bool:
 def letterhead(fill: Behind, top: float = 0, height: float = 0) -> Behind:
     """What a shape on every page puts behind the text. Above or below that, it is a logo. Lengths are in points."""
     is_logo = height > 0 and (top + height <= _HEAD_POINTS or top >= _FOOT_POINTS)
-    return UNREAD, *(replace(picture, is_paper=True) for picture in pictures_in(fill) if not is_logo)
+    return UNREAD, *pictures_in(() if is_logo else fill)
 
 
 def report_doubtful(warn: Warn) -> None:

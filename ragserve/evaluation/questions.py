@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ragserve.config import QuestionSettings, validated
-from ragserve.documents import UnreadableError, clean_text
+from ragserve.documents.cleaning import clean_text
+from ragserve.documents.limits import UnreadableError
 from ragserve.documents.text.plain import open_text
 from ragserve.errors import UsageError
 from ragserve.pipeline.request import read_history

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from itertools import starmap, zip_longest
 from operator import ne
 
-from ragserve.documents import Passage
+from ragserve.documents.extents import Passage
 from ragserve.index import cells
 from ragserve.index.database import Database, Vectors, new_version, pack
 from ragserve.index.embedder import Embedder, NamedEmbedder

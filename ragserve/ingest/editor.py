@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import IO
 
-from ragserve.documents import ReadOptions
+from ragserve.documents.blocks import ReadOptions
 from ragserve.documents.limits import CHILD_CODE_BYTES, MAX_WORKER_BYTES
 from ragserve.errors import BudgetError, KnowledgeBaseError
 from ragserve.index import database, partitions, schema
@@ -32,7 +32,7 @@ from ragserve.records import IngestReport, Progress, no_progress
 from ragserve.threads import Check, carry_on
 from ragserve.units import KIB, format_size
 
-_SERVING_BATCH_CHARS = 8000  # For uploads and watched changes, which are the ones that others wait for.
+_SERVING_BATCH_CHARS = 8000  # Where another change, or an answer, may be waiting for the batch to end.
 _USUAL_SYNC_BYTES = 64 * KIB  # What an ingest is taken to have to read, until it has looked.
 _CHILD_SHARE = 0.9  # Of the RAM for readers. The rest is for what the child sends back.
 _AS_REMEMBERED = SyncOptions()
@@ -56,7 +56,7 @@ class Editor:
         with self._syncing, self.queue.turn(_USUAL_SYNC_BYTES, progress) as turn:
             sync = Sync(turn.db, options, turn.progress, turn.check)
             turn.size_bytes = sync.decide(paths, self._worker_bytes(), stamps)
-            if stamps:
+            if stamps or self.queue.shares_cores:
                 turn.writer.batch_chars = _SERVING_BATCH_CHARS
             return sync.apply(turn.writer, FileReader(self._index, self._ram, self.queue, turn))
 

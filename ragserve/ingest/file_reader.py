@@ -11,9 +11,12 @@ from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
-from ragserve.documents import Passage, ReadOptions, Splitter, UnreadableError, read_passages
-from ragserve.documents.limits import blamed
+from ragserve.documents.blocks import ReadOptions
+from ragserve.documents.extents import Passage
+from ragserve.documents.limits import UnreadableError, blamed
+from ragserve.documents.passages import read_passages
 from ragserve.documents.reading import reader_version
+from ragserve.documents.splitter import Splitter
 from ragserve.errors import BusyError
 from ragserve.index.embedder import NamedEmbedder
 from ragserve.index.folder import Index

@@ -27,6 +27,7 @@ from ragserve.threads import CHECK_INTERVAL_S, Check, carry_on
 log = logging.getLogger(__name__)
 
 LEAST_RUN_S = 0.2  # After a change has been passed, so that a stream of small ones cannot stop it.
+LONGEST_PAUSE_S = 1.5  # On shared cores, answers and a change each take several times as long side by side.
 _MOST_STARTED = 3  # Each holds a reader and a connection.
 _LEASE_BYTES = INGEST_BYTES // (_MOST_STARTED + 1)  # A backup fits beside them.
 
@@ -51,7 +52,7 @@ class WriterTurn:
 class WriterQueue:
     def __init__(self, index: Index, account: Account, card: GpuEmbedding) -> None:
         self.turns: list[WriterTurn] = []
-        self.closed = threading.Event()
+        self.closed, self.shares_cores = threading.Event(), False  # With a generator that computes on the CPU.
         self._index, self._account, self._card = index, account, card
         self._threads: list[int] = []  # Of all that `close` must wait for.
         self._changed = threading.Condition()
@@ -82,12 +83,19 @@ class WriterQueue:
             yield turn.progress
 
     def give_way(self, turn: WriterTurn) -> None:
-        """Lets a change of less than half the size go first, if one waits. No statement may be open."""
+        """Lets a change of less than half the size go first, or else the answers under way. No statement may be open."""
         turn.check()
-        if self._started() < _MOST_STARTED and time.monotonic() >= turn.resumed_at + LEAST_RUN_S:
-            waiting = (each for each in list(self.turns) if not each.has_started)
-            if smaller := next((each for each in waiting if 2 * each.size_bytes < turn.size_bytes), None):
-                self._wait_behind(turn, [smaller])
+        if time.monotonic() < turn.resumed_at + LEAST_RUN_S:
+            return
+        waiting = (each for each in list(self.turns) if not each.has_started and self._started() < _MOST_STARTED)
+        if smaller := next((each for each in waiting if 2 * each.size_bytes < turn.size_bytes), None):
+            self._wait_behind(turn, [smaller])
+        elif self.shares_cores and not turn.writer.is_awaited:
+            ends_at = time.monotonic() + LONGEST_PAUSE_S
+            while self._account.taken["answering"] and time.monotonic() < ends_at:
+                self.closed.wait(CHECK_INTERVAL_S)
+                turn.check()
+                turn.resumed_at = time.monotonic()
 
     def go_back(self, turn: WriterTurn) -> bool:
         """Waits behind the changes that this one has passed. Returns whether there were any."""

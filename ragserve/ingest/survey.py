@@ -16,15 +16,15 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Literal
 
-from ragserve.documents import ReadOptions, UnreadableError
-from ragserve.documents.limits import Cause, unreadable
+from ragserve.documents.blocks import ReadOptions
+from ragserve.documents.limits import Cause, UnreadableError, unreadable
 from ragserve.documents.reading import check_type, reader_version, supersedes
 from ragserve.index.database import Database
 from ragserve.index.sources import as_path, as_text, digest_of, is_missing, under
 from ragserve.index.writer import DocumentRow
 from ragserve.ingest.file_reader import stamped, wait_out_stamp
 from ragserve.ingest.roots import Roots
-from ragserve.ingest.walking import is_hidden, is_vacant, walk
+from ragserve.ingest.walking import as_skipped, is_hidden, is_vacant, walk
 from ragserve.ingest.watching import Stamps
 from ragserve.records import Progress, Skipped
 from ragserve.threads import Check
@@ -131,7 +131,7 @@ class Survey:
         try:
             self._compare(path)
         except OSError as error:
-            self._keep(unreadable(error).skipped(str(path)))
+            self._keep(as_skipped(str(path), unreadable(error)))
 
     def _keep(self, skipped: Skipped) -> None:
         """Reports a file or folder, and keeps whatever the index holds of it."""
@@ -184,7 +184,7 @@ class Survey:
         try:
             check_type(path)
         except UnreadableError as error:
-            self.skipped.append(error.skipped(as_text(path)))
+            self.skipped.append(as_skipped(as_text(path), error))
             self.remember_refusal("new_skipped", path, row, error)
             return False
         return True

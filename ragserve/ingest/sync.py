@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ragserve.documents import UnreadableError
+from ragserve.documents.limits import UnreadableError
 from ragserve.errors import UsageError
 from ragserve.index.database import Database
 from ragserve.index.sources import as_text, resolved, under
@@ -17,6 +17,7 @@ from ragserve.index.writer import DocumentRow, Writer
 from ragserve.ingest.file_reader import FileReader
 from ragserve.ingest.roots import Roots, SyncOptions
 from ragserve.ingest.survey import Action, MissingFiles, Survey
+from ragserve.ingest.walking import as_skipped
 from ragserve.ingest.watching import Stamps
 from ragserve.records import Change, IngestReport, Progress, Task
 from ragserve.threads import Check, carry_on
@@ -178,7 +179,7 @@ class Sync:
                 self._db.run("INSERT INTO leaving VALUES (?, 'empty')", path)
                 self._warnings.append(f"{as_text(path)}: it holds no text any more, and was removed from the index")
             else:
-                self._survey.skipped.append(error.skipped(as_text(path)))
+                self._survey.skipped.append(as_skipped(as_text(path), error))
         else:
             self._counts["added" if action == "add" else "updated" if is_new else "unchanged"] += 1
             self._warnings += [f"{as_text(path)}: {warning}" for warning in warnings]

@@ -61,7 +61,7 @@ def walk(
             if is_plain_file or stat.S_ISREG(mode := path.stat().st_mode):
                 yield path
             elif not stat.S_ISDIR(mode):
-                yield UnreadableError("unknown type", _NOT_A_FILE).skipped(str(path))
+                yield as_skipped(str(path), UnreadableError("unknown type", _NOT_A_FILE))
             elif (real := path.resolve()) not in entered and real not in by_own_name:
                 entered.add(real)
                 with os.scandir(path) as listing:
@@ -78,7 +78,7 @@ def walk(
                     elif _leads_somewhere_new(child, index_folder):
                         linked.append((child, rules, False, set() if entered is by_own_name else entered))
         except OSError as error:
-            yield unreadable(error).skipped(str(path))
+            yield as_skipped(str(path), unreadable(error))
 
 
 def is_vacant(folder: Path) -> bool:
@@ -140,3 +140,7 @@ def _is_valid(pattern: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+def as_skipped(source: str, error: UnreadableError) -> Skipped:
+    return Skipped(source, str(error), cause=error.cause)

@@ -223,5 +223,6 @@ class Components:
         planner = self._card.set_aside(planner, embedder)
         generator = LocalGenerator(chat, *load_engine(source, device, planner, progress, draft))
         generator.share_ram_with(knowledge.cache.resize)
+        self.editor().queue.shares_cores = budget.gpu_bytes is None
         self._ram.start(budget.ram_bytes, shares_for(settings.max_requests, shape.max_context), generator)
         return generator, settings.model

@@ -14,7 +14,7 @@ from pathlib import PurePath
 
 import numpy as np
 
-from ragserve.documents import clean_text
+from ragserve.documents.cleaning import clean_text
 from ragserve.index.database import Database, Ids, Vectors
 from ragserve.index.embedder import NamedEmbedder, in_steps
 from ragserve.index.words import content_terms, fold, is_identifier, search_terms

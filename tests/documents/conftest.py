@@ -1,7 +1,9 @@
 import pytest
 from tokenizers import Tokenizer
 
-from ragserve.documents import Splitter, UnreadableError, read_passages
+from ragserve.documents.limits import UnreadableError
+from ragserve.documents.passages import read_passages
+from ragserve.documents.splitter import Splitter
 from ragserve.weights.hub import fetch_helper
 
 

@@ -12,7 +12,9 @@ import pytest
 
 from harness import samples
 from harness.samples import word_paragraph
-from ragserve.documents import ReadOptions, UnreadableError, limits, reading
+from ragserve.documents import limits, reading
+from ragserve.documents.blocks import ReadOptions
+from ragserve.documents.limits import UnreadableError
 from ragserve.documents.markup.archive import OLE_SIGNATURE
 from ragserve.documents.reading import read_blocks
 from ragserve.units import MIB
@@ -240,4 +242,4 @@ def test_small_files_start_no_process(tmp_path, write, read, monkeypatch):
 def test_a_refusal_keeps_its_cause_on_the_way_from_the_child(write):
     with pytest.raises(UnreadableError) as caught:
         list(read_blocks(write("a.xls", OLE_SIGNATURE + NOISE), pytest.fail))
-    assert caught.value.cause == caught.value.skipped("a.xls").cause == "corrupt"
+    assert caught.value.cause == "corrupt"

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from packaging.requirements import Requirement
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from ragserve.documents import Splitter, clean_text
 from ragserve.documents.blocks import Heading, Paragraph
+from ragserve.documents.cleaning import clean_text
 from ragserve.documents.passages import assemble
+from ragserve.documents.splitter import Splitter
 from ragserve.errors import UsageError
 
 PIECES = ["word ", "Unbelievably", ". ", "\n", "\n\n", "数据库", "。", "😊", "x" * 150, "1,234.5", "   ", "é", "[SEP]"]

@@ -2,6 +2,7 @@
 
 import io
 import zipfile
+from contextlib import nullcontext
 
 import pytest
 from PIL import Image
@@ -9,6 +10,7 @@ from PIL import Image
 from harness import samples
 from harness.samples import pdf, pdf_at, shape
 from ragserve.documents import reading
+from ragserve.documents.blocks import ReadOptions
 
 pytestmark = pytest.mark.usefixtures("in_this_process")
 
@@ -344,6 +346,7 @@ PICTURES = {
     "light": (png("ivory"), []),
     "black": (png("black"), [DOUBT]),
     "black patch": (png("ivory", (40, 40, 60, 50)), [DOUBT]),
+    "black rim": (png("ivory", (0, 0, 100, 11)), [DOUBT]),
     "no pixels": (b"<svg/>", [DOUBT]),
     "cut short": (png("ivory")[:60], [DOUBT]),
 }
@@ -376,7 +379,7 @@ def test_words_with_no_colour_are_judged_by_the_picture_behind_them(tmp_path, te
 
 def test_an_ordinary_letter_gets_no_warning(tmp_path, texts):
     logo = f'<w:anchor behindDoc="1"><w:extent cy="600000"/><a:pic>{BLIP}</a:pic></w:anchor>'
-    assert texts(letter(tmp_path / "a.docx", png("white", (0, 0, 100, 11)))) == ["A"]
+    assert texts(letter(tmp_path / "a.docx", png("white", (10, 2, 40, 3)))) == ["A"]
     assert texts(letter(tmp_path / "a.docx", png("black"), logo)) == ["A"]
 
 
@@ -406,10 +409,8 @@ def test_a_picture_behind_the_words_of_an_older_format_is_reported(tmp_path, wri
     assert texts(write("a.rtf", rf"{{\rtf1{{\header{drawn % 900}}}A}}")) == ["A"]
 
 
-@pytest.mark.parametrize("is_large", [False, True])
-def test_pictures_are_decoded_in_one_child_process(tmp_path, texts, monkeypatch, is_large):
-    monkeypatch.undo()
-    monkeypatch.setitem(reading.IN_PROCESS_BYTES, "office.docx", 0 if is_large else 2**20)
-    path = letter(tmp_path / "a.docx", png("ivory"))
-    monkeypatch.setattr(Image, "open", None)
-    assert texts(path) == ["A"]
+@pytest.mark.parametrize(("room_bytes", "expected"), [(2**20, []), (1000, [DOUBT])])
+def test_a_picture_is_decoded_only_within_the_room_that_it_is_given(tmp_path, room_bytes, expected):
+    options, warnings = ReadOptions(room=lambda wanted_bytes, most_bytes: nullcontext(room_bytes)), []
+    list(reading.read_blocks(letter(tmp_path / "a.docx", png("ivory")), warnings.append, options))
+    assert causes(warnings) == expected

@@ -15,7 +15,7 @@ from ragserve.errors import KnowledgeBaseError, UsageError
 from ragserve.index import writer
 from ragserve.index.partitions import Partitioning
 from ragserve.index.writer import Writer
-from ragserve.ingest import Editor, editor
+from ragserve.ingest import Editor, editor, queue
 from ragserve.ingest.file_reader import FileReader
 from ragserve.memory.keeper import RamKeeper
 from ragserve.memory.shares import shares_for
@@ -193,3 +193,16 @@ def test_a_new_embedder_is_loaded_only_if_its_peak_fits_beside_the_other_models(
         ram.start(TIB, shares_for() | {"readers": 280 * MIB})
         Editor(library.index.index, ram).change_embedder("other")
     assert library.index.info().embedder == "other"
+
+
+@pytest.mark.parametrize(("shares_cores", "is_asked"), [(True, True), (True, False), (False, True)])
+def test_an_ingest_pauses_for_answers_that_share_its_cores_and_still_ends(library, monkeypatch, shares_cores, is_asked):
+    monkeypatch.setattr(queue, "LONGEST_PAUSE_S", 0.01)
+    library.fill("notes", 3)
+    own = Editor(library.index.editor._index, ram := RamKeeper())
+    own.queue.shares_cores, own.queue.closed = shares_cores, Mock(wraps=own.queue.closed)
+    with ram.account.take("answering", int(is_asked)):
+        own.upload("a.txt", io.BytesIO(b"Someone waits for this."))
+        assert not own.queue.closed.wait.called
+        assert own.ingest([library.docs]).added == 3
+    assert own.queue.closed.wait.called == (shares_cores and is_asked)

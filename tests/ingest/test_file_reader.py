@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from ragserve.documents import UnreadableError, reading
+from ragserve.documents import reading
+from ragserve.documents.limits import UnreadableError
 from ragserve.documents.pdf import ocr
 from ragserve.index import partitions
 from ragserve.ingest import Editor, file_reader, survey

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from ragserve.documents import UnreadableError
+from ragserve.documents.limits import UnreadableError
 from ragserve.index import writer
 from ragserve.ingest import file_reader
 from ragserve.records import Query

@@ -11,7 +11,9 @@ import pytest
 
 from harness import samples
 from ragserve import BudgetError, CancelledError
-from ragserve.documents import ReadOptions, UnreadableError, sandbox
+from ragserve.documents import sandbox
+from ragserve.documents.blocks import ReadOptions
+from ragserve.documents.limits import UnreadableError
 from ragserve.documents.reading import read_blocks
 from ragserve.memory.keeper import RamKeeper
 from ragserve.memory.shares import shares_for

@@ -1,26 +1,26 @@
 """The ZIP archives of XML that office files and books are, and the links between their members."""
 
 import posixpath
-from collections.abc import Container, Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from itertools import count, takewhile
-from pathlib import Path
 from typing import IO, cast
 from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 
-from ragserve.documents import limits, sandbox
-from ragserve.documents.blocks import SourceFile, Warn
+from ragserve.documents import limits
+from ragserve.documents.blocks import ReadOptions, SourceFile, Warn
 from ragserve.documents.limits import CHUNK, UnreadableError, check_size, corrupt, locked, unknown_type
 from ragserve.documents.markup.tree import ABSENT, Node, parse_xml
-from ragserve.documents.visibility import WHITE, Colour, Picture, is_lost, report_doubtful
+from ragserve.documents.visibility import WHITE, Colour, Picture, is_lost
 
 OLE_SIGNATURE = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"
 """Starts Office's older files, and its newer ones once they are encrypted."""
 ZIP_SIGNATURE = b"PK\x03\x04"
 _ENCRYPTED_FLAG = 1
-_PATCHES, _RIM_PATCHES = 24, 3  # Along each side of a picture. On a page, one is the size of a short word.
+_PIXEL_BYTES = 10  # While it is decoded and converted.
+_PATCHES = 24  # Along each side of a picture. On a page, one is the size of a short word.
 
 
 class _BoundedReader:
@@ -50,32 +50,30 @@ def open_archive(source: SourceFile) -> Iterator["Member"]:
         plausible = max(limits.SMALL_UNPACKED_BYTES, limits.MAX_UNPACKED_RATIO * source.size_bytes())
         unpacked = sum(member.file_size for member in members)
         check_size("its unpacked content", unpacked, min(plausible, limits.MAX_UNPACKED_BYTES))
-        yield (root := Member(archive, "", source.warn))
-    try:
-        with limits.blamed(), source.on_disk() if root.inks else nullcontext() as path:
-            is_doubtful = path and any(list(sandbox.run(_hide_text, path, root.inks, options=source.options)))
-    except (UnreadableError, MemoryError):  # A picture that cannot be decoded may have any colour.
-        is_doubtful = True
-    if is_doubtful:
-        report_doubtful(source.warn)
+        patches = cache(partial(_patches, archive, source.options))
+        yield Member(archive, "", source.warn, cache(lambda name, ink: _may_hide(patches(name), ink)))
 
 
-def _hide_text(path: Path, inks: dict[tuple[str, bool], set[Colour]]) -> Iterator[bool]:
-    """For each picture, whether a patch of it has the colour of the text on it. Runs in a child process."""
-    from PIL import Image, UnidentifiedImageError
+def _patches(archive: ZipFile, options: ReadOptions, name: str) -> set[Colour]:
+    """The colours of a picture's patches, unless it is missing, too large, or not made of pixels."""
+    from PIL import Image
 
-    with ZipFile(path) as archive, suppress(UnidentifiedImageError):
-        for (name, is_paper), colours in inks.items():
-            image: Image.Image = Image.open(archive.open(name), formats=limits.PICTURE_FORMATS)
+    options.check_cancelled()
+    with suppress(UnreadableError), limits.blamed():
+        image: Image.Image = Image.open(archive.open(name), formats=("PNG", "JPEG"))
+        if image.format == "JPEG" and not image.info.get("progressive"):  # It is then never held at full size.
             image.draft("RGB", (_PATCHES, _PATCHES))
+        with options.room(size_bytes := _PIXEL_BYTES * image.width * image.height, size_bytes) as room_bytes:
+            check_size("a picture", size_bytes, min(room_bytes, limits.MAX_HELD_BYTES * 4))
             image = image if image.mode in ("L", "RGB", "RGBA") else image.convert("RGBA")
-            small = image.resize((_PATCHES, _PATCHES), Image.Resampling.BOX).convert("RGBA")
-            paper, rim = Image.alpha_composite(Image.new("RGBA", small.size, WHITE), small), _RIM_PATCHES * is_paper
-            levels = paper.crop((rim, rim, _PATCHES - rim, _PATCHES - rim)).tobytes()
-            patches = set(zip(levels[::4], levels[1::4], levels[2::4], strict=True))
-            yield any(is_lost(ink, patch) for ink in colours for patch in patches)
-        return
-    yield True  # Such as a vector drawing.
+            image = image.resize((_PATCHES, _PATCHES), Image.Resampling.BOX, reducing_gap=2).convert("RGBA")
+        levels = Image.alpha_composite(Image.new("RGBA", image.size, WHITE), image).tobytes()
+        return set(zip(levels[::4], levels[1::4], levels[2::4], strict=True))
+    return set()
+
+
+def _may_hide(patches: set[Colour], ink: Colour) -> bool:
+    return not patches or any(is_lost(ink, patch) for patch in patches)
 
 
 def is_encrypted_ole(source: SourceFile) -> bool:
@@ -92,7 +90,7 @@ class Member:
     archive: ZipFile
     name: str
     warn: Warn
-    inks: dict[tuple[str, bool], set[Colour]] = field(default_factory=dict, compare=False)
+    may_hide: Callable[[str, Colour], bool]
 
     def __bool__(self) -> bool:
         return self.name in self.archive.NameToInfo
@@ -128,7 +126,7 @@ class Member:
         return self.beside(self._links.get(element.get("r:id") or element.get("r:embed"), ("", "?"))[1])
 
     def as_picture(self) -> Picture:
-        return Picture(self.name if self else "", inks=self.inks)
+        return Picture(self.name, self.may_hide)
 
     def address(self, element: Node) -> str:
         kind, target = self._links.get(element.get("r:id"), ("", ""))

@@ -31,7 +31,7 @@ _GARBLED_RUN, _GARBLED_LETTERS = 12, 3
 _NO_LETTERS = set(map(chr, [*range(0x20), *range(0xE000, 0xF900), 0xFFFD]))  # Controls and private characters.
 
 
-def pages(path: Path, first_page: int, may_use_ocr: bool) -> Iterator[Outline | Page]:
+def pages(may_use_ocr: bool, path: Path, first_page: int) -> Iterator[Outline | Page]:
     with path.open("rb") as file:  # Python opens it, because PDFium cannot spell every path.
         with closing(_open(file)) as document:
             yield (count := len(document)), _bookmarks(document)

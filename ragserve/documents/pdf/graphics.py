@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import Any, NamedTuple, cast
 
 import pypdfium2 as pdfium
@@ -40,6 +40,9 @@ def unchecked(function: Any, result: Any) -> Any:
 
 _get_bounds = unchecked(pdfium_c.FPDFPageObj_GetBounds, ctypes.c_int)
 _get_fill = unchecked(pdfium_c.FPDFPageObj_GetFillColor, ctypes.c_int)
+_get_mode = unchecked(pdfium_c.FPDFTextObj_GetTextRenderMode, ctypes.c_int)
+_get_type = unchecked(pdfium_c.FPDFPageObj_GetType, ctypes.c_int)
+_count_marks = unchecked(pdfium_c.FPDFPageObj_CountMarks, ctypes.c_int)
 _SIDES, _CHANNELS = (ctypes.c_float * 4)(), (ctypes.c_uint * 4)()  # PDFium has one thread, so they can be reused.
 _TO_SIDES, _TO_CHANNELS = ([ctypes.byref(four, 4 * index) for index in range(4)] for four in (_SIDES, _CHANNELS))
 
@@ -87,8 +90,7 @@ def read_graphics(document: pdfium.PdfDocument, page: pdfium.PdfPage) -> Graphic
             clips = [*frames, *_frames(item, matrix)]
             may_be_unseen = alpha < _FAINT or (bool(clips) and any(_sticks_out(bounds, frame) for frame in clips))
             may_be_unseen = may_be_unseen or _is_on_layer(item)
-            mode = pdfium_c.FPDFTextObj_GetTextRenderMode(item)
-            graphics.texts.append(DrawnText(item, bounds, colour, mode, len(graphics.paint), may_be_unseen))
+            graphics.texts.append(DrawnText(item, bounds, colour, _get_mode(item), len(graphics.paint), may_be_unseen))
         elif kind == pdfium_c.FPDF_PAGEOBJ_PATH:
             _add_path(graphics, item, matrix, bounds)
         else:
@@ -109,7 +111,7 @@ def _objects(
     get = pdfium_c.FPDFFormObj_GetObject if depth else pdfium_c.FPDFPage_GetObject
     for index in range(count(parent)):
         item = get(parent, index)
-        kind = pdfium_c.FPDFPageObj_GetType(item)
+        kind = _get_type(item)
         if kind == pdfium_c.FPDF_PAGEOBJ_FORM and depth < _MAX_FORM_DEPTH:
             yield from _objects(item, _matrix(item, matrix), (*frames, *_frames(item, matrix)), depth + 1)
         else:
@@ -127,8 +129,8 @@ def _frames(item: Any, matrix: pdfium.PdfMatrix | None) -> Iterator[Rectangle]:
 
 
 def _is_on_layer(item: Any) -> bool:
-    name, size = (ctypes.c_ushort * 3)(), ctypes.c_ulong()
-    for index in range(pdfium_c.FPDFPageObj_CountMarks(item)):
+    for index in range(_count_marks(item)):
+        name, size = (ctypes.c_ushort * 3)(), ctypes.c_ulong()
         pdfium_c.FPDFPageObjMark_GetName(pdfium_c.FPDFPageObj_GetMark(item, index), name, ctypes.sizeof(name), size)
         if bytes(name).decode("utf-16-le", "replace") == "OC\0":
             return True
@@ -268,7 +270,7 @@ class Sight:
 
     def _is_doubtful(self, text: DrawnText) -> bool:
         left, bottom, right, top = text.area
-        y, behind = (bottom + top) / 2, list[Colour]([WHITE])
+        y, behind = (bottom + top) / 2, [cast(Colour, WHITE)]
         for depth, ((x0, y0, x1, y1), colour) in self._strips.get(int(y // _STRIP_POINTS), ()):
             if y0 < y < y1 and x0 < right - 1 and left + 1 < x1:
                 if depth < text.depth:
@@ -277,7 +279,7 @@ class Sight:
                     return True
         if None in behind:
             behind += self._colours_along(left, right, y)
-        return text.may_be_unseen or any(is_lost(text.colour, colour) for colour in behind)
+        return text.may_be_unseen or any(map(is_lost, repeat(text.colour), behind))
 
     def _colours_along(self, left: float, right: float, y: float) -> set[Colour]:
         """Those of a picture under a line of text. In so small a drawing, text that can be seen only tints them."""

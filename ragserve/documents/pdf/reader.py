@@ -5,6 +5,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from itertools import dropwhile, groupby, pairwise, takewhile
 from pathlib import Path
 from statistics import median_low
@@ -69,8 +70,9 @@ def _pages(source: SourceFile, path: Path, faulty: dict[Fault, list[int]]) -> Ge
     if cure and not is_pdf:
         raise UnreadableError("scanned", f"it is a picture; {cure}")
     first_page = count = 1
+    extract = partial(sandbox.call, "pdf.extraction:pages", not cure) if is_pdf else ocr.pictures
     while first_page <= count:
-        with closing(sandbox.run(_extract, path, is_pdf, first_page, not cure, options=source.options)) as items:
+        with closing(sandbox.run(extract, path, first_page, options=source.options)) as items:
             count, bookmarks = cast(geometry.Outline, next(items))
             for number in range(first_page, count + 1):
                 try:
@@ -87,12 +89,6 @@ def _pages(source: SourceFile, path: Path, faulty: dict[Fault, list[int]]) -> Ge
                     raise _report("too large", faulty["too large"], source)
                 page.bookmarks, first_page = bookmarks.get(number, ()), number + 1
                 yield page
-
-
-def _extract(path: Path, is_pdf: bool, first_page: int, may_use_ocr: bool) -> Iterator[geometry.Outline | Page]:
-    from ragserve.documents.pdf.extraction import pages  # Only the child process loads PDFium.
-
-    return pages(path, first_page, may_use_ocr) if is_pdf else ocr.pictures(path, first_page)
 
 
 def _report(fault: Fault, numbers: Sequence[int], source: SourceFile) -> UnreadableError:

@@ -16,7 +16,7 @@ from urllib.parse import quote
 
 from aiohttp import web
 
-from ragserve.documents import UnreadableError
+from ragserve.documents.limits import UnreadableError
 from ragserve.errors import DiskFullError, NameTakenError, UsageError
 from ragserve.index.sources import UPLOADS_FOLDER
 from ragserve.ingest.uploads import check_name

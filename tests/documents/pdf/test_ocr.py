@@ -2,7 +2,8 @@ import pypdfium2 as pdfium
 import pytest
 
 from harness.samples import pdf, pdf_at
-from ragserve.documents import ReadOptions, UnreadableError
+from ragserve.documents.blocks import ReadOptions
+from ragserve.documents.limits import UnreadableError
 from ragserve.documents.pdf import ocr
 from ragserve.documents.reading import read_blocks, reader_version
 from ragserve.units import MIB

@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from harness.samples import PDF_IMAGE, pdf, pdf_text
-from ragserve.documents import read_passages
+from ragserve.documents.passages import read_passages
 from ragserve.units import MIB
 
 pytestmark = pytest.mark.usefixtures("without_ocr")

@@ -7,9 +7,8 @@ import pytest
 
 from harness import samples
 from harness.samples import pdf, pdf_at, sheet_rows, xlsx
-from ragserve.documents import read_passages
 from ragserve.documents.blocks import Row
-from ragserve.documents.passages import assemble
+from ragserve.documents.passages import assemble, read_passages
 from ragserve.documents.reading import read_blocks
 from ragserve.documents.tables.model import find_table, kind_of, separate_tables
 

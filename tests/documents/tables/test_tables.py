@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import samples
-from ragserve.documents import Splitter
 from ragserve.documents.blocks import Row
 from ragserve.documents.passages import split_table
+from ragserve.documents.splitter import Splitter
 from ragserve.documents.tables.model import find_table
 from tests.documents import saved
 

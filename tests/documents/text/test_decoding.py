@@ -3,7 +3,8 @@ import re
 import pytest
 
 from ragserve.config import Settings
-from ragserve.documents import ReadOptions, clean_text
+from ragserve.documents.blocks import ReadOptions
+from ragserve.documents.cleaning import clean_text
 from ragserve.documents.reading import read_blocks, reader_version
 from ragserve.errors import UsageError
 
