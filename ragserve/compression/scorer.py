@@ -63,7 +63,7 @@ def _load_with_library(folder: Path) -> "CrossEncoder":
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if config.num_labels != 1:
         raise ValueError(_NOT_A_SCORER)
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="right", trust_remote_code=False)
     # bf16 is three times as fast as fp32 on a CPU that has instructions for it, and far slower on any other.
     dtype = torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
     model = AutoModelForSequenceClassification.from_pretrained(
