@@ -1,7 +1,9 @@
 // The tree of documents, in which people choose what to ask, open a document's own file, and remove uploads.
 
 import { call, documentUrl, explained, failure, hasKey } from "./api.js";
-import { button, byId, count, crossButton, download, element, fileName, patch, showDialog, size, write } from "./dom.js";
+import {
+  addressOf, button, byId, count, crossButton, download, element, fileName, patch, showDialog, size, write,
+} from "./dom.js";
 
 const MOST_ROWS = 200;
 const FILTER_FROM = 8;
@@ -10,7 +12,6 @@ const MOST_GLOBS = 256;
 const MOST_NAMED = 3;
 // A fetched file has this page's origin, so only kinds that cannot hold script are shown. The rest are saved.
 const HARMLESS = /^(application\/pdf|text\/plain|image\/(png|jpeg))(;|$)/;
-const KEPT_MS = 10 * 60 * 1000;
 const collator = new Intl.Collator(undefined, { numeric: true });
 
 let documents = new Map(); // By source. An upload has a `name`, and each has the `path` that people are shown.
@@ -166,10 +167,8 @@ async function openOriginal(id, place, getTab) {
     const disposition = response.headers.get("Content-Disposition");
     const tab = (hasKey() ? HARMLESS.test(type) : disposition.startsWith("inline")) && getTab();
     let url = response.url;
-    if (hasKey()) {
-      url = URL.createObjectURL(new Blob([await response.blob()], { type: tab ? type : "application/octet-stream" }));
-      setTimeout(() => URL.revokeObjectURL(url), KEPT_MS);
-    } else response.body.cancel();
+    if (hasKey()) url = addressOf(new Blob([await response.blob()], { type: tab ? type : "application/octet-stream" }));
+    else response.body.cancel();
     if (tab && tab !== window) tab.sessionStorage.clear(); // It was given a copy of the key.
     if (tab) tab.location.replace(url + place);
     else download(url, decodeURIComponent(disposition.split("''")[1]));

@@ -28,6 +28,13 @@ export function copyButton(label, text) {
   return button(element("span", {}, "Copy"), copy, { className: "quiet copy", ariaLabel: label });
 }
 
+// The address of a file that the page holds, for as long as someone is likely to be reading it.
+export function addressOf(blob) {
+  const url = URL.createObjectURL(blob);
+  setTimeout(() => URL.revokeObjectURL(url), 10 * 60 * 1000);
+  return url;
+}
+
 export const download = (url, name) => element("a", { href: url, download: name }).click();
 
 const READERS_ATTRIBUTES = ["open", "data-said"];

@@ -2,7 +2,7 @@
 
 import { events, explained, plain, post } from "./api.js";
 import { whereOf } from "./documents.js";
-import { button, byId, count, download, element, showDialog, write } from "./dom.js";
+import { addressOf, button, byId, count, download, element, showDialog, write } from "./dom.js";
 import { asSaved, sourceView } from "./sources.js";
 import { load, store } from "./vault.js";
 
@@ -49,7 +49,7 @@ function showProblem(error) {
 
 async function save(request, format) {
   const file = await (await post("extract", { ...request, format })).blob();
-  download(URL.createObjectURL(file), `extract.${format}`);
+  download(addressOf(file), `extract.${format}`);
 }
 
 async function fill(fields, signal) {
