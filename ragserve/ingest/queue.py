@@ -83,7 +83,7 @@ class WriterQueue:
             yield turn.progress
 
     def give_way(self, turn: WriterTurn) -> None:
-        """Lets a change of less than half the size go first, or else the answers under way. No statement may be open."""
+        """Lets a change under half the size go first, or else the answers under way. No statement may be open."""
         turn.check()
         if time.monotonic() < turn.resumed_at + LEAST_RUN_S:
             return
