@@ -9,6 +9,7 @@ import threading
 import weakref
 from contextlib import ExitStack
 from dataclasses import replace
+from importlib.util import find_spec
 from unittest import mock
 
 import torch
@@ -59,7 +60,8 @@ class SimulatedGraph(TorchDispatchMode):
         self._capture = ExitStack()
         self._capture.enter_context(self)
         self._capture.enter_context(_NoReads())
-        self._capture.enter_context(mock.patch("triton.KernelInterface.__getitem__", self._launcher()))
+        if find_spec("triton"):  # A CPU build of torch brings none.
+            self._capture.enter_context(mock.patch("triton.KernelInterface.__getitem__", self._launcher()))
         device.capturing_thread, self._workspace = threading.get_ident(), device.workspace
         self.drop = weakref.finalize(self, lambda: setattr(device, "workspace", device.workspace + 1))
 
