@@ -158,7 +158,7 @@ def _parts(source: SourceFile) -> Iterator[Part]:
 
 
 def _content_bytes(reader: str, source: SourceFile) -> int:
-    """An archive's members are parsed one at a time, and little is kept of each. Its pictures and fonts never are."""
+    """An archive's members are parsed one at a time, and little is kept of each. Pictures take room of their own."""
     if reader not in _ARCHIVES:
         return source.size_bytes()
     with open_archive(source) as root:

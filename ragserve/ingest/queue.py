@@ -90,9 +90,9 @@ class WriterQueue:
         waiting = (each for each in list(self.turns) if not each.has_started and self._started() < _MOST_STARTED)
         if smaller := next((each for each in waiting if 2 * each.size_bytes < turn.size_bytes), None):
             self._wait_behind(turn, [smaller])
-        elif self.shares_cores and not turn.writer.is_awaited and len(self.turns) == 1:  # No client waits for it.
+        elif self.shares_cores and not turn.writer.is_awaited:
             ends_at = time.monotonic() + LONGEST_PAUSE_S
-            while self._account.taken["answering"] and time.monotonic() < ends_at:
+            while self._account.taken["answering"] and len(self.turns) == 1 and time.monotonic() < ends_at:
                 self.closed.wait(CHECK_INTERVAL_S)
                 turn.check()
                 turn.resumed_at = time.monotonic()

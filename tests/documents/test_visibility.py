@@ -3,6 +3,7 @@
 import io
 import zipfile
 from contextlib import nullcontext
+from unittest.mock import Mock
 
 import pytest
 from PIL import Image
@@ -409,8 +410,16 @@ def test_a_picture_behind_the_words_of_an_older_format_is_reported(tmp_path, wri
     assert texts(write("a.rtf", rf"{{\rtf1{{\header{drawn % 900}}}A}}")) == ["A"]
 
 
-@pytest.mark.parametrize(("room_bytes", "expected"), [(2**20, []), (1000, [DOUBT])])
-def test_a_picture_is_decoded_only_within_the_room_that_it_is_given(tmp_path, room_bytes, expected):
+@pytest.mark.parametrize(
+    ("room_bytes", "padding", "expected"), [(2**20, 0, []), (2**14, 0, [DOUBT]), (2**20, 2**20, [DOUBT])]
+)
+def test_a_picture_is_decoded_only_within_the_room_that_it_is_given(tmp_path, room_bytes, padding, expected):
     options, warnings = ReadOptions(room=lambda wanted_bytes, most_bytes: nullcontext(room_bytes)), []
-    list(reading.read_blocks(letter(tmp_path / "a.docx", png("ivory")), warnings.append, options))
+    list(reading.read_blocks(letter(tmp_path / "a.docx", png("ivory") + bytes(padding)), warnings.append, options))
     assert causes(warnings) == expected
+
+
+def test_a_picture_that_memory_cannot_hold_costs_only_a_warning(tmp_path, texts, monkeypatch):
+    path = letter(tmp_path / "a.docx", png("ivory"))
+    monkeypatch.setattr(Image.Image, "resize", Mock(side_effect=MemoryError))
+    assert (texts(path, warnings := []), causes(warnings)) == (["A"], [DOUBT])

@@ -1,8 +1,9 @@
 """The ZIP archives of XML that office files and books are, and the links between their members."""
 
+import io
 import posixpath
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from itertools import count, takewhile
@@ -14,6 +15,7 @@ from ragserve.documents.blocks import ReadOptions, SourceFile, Warn
 from ragserve.documents.limits import CHUNK, UnreadableError, check_size, corrupt, locked, unknown_type
 from ragserve.documents.markup.tree import ABSENT, Node, parse_xml
 from ragserve.documents.visibility import WHITE, Colour, Picture, is_lost
+from ragserve.units import MIB
 
 OLE_SIGNATURE = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"
 """Starts Office's older files, and its newer ones once they are encrypted."""
@@ -58,15 +60,21 @@ def _patches(archive: ZipFile, options: ReadOptions, name: str) -> set[Colour]:
     """The colours of a picture's patches, unless it is missing, too large, or not made of pixels."""
     from PIL import Image
 
+    def take(size_bytes: int) -> None:
+        room_bytes = rooms.enter_context(options.room(size_bytes, size_bytes))
+        check_size("a picture", size_bytes, min(room_bytes, 4 * limits.MAX_HELD_BYTES))
+
     options.check_cancelled()
-    with suppress(UnreadableError), limits.blamed():
-        image: Image.Image = Image.open(archive.open(name), formats=("PNG", "JPEG"))
+    with suppress(UnreadableError, MemoryError), limits.blamed(), ExitStack() as rooms:
+        take(3 * archive.getinfo(name).file_size)  # Its header may be most of it, and is copied twice.
+        content = archive.read(name)
+        take(MIB * (content.count(b"zTXt") + content.count(b"iTXt")))  # The most that Pillow unpacks of each note.
+        image: Image.Image = Image.open(io.BytesIO(content), formats=("PNG", "JPEG"))
         if image.format == "JPEG" and not image.info.get("progressive"):  # It is then never held at full size.
             image.draft("RGB", (_PATCHES, _PATCHES))
-        with options.room(size_bytes := _PIXEL_BYTES * image.width * image.height, size_bytes) as room_bytes:
-            check_size("a picture", size_bytes, min(room_bytes, limits.MAX_HELD_BYTES * 4))
-            image = image if image.mode in ("L", "RGB", "RGBA") else image.convert("RGBA")
-            image = image.resize((_PATCHES, _PATCHES), Image.Resampling.BOX, reducing_gap=2).convert("RGBA")
+        take(_PIXEL_BYTES * image.width * image.height)
+        image = image if image.mode in ("L", "RGB", "RGBA") else image.convert("RGBA")
+        image = image.resize((_PATCHES, _PATCHES), Image.Resampling.BOX, reducing_gap=2).convert("RGBA")
         levels = Image.alpha_composite(Image.new("RGBA", image.size, WHITE), image).tobytes()
         return set(zip(levels[::4], levels[1::4], levels[2::4], strict=True))
     return set()
