@@ -72,8 +72,12 @@ def _cut(name: str, blocks: Iterable[Block], splitter: Splitter, margins: list[s
             for heading in cast(Iterator[Heading], run):
                 yield from outline.enter(heading)
         elif kind is None:
-            lines = (clean_line(paragraph.text) for paragraph in cast(Iterator[Paragraph], run))
-            margins += (line for line in lines if line not in margins and len(margins) < _MAX_MARGIN_LINES)
+            for line in (clean_line(paragraph.text) for paragraph in cast(Iterator[Paragraph], run)):
+                margins += [line] * (line not in margins)
+                if len(margins) == _MAX_MARGIN_LINES:  # No passage will have room for so many.
+                    title = outline.title()
+                    yield from (Passage(text, title, page) for text in splitter.split(title, ["\n".join(margins)]))
+                    margins.clear()
         elif kind is Paragraph:
             title = outline.title()
             kinds = _Kinds()

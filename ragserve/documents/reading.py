@@ -25,7 +25,7 @@ from ragserve.documents.tables.model import separate_tables
 Describe = Callable[[Mapping[str, str]], None]
 
 _MAX_WARNINGS = 20
-READER_VERSION = 5
+READER_VERSION = 6
 """Raise it whenever a reader comes to give other text for the same file."""
 
 _SUFFIXES = {

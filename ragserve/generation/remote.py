@@ -366,7 +366,8 @@ class _StreamedReply(Reply):
             self.opens_thought = False
         self.write(content, final=True)
         before, closed, after = self.text.partition(_CLOSE)
-        if closed and not self.reasoning and _OPEN not in before and not self._is_answer(before):
+        is_quoted = before.endswith((" ", "`", '"', "'")) or self._is_answer(before)
+        if closed and not (self.reasoning or _OPEN in before or is_quoted):
             self.reasoning, self.text, self.opens_thought = before.strip(), after.lstrip(), True
 
 

@@ -102,11 +102,11 @@ def _ask_hub(place: str, tag: str, cache: Path | None, held: set[str]) -> dict[s
     is_described = {"config.json", "tokenizer.json"} <= held  # Another library may have fetched only the model.
     if cache and not tag and is_described and held >= set(weight_files(cache)):
         return {}
-    has_gguf = False
+    has_gguf, file = False, ""
     with suppress(ModelError):
-        has_gguf = held >= set(_parts_of(choose_gguf(place, held, tag)))
-    try:  # Without a tag, only the Hub can say whether the cached file is the only one.
-        return {} if has_gguf and tag else hub.list_files(place)
+        has_gguf = held >= set(_parts_of(file := choose_gguf(place, held, tag)))
+    try:  # Unless the tag names the cached file exactly, only the Hub can say whether another is meant.
+        return {} if has_gguf and tag.lower() in (_label(file).lower(), file.lower()) else hub.list_files(place)
     except ModelError:
         if has_gguf:
             return {}

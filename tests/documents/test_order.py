@@ -6,6 +6,8 @@ import pytest
 
 from harness import samples
 from harness.samples import pdf, pdf_at, shape
+from ragserve.documents.blocks import Paragraph
+from ragserve.documents.passages import assemble
 
 pytestmark = pytest.mark.usefixtures("in_this_process")
 
@@ -131,3 +133,22 @@ def test_boxes_that_a_style_sets_apart(write, texts, rule, text):
     assert texts(write("a.html", f"<style>{rule}</style><p class=row><span>Table 4</span><span>12 seats</span>")) == [
         text
     ]
+
+
+@pytest.mark.parametrize("sign", ["£", "$"])
+def test_a_sign_that_follows_its_amount_stays_in_its_column(tmp_path, texts, sign):
+    rows = [("Item", "Price", "Stock"), ("Chair", f"45 {sign}", "12"), ("Desk", f"190 {sign}", "3")]
+    page = b"".join(pdf_at(50 + 90 * x, 700 - 14 * y, cell) for y, row in enumerate(rows) for x, cell in enumerate(row))
+    assert texts(pdf(tmp_path / "a.pdf", [page])) == ["\n".join(map(" | ".join, rows))]
+
+
+@pytest.mark.parametrize("last", ["482913", "12500", "INV2024"])
+def test_a_centred_code_is_no_page_number(tmp_path, texts, last):
+    page = pdf_at(50, 700, "Dear member,", "Welcome.", "Keep this safe.", "Your access code is:")
+    assert last in " ".join(texts(pdf(tmp_path / "a.pdf", [page + pdf_at(290, 600, last)])))
+
+
+def test_no_header_is_lost_however_many_there_are(splitter):
+    blocks = [Paragraph("Statements."), *(Paragraph(f"Account {1000 + n}", kind="margin") for n in range(120))]
+    text = " ".join(passage.text for passage in assemble("a", blocks, splitter))
+    assert [n for n in range(120) if f"Account {1000 + n}" not in text] == []

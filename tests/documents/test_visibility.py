@@ -423,3 +423,27 @@ def test_a_picture_that_memory_cannot_hold_costs_only_a_warning(tmp_path, texts,
     path = letter(tmp_path / "a.docx", png("ivory"))
     monkeypatch.setattr(Image.Image, "resize", Mock(side_effect=MemoryError))
     assert (texts(path, warnings := []), causes(warnings)) == (["A"], [DOUBT])
+
+
+@pytest.mark.parametrize(("code", "expected"), [(";;;", "Fee"), ("0;-0;;@", "Fee | Old"), ("0;;", "Fee | Old")])
+def test_a_format_can_hide_a_cells_text(tmp_path, texts, code, expected):
+    styles = f'<numFmt numFmtId="164" formatCode="{code}"/><xf/><xf numFmtId="164"/>'
+    rows = samples.sheet_rows([["Fee", "Old"]]).replace("</c><c", '</c><c s="1"')
+    assert texts(samples.xlsx(tmp_path / "a.xlsx", {"S": rows}, styles=styles)) == [expected]
+
+
+@pytest.mark.parametrize("hidden", ["", "frame", "group"])
+@pytest.mark.parametrize(
+    ("kind", "link"), [("chart", '<a:chart r:id="r0"/>'), ("diagramData", '<a:relIds r:dm="r0"/>')]
+)
+def test_a_hidden_chart_or_diagram_is_left_out(tmp_path, texts, hidden, kind, link):
+    frame, group = (f'<p:nv><p:cNvPr hidden="{int(hidden == one)}"/></p:nv>' for one in ("frame", "group"))
+    slide = f"{shape('A', 0, 0)}<p:grpSp>{group}<p:graphicFrame>{frame}{link}</p:graphicFrame></p:grpSp>"
+    part = samples.xml("a:d", "<a:t><a:p><a:r><a:t>Draft</a:t></a:r></a:p></a:t>")
+    parts = {"ppt/_rels/0.xml.rels": samples.rels((kind, "part.xml")), "ppt/part.xml": part}
+    assert ("Draft" in " ".join(texts(with_parts(samples.pptx(tmp_path / "a.pptx", slide), parts), []))) == (not hidden)
+
+
+def test_a_strike_is_a_mark_in_running_text_and_a_name_among_data(write, texts):
+    [text] = texts(write("a.xml", "<o><strike>150</strike><note>It is <strike>12 </strike>14.</note></o>"))
+    assert "strike: 150" in text and "It is 14." in text

@@ -305,6 +305,12 @@ def test_reasoning_that_the_servers_template_opened_is_known_from_the_template_o
     assert streamed(generator) == (("", "Yes"),) * 2
 
 
+@pytest.mark.parametrize("text", ["The closing tag is </think>.", "Write `</think>` last."])
+def test_an_answer_that_speaks_of_the_closing_tag_is_whole(peer, connect, text):
+    peer.script, generator = [chunk(text), chunk(finish_reason="stop")], connect()
+    assert [streamed(generator) for _ in range(2)] == [(("", text),) * 2] * 2
+
+
 def test_an_answer_to_a_prompt_that_the_server_cut_is_not_used_and_the_next_prompt_is_shorter(peer, connect, words):
     peer.script.insert(2, b'data: {"choices": [], "usage": {"prompt_tokens": 512}}\n\n')
     generator = connect(model=str(words))

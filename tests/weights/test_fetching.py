@@ -72,6 +72,14 @@ def test_a_tag_downloads_that_model_alone_and_only_once(mock, name, files):
     assert opened(name).load(no_progress).tensors == tensors and not mock.requests
 
 
+def test_a_cached_file_of_a_like_name_does_not_stand_in_for_the_one_asked_for(mock, repositories):
+    (both := repositories / "acme/both").mkdir()
+    for name in ("tiny-Q4_K_M.gguf", "tiny-UD-Q4_K_M.gguf"):
+        shutil.copy(repositories / "acme/many/tiny-Q4_K_M.gguf", both / name)
+    opened("acme/both:UD-Q4_K_M").load(no_progress)
+    assert open_checkpoint("acme/both:Q4_K_M", no_progress).files == ["tiny-Q4_K_M.gguf"]
+
+
 def test_a_repository_with_one_model_needs_no_tag_even_offline(mock):
     tensors = opened("acme/one").load(no_progress).tensors
     mock.refused.add("")

@@ -131,7 +131,8 @@ class Member:
 
     def target(self, element: Node) -> "Member":
         """What an element refers to by its relationship."""
-        return self.beside(self._links.get(element.get("r:id") or element.get("r:embed"), ("", "?"))[1])
+        link = element.get("r:id") or element.get("r:embed") or element.get("r:dm")
+        return self.beside(self._links.get(link, ("", "?"))[1])
 
     def as_picture(self) -> Picture:
         return Picture(self.name, self.may_hide)

@@ -17,9 +17,9 @@ BUILT_IN_FORMATS = (
     | dict.fromkeys((5, 6, 37, 38, 41, 42), "#,##0;(#,##0)")
     | dict.fromkeys((7, 8, 39, 40, 43, 44), "#,##0.00;(#,##0.00)")
     | dict.fromkeys((14, 22, *range(27, 32), 36, *range(50, 59)), "yyyy-mm-dd")
-    | dict.fromkeys((18, 19, 20, 21, *range(32, 36), 45, 47), "hh:mm")
+    | dict.fromkeys((18, 19, 20, 21, *range(32, 36), 45), "hh:mm")
     | dict.fromkeys((15, 16, 17), "d-mmm-yy")
-    | {46: "[h]:mm:ss", 48: "0.0E+0"}
+    | {46: "[h]:mm:ss", 47: "mm:ss.0", 48: "0.0E+0"}
 )
 _TOKEN = re.compile(r'"[^"]*"?|[\\_*].|\[[^\]]*\]|general|standard|e[+-]|(?<=[?#0])/[1-9]\d*|.', re.I | re.S)
 _CONDITION = re.compile(r"\[(<=|>=|<>|<|>|=)(-?\d+\.?\d*)\]")
@@ -141,11 +141,14 @@ def _fraction(value: Decimal, above: Tokens, below: Tokens) -> str:
 
 def _moment(value: float, tokens: Tokens, is_elapsed: bool, from_1904: bool) -> TypedCell:
     """The names of days and months are added where the cell shows them."""
-    seconds, codes = round(value * _DAY_S), "".join(token.lower() if len(token) == 1 else " " for token in tokens)
+    codes = "".join(token.lower() if len(token) == 1 else " " for token in tokens)
+    seconds = round(value * _DAY_S, decimals := min(codes.count("0"), 3))
+    fraction = f"{seconds % 1:.{decimals}f}"[1:]
     if is_elapsed or (set(codes) & set("hs") and not set(codes) & set("yd") and value < 1):
-        return TypedCell(f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}", timedelta(0, seconds))
+        whole = int(seconds)
+        return TypedCell(f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{fraction}", timedelta(0, seconds))
     epoch = datetime(1904, 1, 1) if from_1904 else datetime(1899, 12, 31 if value < _PHANTOM_LEAP_DAY else 30)
     moment = epoch + timedelta(seconds=seconds)
     names = [f"{moment:%A}"] * ("ddd" in codes) + [f"{moment:%B}"] * ("mmm" in codes)
-    text = moment.isoformat(" ").removesuffix(" 00:00:00")
+    text = (moment.isoformat(" ", "seconds") + fraction).removesuffix(" 00:00:00")
     return TypedCell(f"{text} ({', '.join(names)})" if names else text, moment)

@@ -40,9 +40,22 @@ def read(source: SourceFile) -> Iterator[Block]:
             else:
                 drawing = begin(slide, root, "slideLayout", "slideMaster")
                 yield from under_title(drawing.read(slide, number, root), number)
-                for part in slide.linked("diagramData"):
+                for part in _shown(slide, "diagramData"):
                     yield from Drawing().read(part, number)
-                for part in slide.linked("chart", "chartEx"):
+                for part in _shown(slide, "chart", "chartEx"):
                     yield from read_chart(part, number)
                 for part in slide.linked("notesSlide"):
                     yield from Drawing().read(part, number)
+
+
+def _shown(slide: Member, *kinds: str) -> list[Member]:
+    """The slide's parts of these kinds, but for those whose frame or group is hidden."""
+
+    def hidden(group: Node) -> Iterator[Member]:
+        for shape in group.all("graphicFrame", "grpSp"):
+            is_hidden = shape.find("cNvPr").is_on("hidden")
+            yield from map(slide.target, shape.all("chart", "relIds")) if is_hidden else hidden(shape)
+
+    parts = slide.linked(*kinds)
+    left_out = set(hidden(slide.xml({"sp", "tbl"}))) if parts else ()
+    return [part for part in parts if part not in left_out]

@@ -67,6 +67,8 @@ class Sheet:
 
     def show(self, value: Value, style: Style, address: str) -> str:
         look = style.look if style.look.behind else style.look.over(self.paper)
+        if isinstance(value, list | str) and style.number_format.split(";")[3:] == [""]:  # No format for text.
+            return ""
         if isinstance(value, list):
             looks = ((text, own._replace(behind=look.behind) if own else look) for text, own in value)
             text = marks.joined((seen, own.script) for text, own in looks if (seen := own.shown(text, self.warn)))

@@ -305,7 +305,7 @@ def _as_accounts(line: Line) -> Line:
     """Without dots that lead the eye, and with each currency's sign on its amount, however far apart they are set."""
     text = "".join([character.text[0] for character in line])
     dropped = {index for match in _LEADER.finditer(text) for index in range(*match.span())}
-    if text[-1] not in CURRENCIES and not CURRENCIES.isdisjoint(text):  # At the end, signs follow their amounts.
+    if not (CURRENCIES.isdisjoint(text) or text[-1] in CURRENCIES or _signs_follow(line)):
         for index, (sign, first) in enumerate(pairwise(line)):
             is_apart = first.text in "0123456789(-–—" and first.left - sign.right > first.size / 5
             ends_word = index and line[index - 1].text.isalpha() and sign.left - line[index - 1].right < 1  # US$
@@ -313,6 +313,13 @@ def _as_accounts(line: Line) -> Line:
                 first.text, first.after_space = sign.text + first.text, True
                 dropped.add(index)
     return [character for index, character in enumerate(line) if index not in dropped] if dropped else line
+
+
+def _signs_follow(line: Line) -> bool:
+    """Whether a line's first sign is set a space after an amount, as in 45 €."""
+    at = next(index for index, one in enumerate(line) if one.text[0] in CURRENCIES)
+    gap = line[at].left - line[at - 1].right
+    return line[at - 1].text.isdigit() and -1 < gap < min(0.7 * line[at].size, line[at + 1].left - line[at].right)
 
 
 def _cut(line: Line, upright: Sequence[Box]) -> Iterator[tuple[Line, bool]]:

@@ -46,7 +46,8 @@ _MARGIN, _NUMBER_MARGIN = 0.13, 0.22  # Of the page's height.
 _SMALL_POINTS = 12
 _NUMBER = re.compile(r"\d{1,6}")
 _ALONE = re.compile(
-    r"[-–—\[( ]*(?:(?:page|p\.|seite|página|pagina)\s*)?(\d{1,4}|[ivx]{1,5})( ?(/|\w{2,3}) ?\d{1,4})?[-–—\]) ]*", re.I
+    r"[-–—\[( ]*(?:(?:page|p\.|seite|página|pagina)\s*)?(\d{1,4}|[ivx]{1,5})( ?/ ?\d{1,4}| \D{2,3} \d{1,4})?[-–—\]) ]*",
+    re.I,
 )
 _SET_OFF = re.compile(r"\bpage \d|[-–—|·•] ?\d+$|^\d+ ?[-–—|·•]|\d ?(/|of) ?\d+$", re.I)
 

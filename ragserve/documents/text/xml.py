@@ -18,13 +18,15 @@ _INVALID = "it is not valid XML ({}); mend it, or rename it to .txt to index it 
 
 def read(source: SourceFile) -> Iterator[Block]:
     chunks = ((piece if index else piece.lstrip()).encode() for index, piece in enumerate(pieces(decoded(source))))
-    yield from _lines(parse_xml(chunks, _INVALID, {"del", "strike"}, "utf-8"), flow := Flow(source.warn), False)
+    yield from _lines(parse_xml(chunks, _INVALID, {"del"}, "utf-8"), flow := Flow(source.warn), False)
     flow.end_paragraph()
     yield from flow.drain()
 
 
 def _lines(element: Node, flow: Flow, is_inline: bool) -> Iterator[Block]:
     """An element among running text is part of that text. Any other starts a line, and a group of them a paragraph."""
+    if is_inline and element.name == "strike":  # Among data, it is a price.
+        return
     label, has_text, has_children, held = f"\n{element.name}", is_inline, False, ""
 
     def write(text: str) -> bool:

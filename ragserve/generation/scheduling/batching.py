@@ -4,7 +4,6 @@ Every choice here aims at the least total time that the requests in the system w
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from statistics import fmean
 
 from ragserve.placement.costs import PassCosts, Work
@@ -13,28 +12,20 @@ _PATIENCE = 8.0  # A job is overtaken only by those that arrive within this many
 _SLICES, _SHORT_PROMPT_TOKENS, _SLICING_LOSS = (32, 64, 128, 256, 512), 128, 1.15
 
 
-@dataclass(frozen=True)
-class Remaining:
-    """A request's remaining work: tokens to prefill, then passes to decode."""
-
-    prefill_tokens: int
-    decode_passes: float
-
-
 def due_at(arrived_at: float, tokens: float, costs: PassCosts) -> float:
     """The key that orders the backlog. Short jobs go first, and since the key is a time, none starves."""
     return arrived_at + _PATIENCE * tokens * costs.token_s
 
 
-def prefill_budget(jobs: Sequence[Remaining], upstream: int, room: int, costs: PassCosts) -> int:
-    """How many prompt tokens the next pass should carry beside the jobs that are decoding.
+def prefill_budget(
+    waiting: Sequence[int], decoding: Sequence[float], upstream: int, room: int, costs: PassCosts
+) -> int:
+    """How many of the `waiting` prompts' tokens the next pass should carry. `decoding` has other jobs' passes left.
 
-    The next prompt delays each of those by its own length. But once it has joined them, it shares the passes that they
+    The next prompt delays each such job by its own length. But once it has joined them, it shares the passes that they
     have left, which speeds each job that waits, of which `upstream` more will follow. So it goes whole if that saves
     more, and otherwise waits. A part would only delay them, unless it hardly makes the pass longer.
     """
-    waiting = [job.prefill_tokens for job in jobs if job.prefill_tokens]
-    decoding = [job.decode_passes for job in jobs if not job.prefill_tokens]
 
     def pass_s(more_tokens: int) -> float:
         return costs.pass_s(Work(len(decoding) + more_tokens))

@@ -7,7 +7,7 @@ Background work gets the room that is then left idle, and gives up its pages to 
 import secrets
 from collections import Counter
 
-from ragserve.generation.scheduling.batching import Remaining, due_at, idle_tokens, long_prompt_slice, prefill_budget
+from ragserve.generation.scheduling.batching import due_at, idle_tokens, long_prompt_slice, prefill_budget
 from ragserve.generation.scheduling.guessing import DraftModel, Guessing, Odds
 from ragserve.generation.scheduling.sequence import Chunk, Sequence
 from ragserve.generation.scheduling.state import SequenceStates
@@ -116,8 +116,10 @@ class Scheduler:
 
         prefilling = self._prefillable(sequences, typical_output, most_rows - len(chunks))
         if prefilling and room > 0 and upstream is not None and not self._tuning.batch:
-            jobs = [self._job(sequence, typical_output) for sequence in [*(c.sequence for c in chunks), *prefilling]]
-            room = prefill_budget(jobs, upstream + len(sequences) - len(jobs), room, costs)
+            rests = (self._likely_rest(chunk.sequence, typical_output) for chunk in chunks)
+            passes = [max(1.0, tokens * self._decode_passes / self._decoded) for tokens in rests]
+            later = upstream + len(sequences) - len(chunks) - len(prefilling)
+            room = prefill_budget([sequence.outstanding for sequence in prefilling], passes, later, room, costs)
         waiting_tokens = sum(sequence.outstanding for sequence in prefilling)
         for sequence in prefilling:
             is_long = self._is_long_prefill(sequence)
@@ -197,10 +199,6 @@ class Scheduler:
     def _is_long_prefill(self, sequence: Sequence) -> bool:
         """A long prompt goes in slices, and having started does not put it ahead of those that are due sooner."""
         return len(sequence.tokens) > LONG_PROMPT_TOKENS and not sequence.decoding and not self._tuning.batch
-
-    def _job(self, sequence: Sequence, typical_output: float) -> Remaining:
-        passes = max(1.0, self._likely_rest(sequence, typical_output) * self._decode_passes / self._decoded)
-        return Remaining(0 if sequence.decoding else sequence.outstanding, passes)
 
     def _likely_rest(self, sequence: Sequence, typical_output: float) -> float:
         """How many more tokens the sequence will probably generate."""

@@ -6,7 +6,7 @@ import pytest
 
 from ragserve.evaluation.load import poisson
 from ragserve.generation.engine import Engine
-from ragserve.generation.scheduling.batching import Remaining, guess_gain_s, long_prompt_slice, prefill_budget
+from ragserve.generation.scheduling.batching import guess_gain_s, long_prompt_slice, prefill_budget
 from ragserve.generation.scheduling.scheduler import Scheduler
 from ragserve.generation.scheduling.sequence import Sequence
 from ragserve.placement.adaptation import Adapter
@@ -31,14 +31,14 @@ def exchanges(*sizes):
 
 
 def test_a_pass_takes_all_that_fits_when_it_waits_on_weights_and_little_when_compute_is_the_limit():
-    jobs = [Remaining(0, 10)] * 3 + [Remaining(250, 15)] * 4
-    assert prefill_budget(jobs, 0, 1000, TRANSFER_BOUND) == 1000
-    assert 0 < prefill_budget(jobs, 0, 1000, COMPUTE_BOUND) <= 48
+    jobs = [250] * 4, [10] * 3
+    assert prefill_budget(*jobs, 0, 1000, TRANSFER_BOUND) == 1000
+    assert 0 < prefill_budget(*jobs, 0, 1000, COMPUTE_BOUND) <= 48
 
 
 def test_a_prompt_goes_whole_once_the_backlog_gains_more_than_the_answers_under_way_lose():
-    jobs = [Remaining(0, 10)] * 4 + [Remaining(250, 15)]
-    alone, busy = (prefill_budget(jobs, upstream, 1000, COMPUTE_BOUND) for upstream in (0, 100))
+    jobs = [250], [10] * 4
+    alone, busy = (prefill_budget(*jobs, upstream, 1000, COMPUTE_BOUND) for upstream in (0, 100))
     assert alone < 16 and busy >= 250
 
 
@@ -46,7 +46,7 @@ def test_with_experts_a_prompt_goes_whole_and_waits_only_for_answers_that_end_so
     experts = ExpertShape(64, 4, (8 * MIB,) * 32, 32 * 14_000_000)
     model = replace(MODEL, block_bytes=(40 * MIB,) * 35, layer_weights=700_000_000, experts=experts)
     costs = costs_of(replace(on_cpu(32), model=model))
-    assert [prefill_budget([Remaining(0, left), Remaining(800, 15)], 0, 1000, costs) for left in (10, 5000)] == [0, 800]
+    assert [prefill_budget([800], [left], 0, 1000, costs) for left in (10, 5000)] == [0, 800]
 
 
 def test_guesses_are_long_when_the_pass_waits_on_weights_and_none_when_compute_is_the_limit():
