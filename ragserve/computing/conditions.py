@@ -27,9 +27,11 @@ _BOUNDS = {  # Left to itself, a small model reads "longer than 2" as "is 2" whe
 EXCLUSION = re.compile(
     rf"(?i){NEGATION}|\b(?:non|except|excluding|other than|besides|apart|outside|außer|sauf|sin|excepto)\b|[不没非除]"
 )
+_RANK = r"(?i)\b(?:top|bottom) {0}\b|\b{0}[ -](?:\w+est|most)\b"  # A number there is no cell's.
 # To pass over these would answer another question, and the form has no place for them.
 _UNUSABLE = re.compile(
     rf"(?i)\b(?:(?:this|last|next|past) (?:week|month|quarter|year)|today|yesterday|quarter|q[1-4]|percent(?:age)?|"
+    rf"negative|positive|missing|blank|empty|(?:no|without)(?! ,)|"
     rf"share|ratio|median|growth|{'|'.join(name for name in MONTHS if len(name) > 3)})\b"
 )
 
@@ -207,10 +209,14 @@ def _when(column: Column, shown: str, date: str) -> list[Condition]:
 
 def _of_numbers(question: str, rows: Rows, everywhere: frozenset[str]) -> Iterator[Mention]:
     """A number can be a value in a column that holds it, and a bound in one that spans it or that is named."""
-    for found, number in Notation().numbers_in(in_digits(question)):
+    has_commas = any(column.notation.has_decimal_comma for column in rows.of_kind("number"))
+    notation = Notation(has_commas and not re.search(r"\d,\d", question))
+    for found, number in notation.numbers_in(in_digits(question)):
         text, options = found[0], list[Condition]()
         is_year, is_ordinal = len(text) == 4 and number in _YEARS, text.endswith(("st", "nd", "rd", "th"))
-        is_idle = number == 1 and text not in question  # As in "which one" and "the first".
+        said = _bounds_on(text, found.string)
+        is_year &= bool(number % 50) or set(said) <= {"is before", "is after"}  # "Over 1500" is an amount.
+        is_idle = number == 1 and text not in question and not said  # As in "which one" and "the first".
         for column in rows.of_kind("number"):
             query = f"SELECT min({column.value}), max({column.value}), max({column.value} = ?) FROM rows"
             [(least, most, is_held)] = rows.all(query, (number,))
@@ -227,7 +233,8 @@ def _of_numbers(question: str, rows: Rows, everywhere: frozenset[str]) -> Iterat
         for column in rows.of_kind("date") if is_year else ():
             options = [*_when(column, text, text), *options]
         options = [each for each in options if is_year and each.column.is_time] or options
-        said = _bounds_on(text, found.string)
+        if re.search(_RANK.format(re.escape(text)), found.string):
+            options = []
         options = [each for each in options if each.relation in said and not EXCLUSION.search(question)] or options
         matters = not is_idle and not stems(text) <= everywhere
         if options or matters:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Literal
 
@@ -69,6 +69,7 @@ _FINDS = {
 }
 _JOINT = ("highest total", "lowest total", "highest average", "lowest average", "average for each")
 _PERIODS = stems("year season date")
+_SPENDING = stems("spend spent expense expensive cost purchase")
 _PLAIN = (LOOK_UP, "which ones")
 _ROWS = "rows"  # In place of a column: they are counted.
 _INSTRUCTIONS = "Turn each question about a table into a query in JSON."
@@ -122,6 +123,9 @@ def query_form(question: str, rows: Rows, label: str, mentions: Sequence[Mention
         conditions = [c for text, each in slots.items() for c in each.conditions if str(c) == reply[text]]
         find, (of, which) = _FINDS[reply["find"]], (rows.columns.get(reply.get(key, "")) for key in ("of", "which"))
         of = of or rows.columns.get(reply.get("by", ""))
+        if find.end and of and asked & _SPENDING and _is_mostly_negative(of, rows):  # As on a bank statement.
+            find = replace(find, end="lowest" if find.end == "highest" else "highest")
+            conditions.append(Condition(of, "is under", "0", f"{of.value} < ?", (0,)))
         matched = [each.column for each in conditions if each.is_match]
         compared = next((each for each in conditions if each.is_match and matched.count(each.column) > 1), None)
         which = which and _by_period(which, 4 if "year" in asked else 7 if "month" in asked else 10)
@@ -145,6 +149,10 @@ def query_form(question: str, rows: Rows, label: str, mentions: Sequence[Mention
     shown = (f"{name} ({next(rows.cells(column, 1), '')[:_EXAMPLE_CHARS]})" for name, column in rows.columns.items())
     messages = by_example(_INSTRUCTIONS, _EXAMPLES, f"Columns: {', '.join(shown)}\nQuestion: {question}")
     return Form(messages, {"anyOf": shapes}, read)
+
+
+def _is_mostly_negative(column: Column, rows: Rows) -> bool:
+    return column.kind == "number" and bool(rows.all(f"SELECT avg({column.value} < 0) > 0.5 FROM rows")[0][0])
 
 
 def finds_in(question: str) -> set[str]:

@@ -17,8 +17,8 @@ from ragserve.records import Source
 
 Kind = Literal["text", "number", "date"]
 
-_MOST_COLUMNS, _SAMPLE_CELLS, _MOST_TOTALS, _FEW_ROWS = 64, 400, 500, 5
-_TOTAL = r"(?:grand |sub-? ?)?totals?|(?:amount|balance) due|sum(?:me)?|gesamt|合计|总计|合計"
+_MOST_COLUMNS, _SAMPLE_CELLS, _MOST_TOTALS, _FEW_ROWS, _LABEL_CHARS = 64, 400, 500, 5, 30
+_TOTAL = r"(?:grand |sub-? ?)?totals?|(?:amount|balance) due|sum|(?:zwischen|gesamt|end)?summe|gesamt|合计|总计|合計"
 _TOTAL_ALONE, _TOTAL_OF = re.compile(rf"(?i)(?:{_TOTAL})\W*"), re.compile(rf"(?i)\b(?:{_TOTAL})\b")
 _SEPARATOR = re.compile(r"(?:^| )\|(?= |$)")
 _YEAR = re.compile(r"(?:1[89]|20)\d\d(?![\d.,])")
@@ -95,7 +95,8 @@ class Rows:
             values = [number, 0, line.position, *places, *(line.cells.get(name, "") for name in self.columns)]
             self.db.execute(f"INSERT INTO rows VALUES ({', '.join('?' * len(values))})", values)
             label = next(filter(None, line.cells.values()), "")
-            if len(totals) < _MOST_TOTALS and _TOTAL_OF.search(label):
+            labels = " | ".join([label, *(cell for cell in line.cells.values() if len(cell) < _LABEL_CHARS)])
+            if len(totals) < _MOST_TOTALS and _TOTAL_OF.search(labels):
                 totals.append((number, bool(_TOTAL_ALONE.fullmatch(label))))
         if not self.columns:
             return False
@@ -184,8 +185,10 @@ class Rows:
             if is_sure or any(adds_up(column, start, row) for column in self.of_kind("number") for start in starts):
                 self.db.execute("UPDATE rows SET is_total = 1 WHERE id = ?", (since := row,))
                 self.has_subtotals |= not is_sure
-                for column in self.of_kind("text") if is_sure else ():  # The word alone is no value to ask for.
-                    self.db.execute(f"UPDATE rows SET {column.cell} = '' WHERE id = ?", (row,))
+                for column in self.of_kind("text"):  # The word alone is no value to ask for.
+                    [(cell,)] = self.all(f"SELECT {column.cell} FROM rows WHERE id = ?", (row,))
+                    if is_sure or _TOTAL_ALONE.fullmatch(cell):
+                        self.db.execute(f"UPDATE rows SET {column.cell} = '' WHERE id = ?", (row,))
 
 
 def _lines(passage: Source) -> list[Line]:
@@ -233,7 +236,8 @@ def _in_sections(lines: Iterable[Line]) -> Iterator[Line]:
     section, has_sections = "", False
     for number, line in enumerate(lines):
         label, *others = line.cells.values()
-        if others and not any(others) and (has_sections or not number or label.endswith(":")):
+        opens = not number and any(name == "Column 1" or _YEAR.search(name) for name in line.cells)  # Accounts.
+        if others and not any(others) and (has_sections or opens or label.endswith(":")):
             section, has_sections = label.removesuffix(":"), has_sections or not number
         elif any(others) or not (others and is_remark(label)):
             yield replace(line, cells=line.cells | {SECTION: section}) if section else line

@@ -20,9 +20,7 @@ _AMOUNT = re.compile(
     \s* (?P<unit>[^\d\s()\[*.,-]{{1,8}})?
     \.? \s* (?P<tail>[-)])? \s* (?:[(\[*].*)?"""
 )
-_IN_TEXT = re.compile(
-    rf"(?<![\w.])(?:(?<!\S)-)?{_SIGN}?(?:{_DIGITS})(?:st|nd|rd|th|(?i: ?(?:{'|'.join(_SCALES)})|m))?\b"
-)
+_IN_TEXT = re.compile(rf"(?<![\w.])(?:(?<!\S)-)?{_SIGN}?(?:{_DIGITS})(?i: ?(?:{'|'.join(_SCALES)})|[a-z]{{1,3}})?\b")
 _GROUPED = re.compile(r"\d*|[1-9]\d{0,2}(?:\D\d{2,3})*\D\d{3}")
 _DURATION = re.compile(r"\d+(?::[0-5]\d){1,2}(?:\.\d+)?")
 MONTHS = {name.lower(): names[0].lower() for names in parser.parserinfo.MONTHS for name in names}
@@ -63,6 +61,7 @@ class Notation:
                 days += (int(date["second"]) <= 12) - (int(date["first"]) <= 12 and date["mark"] != ".")
             elif amount := _AMOUNT.fullmatch(cell):
                 commas += (_plain(amount["digits"], ",") is not None) - (_plain(amount["digits"], ".") is not None)
+                commas += bool(re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}\s?(?:€|EUR)", cell))  # Prices have two decimals.
         otherwise = otherwise or cls()
         return cls(commas > 0 if commas else otherwise.has_decimal_comma, days > 0 if days else otherwise.is_day_first)
 
@@ -71,7 +70,7 @@ class Notation:
             return Amount(
                 sum(float(part) * 60**power for power, part in enumerate(cell.split(":")[::-1])), ":" * cell.count(":")
             )
-        if not (found := _AMOUNT.fullmatch(cell)):
+        if not (found := _AMOUNT.fullmatch(re.sub(r"(?<=\d)[.,/][-–]+", "", cell))):  # The dash in 40.- is no minus.
             return None
         marks = ",." if self.has_decimal_comma else ".,"
         if not (digits := _plain(found["digits"], marks[0]) or _plain(found["digits"], marks[1])):

@@ -219,3 +219,44 @@ def test_the_words_before_a_number_leave_one_relation():
     (rows := Rows()).add(Line({"Name": name, "Years": years}, 0) for name, years in ["a2", "b5"])
     [mention] = mentions("Which last longer than two years?", rows, "")
     assert list(map(str, mention.conditions)) == ["Years is over 2"]
+
+
+PARCELS = """Order,Date,Units,Weight,Amount,Email
+A-1,2024-01-15,1,2 kg,500,a@example.org
+A-2,2024-02-20,3,2.2 kg,1200,
+A-3,2024-05-03,1,12 kg,2500,b@example.org
+A-4,2024-08-09,5,30 kg,-80,
+A-5,2024-09-09,1,1 kg,90,c@example.org"""
+SPENT = "Date,Shop,Amount\n2024-01-02,Rent,-1200\n2024-01-05,Cafe,-4.50\n2024-01-09,Food,-80\n2024-01-19,Pay,3000"
+COUNT, TOTAL = {"find": "how many", "of": "rows"}, ("What is the total amount?", {"find": "total", "of": "Amount"})
+
+
+@pytest.mark.parametrize(
+    ("table", "question", "form", "result"),
+    [
+        (PARCELS, "How many have an amount over 1000?", COUNT | {"1000": "Amount is over 1000"}, "2"),
+        (PARCELS, "How many have a weight over 2.5kg?", COUNT | {"2.5kg": "Weight is over 2.5kg"}, "2"),
+        (PARCELS, "How many have more than one unit?", COUNT | {"1": "Units is over 1"}, "2"),
+        (
+            SPENT,
+            "What was my largest expense?",
+            {"find": "largest", "which": "Shop", "of": "Amount"},
+            "Date: 2024-01-02",
+        ),
+        ("Area,Rep,Amount\nN,Ann,10\nN,Bob,20\nN,Total,30\nS,Cy,5\nS,Di,7\nS,Total,12", *TOTAL, "42"),
+        ("Item;Amount\nMiete;1.200 €\nStrom;95 €\nAuto;2.500 €", *TOTAL, "€3,795"),
+        ("Item,Amount\nRent,CHF 1200.-\nGas,CHF 85.50\nTea,CHF 40.-", *TOTAL, "1,325.5 CHF"),
+        ("Guest,Amount\nAnn,\nBob,20\nCy,\nDi,15\nEd,10", "How many guests are there?", COUNT, "5"),
+    ],
+)
+def test_amounts_and_totals_as_people_write_them(serve, table, question, form, result):
+    assert ask(serve({"orders.csv": table}), question, **form).text.partition("\n")[0].split(", ")[0] == result
+
+
+@pytest.mark.parametrize(
+    "question",
+    ["How many have no email?", "How many have a negative amount?", "How many of the top 3 are over 100?"],
+)
+def test_a_condition_that_the_form_has_no_place_for_is_not_passed_over(serve, question):
+    answer = ask(serve({"orders.csv": PARCELS}), question, **COUNT)
+    assert answer.explanation.kind != "computed" and any("Nothing was computed" in each for each in answer.warnings)

@@ -134,6 +134,8 @@ class Flow:
     def end_paragraph(self, keep_label: bool = False) -> None:
         self._end_script()
         now = self._now
+        if now.cells is not None and not (keep_label or now.text.strip()) and now.label != marks.BULLET:
+            now.text = now.label  # A cell may hold nothing but its number.
         now.label = now.label if keep_label else ""
         if now.cells is not None:
             self.write(" ")
@@ -213,6 +215,8 @@ class Flow:
         if cells is not None:
             now.cells_above = cells
             texts = [cells.get(column, "") for column in range(max(cells, default=-1) + 1)]
+            if now.quotes and texts:
+                texts[0] = f"{'>' * now.quotes} {texts[0]}"
             row = Row(texts, self.page, is_header or now.is_bold, frozenset(now.merged))
             self._blocks += [row] * min(copies, _MAX_ROW_COPIES if texts else 2)
             if texts and copies > _MAX_ROW_COPIES:

@@ -13,13 +13,22 @@ from ragserve.documents.markup.flow import Flow, Look
 from ragserve.documents.markup.marks import BULLET, ListCounter, ListLevel, equation, numeral
 from ragserve.documents.markup.tree import ABSENT, Node, is_on
 from ragserve.documents.office.drawing import Drawing, Theme, read_chart
-from ragserve.documents.visibility import UNREAD, WHITE, Behind, letterhead, parse_colour, pictures_in, report_covered
+from ragserve.documents.visibility import (
+    BLACK,
+    UNREAD,
+    WHITE,
+    Behind,
+    letterhead,
+    parse_colour,
+    pictures_in,
+    report_covered,
+)
 
 Properties = dict[str, str]
 """Those of a style, paragraph or run, by the name of their element."""
 
 _NOT_SHOWN = {
-    *("moveFrom", "pPrChange", "rPrChange", "tcPrChange", "trPrChange", "sectPr"),  # What tracked changes removed.
+    *("pPrChange", "rPrChange", "tcPrChange", "trPrChange", "sectPr"),  # What tracked changes removed.
     *("Fallback", "sdtPr", "sdtEndPr"),  # A second copy of a text box, for older programs; settings of controls.
     *("rt", "tabs"),  # Pronunciation guides; tab stops, which are called tab like the character.
 }
@@ -125,7 +134,7 @@ class _WordFile:
                     flow.write_apart(equation(node))
                 case "fldChar":
                     self._follow_field(node.get("fldCharType"), node, run, behind)
-                case name if name not in ("", "del"):
+                case name if name not in ("", "del", "moveFrom"):
                     self._start(node, run, behind)
                     inside = self._enter_shape(node, behind) if name in _SHAPES else behind
                     yield from self._content(node, run, inside)
@@ -151,6 +160,8 @@ class _WordFile:
                 flow.write_apart(marks.picture(description), self._look(run, behind), then=" ")
             case "chart" if not self._look(run, behind).is_hidden:
                 self._charts += filter(None, [self._part.target(node)])
+            case "symEx":  # An emoji.
+                flow.write(chr(int(node.get("char", "FFFD"), 16)), self._look(run, behind))
             case "OLEObject" if not self._look(run, behind).is_hidden:
                 flow.warn("an embedded object, such as a sheet or an old equation, was not read; paste it as text")
             case "instrText" if self._fields:
@@ -187,7 +198,8 @@ class _WordFile:
     def _describe(self, paragraph: Properties) -> None:
         level = int(paragraph.get("outlineLvl", _BODY_OUTLINE_LEVEL))
         self._flow.mark_heading(level + 1 if level < _BODY_OUTLINE_LEVEL else None)
-        is_gone = "del" in paragraph or is_on(paragraph.get("vanish"))  # A struck clause still takes its number.
+        is_hidden = is_on(paragraph.get("vanish")) and "specVanish" not in paragraph  # That only runs a heading in.
+        is_gone = is_hidden or "del" in paragraph or "moveFrom" in paragraph  # A struck clause still takes its number.
         if paragraph.get("numId", "0") != "0" and not is_gone:
             self._flow.mark_item(self._numbering.next_label(paragraph))
 
@@ -222,7 +234,7 @@ class _WordFile:
             int(half_points) / 2 if half_points.isdecimal() else 10,
             is_on(run.get("b")),
             is_replaced or any(is_on(run.get(name)) for name in ("strike", "dstrike", "vanish")),
-            parse_colour(run["color"]) if "color" in run else None,
+            parse_colour(run.get("color", "")) or (BLACK if run.get("highlight") == "black" else None),
             (*_behind(run, behind), *self._floating),
         )
 

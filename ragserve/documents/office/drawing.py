@@ -145,6 +145,8 @@ class Drawing:
         text.usual_ink = ink or usual or self.theme.get("tx1") or BLACK
         self.placeholders |= dict.fromkeys(keys, shape)
         if role not in ("sldNum", "sldImg") and text.describe(facts.find("cNvPr")):
+            if node.name == "graphicFrame" and node.find("oleObj"):
+                text.flow.warn("an embedded object, such as a sheet, was not read; paste it as text")
             text.write(node, behind(shape, self.shapes, self.paper), role)
             shape.blocks = text.flow.drain()
             self.shapes.append(shape)

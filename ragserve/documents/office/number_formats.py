@@ -144,8 +144,8 @@ def _moment(value: float, tokens: Tokens, is_elapsed: bool, from_1904: bool) -> 
     codes = "".join(token.lower() if len(token) == 1 else " " for token in tokens)
     seconds = round(value * _DAY_S, decimals := min(codes.count("0"), 3))
     fraction = f"{seconds % 1:.{decimals}f}"[1:]
-    if is_elapsed or (set(codes) & set("hs") and not set(codes) & set("yd") and value < 1):
-        whole = int(seconds)
+    if is_elapsed or (set(codes) & set("hs") and not set(codes) & set("yd") and value < _PHANTOM_LEAP_DAY):
+        whole = int(seconds) if is_elapsed else int(seconds) % _DAY_S
         return TypedCell(f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{fraction}", timedelta(0, seconds))
     epoch = datetime(1904, 1, 1) if from_1904 else datetime(1899, 12, 31 if value < _PHANTOM_LEAP_DAY else 30)
     moment = epoch + timedelta(seconds=seconds)

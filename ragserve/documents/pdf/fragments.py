@@ -212,7 +212,17 @@ def join_characters(
         shown = _unstruck(piece, across, struck)
         if not all(character.text == "\u3000" for character in shown):
             fragments.append(_fragment(shown, len(fragments)))
-    return _with_loose_marks(fragments)
+    return _with_loose_marks(_with_filled_blanks(fragments))
+
+
+def _with_filled_blanks(fragments: list[Fragment]) -> list[Fragment]:
+    """A form that was printed, or made flat, has its values as text over its blanks."""
+    blanks, placed = [one for one in fragments if "__" in one.text], set()
+    for one in sorted(fragments, key=lambda one: -one.left) if blanks else ():
+        under = [line for line in blanks if line.left < one.left < line.right - line.size and "__" in line.text]
+        if "__" not in one.text and not place_entry(under, Box(one.left, one.top, one.right, one.bottom), one.text, ""):
+            placed.add(id(one))
+    return [one for one in fragments if id(one) not in placed]
 
 
 def _with_loose_marks(fragments: list[Fragment]) -> list[Fragment]:
@@ -319,7 +329,8 @@ def _signs_follow(line: Line) -> bool:
     """Whether a line's first sign is set a space after an amount, as in 45 €."""
     at = next(index for index, one in enumerate(line) if one.text[0] in CURRENCIES)
     gap = line[at].left - line[at - 1].right
-    return line[at - 1].text.isdigit() and -1 < gap < min(0.7 * line[at].size, line[at + 1].left - line[at].right)
+    is_amount = line[at - 1].text.isdigit() or (line[at - 1].text in "-–" and line[at - 2].text in ",.")
+    return is_amount and -1 < gap < min(0.7 * line[at].size, line[at + 1].left - line[at].right)
 
 
 def _cut(line: Line, upright: Sequence[Box]) -> Iterator[tuple[Line, bool]]:

@@ -193,6 +193,9 @@ def _add_annotation(graphics: Graphics, document: pdfium.PdfDocument, annotation
         if pdfium_c.FPDFAnnot_GetFormFieldType(form, annotation) in _TICK_BOXES:
             state = _string(pdfium_c.FPDFAnnot_GetStringValue, annotation, b"AS") or value
             value = marks.UNTICKED if state in ("", "Off") else marks.TICKED
+        options = range(pdfium_c.FPDFAnnot_GetOptionCount(form, annotation))
+        chosen = (at for at in options if pdfium_c.FPDFAnnot_IsOptionSelected(form, annotation, at))
+        value = ", ".join(_string(pdfium_c.FPDFAnnot_GetOptionLabel, form, annotation, at) for at in chosen) or value
         label = _string(pdfium_c.FPDFAnnot_GetFormFieldAlternateName, form, annotation)
         name = label or _string(pdfium_c.FPDFAnnot_GetFormFieldName, form, annotation)
         graphics.entries.append((_areas(annotation)[0], value, name))

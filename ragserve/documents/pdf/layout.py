@@ -3,6 +3,7 @@
 Cells lie between rules, or without rules, are found from how their text lines up.
 """
 
+import math
 import re
 from bisect import bisect
 from collections import Counter, defaultdict
@@ -288,6 +289,7 @@ def aligned_table(
             return None
         while body > max(earliest, start - 3) and _is_label(lines[body - 1], lines[body], columns):
             body -= 1
+        body = next((at for at in range(start + 1, body) if _is_record(lines[at - 1], lines[at], columns)), body)
         start = min(start, body)
         while start > earliest and body - start < _MAX_HEAD_LINES and _is_over(lines[start - 1], lines[start], columns):
             start -= 1
@@ -336,6 +338,8 @@ def _end_of_amounts(lines: Sequence[Band], body: int) -> int:
             end = index + 1 if are_under[0] and kind_of(band[0].text) == "number" and index == end else end
         elif _has_amounts(band) and (any(are_under) or index == end or band[0].left < edges[0][0] < spans[0][0]):
             end, edges = index + 1, merged(edges + spans)
+        elif index == end and index > 1 and _is_in_step(lines[index - 2], lines[index - 1], band):
+            end += 1
         elif gap_between(lines[index - 1], band) > size or (are_under[-1] and _DATED.search(band[-1].text)):
             break  # The next table's header.
         elif index == end:
@@ -343,10 +347,23 @@ def _end_of_amounts(lines: Sequence[Band], body: int) -> int:
     return end
 
 
+def _is_record(above: Band, band: Band, columns: Sequence[Span]) -> bool:
+    """Whether a line above the first amounts is a row of words, and not more of the header."""
+    are_labelled = all(len(one) > 1 and one[0].left < columns[0][1] for one in (above, band))
+    is_name = band[0].is_bold or band[0].text[0] == "(" or (_DATED.search(band[-1].text) and not above[0].is_bold)
+    return are_labelled and not is_name and not UNITS.search(above[0].text + band[0].text)
+
+
 def _is_label(band: Band, below: Band, columns: Sequence[Span]) -> bool:
     """Whether a line above the first amounts is a section, or the start of a long label."""
     is_near = gap_between(band, below) < 1.5 * band[0].size
     return len(band) == 1 and is_near and band[0].right < columns[1][0] and not UNITS.search(band[0].text)
+
+
+def _is_in_step(upper: Band, above: Band, band: Band) -> bool:
+    """Whether a row is set just as the one above, although it has no amount, or one that looks like a year."""
+    is_like = len(band) == len(above) and abs(band[0].left - above[0].left) < 1 and not band[-1].is_bold
+    return is_like and gap_between(above, band) < gap_between(upper, above) + 1
 
 
 def _is_over(band: Band, below: Band, columns: Sequence[Span]) -> bool:
@@ -416,7 +433,7 @@ def _is_last_line(lines: Sequence[Band], index: int, columns: Sequence[Span]) ->
     """Whether a lone fragment after the last row is the end of a cell, or of a first column that is the longest."""
     (upper, above, band), line = lines[index - 2 : index + 1], lines[index][0]
     gap, is_word = gap_between(above, band), not (SENTENCE_END.search(line.text) or _has_amounts(above))
-    if column_of((line.left, line.left + 1), columns) > 0:
+    if column_of((line.left, line.left + 1), columns) > 0 or gap < -line.size / 4:
         return len(band) == 1 and gap < line.size / 2
     is_in_step = abs(line.left - above[0].left) < 1 and gap < gap_between(upper, above) + 1
     return len(band) == 1 and is_in_step and is_word and line.right < columns[1][0] and not line.is_bold
@@ -430,8 +447,10 @@ def _rows(group: Sequence[Band], columns: Sequence[Span], speller: Speller) -> I
             end = fragment.right if len(band) > 1 else min(fragment.right, fragment.left + 3 * fragment.size)
             parts[column_of((fragment.left, end), columns)].append(fragment)
         cells, above = [as_line(part).text if part else "" for part in parts], group[index - 1]
-        is_close = row.cells and gap_between(above, band) < 0.6 * band[0].size
-        if is_close and (_continues(row.cells, cells) or _ends_label(row.cells, above[0], cells[0], columns)):
+        gap = gap_between(above, band) / band[0].size if row.cells else math.inf
+        is_centred = gap < -0.25 and min(len(above), len(band)) == 1  # Amounts stand between a label's lines.
+        is_label = gap < 0.6 and above[0].size == band[0].size and _ends_label(row.cells, above[0], cells[0], columns)
+        if is_centred or is_label or (gap < 0.6 and _continues(row.cells, cells)):
             row = replace(row, cells=[speller.join(filter(None, pair)) for pair in zip(row.cells, cells, strict=True)])
         else:
             yield from [row] * bool(row.cells)
@@ -453,7 +472,9 @@ def _continues(row: Sequence[str], cells: Sequence[str]) -> bool:
     if any(not above or (kind_of(text) in _FIGURES and kind_of(above) in _FIGURES) for above, text in texts):
         return False
     if cells[0]:
-        return cells[0][0].islower() and not row[0][0].islower()
+        return cells[0][0].islower() and cells[0][:2].islower() and not row[0][0].islower()  # Not iPad.
+    if sum(text[0].isupper() for _, text in texts) > 1:
+        return False
     return all(text[0].islower() or " " in above for above, text in texts) and kind_of(texts[0][0]) not in _FIGURES
 
 

@@ -49,7 +49,7 @@ _ALONE = re.compile(
     r"[-–—\[( ]*(?:(?:page|p\.|seite|página|pagina)\s*)?(\d{1,4}|[ivx]{1,5})( ?/ ?\d{1,4}| \D{2,3} \d{1,4})?[-–—\]) ]*",
     re.I,
 )
-_SET_OFF = re.compile(r"\bpage \d|[-–—|·•] ?\d+$|^\d+ ?[-–—|·•]|\d ?(/|of) ?\d+$", re.I)
+_SET_OFF = re.compile(r"\bpage \d|(?<!\w{3})[-–—|·•] ?\d+$|^\d+ ?[-–—|·•]|\d ?(/|of) ?\d+$", re.I)
 
 
 def read(source: SourceFile) -> Iterator[Block]:
@@ -113,8 +113,9 @@ def assemble(name: str, pages: Iterable[Page]) -> Iterator[Block]:
     for page, header in _without_margins(pages):
         if not has_text and not (page.fragments or page.asides):  # Bookmarks alone are no text.
             continue
-        if not has_text and 0 < len(title := " ".join(header)) <= _MAX_HEADER_CHARS:
-            yield Heading(f"{name} ({title})", 0, page.number)  # A running header often says whose document it is.
+        if not has_text and (title := " ".join(header)):  # A running header often says whose document it is.
+            is_short, number = len(title) <= _MAX_HEADER_CHARS, page.number
+            yield Heading(f"{name} ({title})", 0, number) if is_short else Paragraph(title, number, kind="margin")
         has_text = True
         speller.learn(page.fragments)
         items = _items(page, speller)

@@ -381,7 +381,8 @@ def _has_own_labels(rows: Sequence[Row], first: int, start: int) -> bool:
     """Whether the column at `start` is filled without a break, and holds labels or the same name as the first."""
     places = [index for index, row in enumerate(rows) if any(row.cells[start : start + 1])]
     labels = cells_at(rows, start)
-    are_labels = all(kind_of(cell) != "number" for cell in labels) or labels[0] in cells_at(rows[:2], first)
+    are_keys = len(set(labels)) == len(labels) and all(kind_of(cell) != "number" for cell in labels)
+    are_labels = are_keys or labels[0] in cells_at(rows[:2], first)
     return len(places) > 2 and places[-1] - places[0] < len(places) + 1 and are_labels
 
 
@@ -441,6 +442,10 @@ def _starts_table(top: Sequence[Row], rows: Iterable[tuple[Row, int]]) -> bool:
         return False
     is_all_names = all(kind_of(cell) not in ("number", "contact") for cell in first.cells if cell.strip())
     if is_all_names and header_evidence(first, below) > 0:
+        # A row such as "Boiler | On request | None" has only words too, but the rows after it go on as before.
+        is_plain = not (first.is_header or titles) and (not gap or top[0].is_header) and new_columns == old_columns
+        if is_plain and first.cells[0] not in cells_at(top[:3], 0) and not _holds_other_sizes(top[1:], below):
+            return False
         return bool(gap or titles) or 2 * filled(first) > len(old_columns)
     is_under_header = len(top) <= 2 * _MAX_TITLE_ROWS and header_evidence(top[-1], [first, *below]) > 0
     if not gap or rest[0][1] or (is_under_header and len(new_columns - _columns(top[-2:])) <= 1):
@@ -460,3 +465,13 @@ def _holds_other_kinds(old: Sequence[Row], new: Sequence[Row]) -> bool:
 
     pairs = ((numeric(old, index), numeric(new, index)) for index in _columns(new))
     return min(len(old), len(new)) > 1 and any(len(was) == len(now) == 1 and was != now for was, now in pairs)
+
+
+def _holds_other_sizes(old: Sequence[Row], new: Sequence[Row]) -> bool:
+    """Whether a column goes on with numbers that all have more digits than those before, or all fewer."""
+
+    def digits(rows: Sequence[Row], index: int) -> list[int]:
+        return [sum(map(str.isdigit, cell)) for cell in cells_at(rows, index)] or [0]
+
+    pairs = ((digits(old, index), digits(new, index)) for index in _columns(new))
+    return any(max(was) < min(now) or max(now) < min(was) for was, now in pairs)

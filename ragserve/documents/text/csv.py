@@ -36,12 +36,15 @@ def read(source: SourceFile) -> Iterator[Block]:
             file.readline()
         separator = hint[1] if hint else max(_SEPARATORS, key=partial(_regularity, sample))
         reader = csv.reader(lines(), delimiter=separator, skipinitialspace=True)
-        first_line = 1
+        first_line, above, width = 1, 0, _regularity(sample, separator)[1]
         for cells in reader:
             check_columns(len(cells))
             if exhausted:  # Only inside quotes does the parser ask for a line past its row.
                 first_line += bool(hint)
                 source.warn(f"a quote on line {first_line} is never closed, so the rest was read as one cell")
+            if 1 < above == width < len(cells) and cells[-1].strip():
+                source.warn("a row has more cells than the others, so values may be under the wrong names; quote them")
+            above = len(cells) * any(cells)
             if not (len(cells) == 1 and _FENCE.fullmatch(cells[0])):
                 yield Row(cells)
             row_chars, first_line = 0, reader.line_num + 1

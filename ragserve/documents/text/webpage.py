@@ -39,7 +39,7 @@ _TARGETS = ("aria-controls", "data-target", "data-bs-target", "data-tab", "oncli
 _WORTH_SHOWING = re.compile(r"(?i)(https?|ftp|mailto|tel|file):|//|[^:?#]*\.(pdf|(doc|xls|ppt)x?|od[tsp]|csv|zip)\b")
 _VALUELESS_INPUTS = {"hidden", "password", "submit", "reset", "button", "image", "file", "search"}
 _DECLARATION = re.compile(
-    r"(?<![\w-])(display|visibility|opacity|vertical-align|text-decoration|list-style-type|font-size|font-weight|"
+    r"(?<![\w-])(display|visibility|opacity|vertical-align|text-decoration|list-style-type|font-(?:size|weight|family)|"
     r"color|background|float|position|(?:margin|padding)-(?:left|right))(?:-line|-color|-image)?\s*:\s*([^;!]*)"
 )
 _HIDING = {"display", "visibility", "opacity", "text-decoration", "color", "background"}
@@ -189,7 +189,7 @@ class _PageParser:
             self._equation.text(text)
         elif not context.is_hidden and (look := context.look).size:
             look = look.over((UNREAD,) * (self._styles.has_unread_fills or self._styles.has_links))
-            text = look.shown(text, self.flow.warn)
+            text, look = look.shown(text, self.flow.warn), look._replace(font="")
             if text.strip():
                 if context.may_be_hidden:
                     cure = "save the page as a PDF"
@@ -224,10 +224,12 @@ class _PageParser:
         if tag in ("html", "body", "br"):  # A page is hidden only until a script has run, and a break parts words.
             return context
         is_closed = attributes.get("hidden", "until-found") != "until-found" or _is_invisible(style)
+        if tag in ("td", "th") and (_is_struck(tag, style) or style.get("visibility") == "hidden"):
+            return context._replace(look=context.look._replace(is_hidden=True))  # The cell keeps its place.
         if (
             tag in _NOT_SHOWN
             or (tag == "title" and not self._is_own_file)
-            or (_is_struck(tag, style) and tag != "td")
+            or _is_struck(tag, style)
             or attributes.get("role") in ("navigation", "search")
             or (is_closed and not self._is_panel(tag, attributes))
             or (tag == "option" and "selected" not in attributes)
@@ -282,7 +284,7 @@ class _PageParser:
                 self._equation = TreeBuilder()
             case "table":
                 self.flow.table_edge()
-            case "tr":
+            case "tr" | "thead":
                 self.flow.begin_row()
                 self._only_names = True
 
@@ -295,8 +297,8 @@ class _PageParser:
             self.flow.link("")
         elif tag == "table":
             self.flow.table_edge()
-        elif tag == "tr":
-            self.flow.end_row(self._only_names or self._open[-1][0] == "thead")
+        elif tag in ("tr", "thead"):
+            self.flow.end_row(tag == "thead" or self._only_names or self._open[-1][0] == "thead")
         elif tag in ("td", "th"):
             self._only_names &= tag == "th"
             self.flow.end_cell(_span(attributes.get("colspan")), _span(attributes.get("rowspan")))
@@ -329,11 +331,13 @@ def _with_looks(outer: _Inherited, tag: str, attributes: Attributes, style: Attr
     fill = style.get("background") or ("url()" if attributes.get("background") else attributes.get("bgcolor", "none"))
     is_filled = fill not in ("none", "transparent") or style.get("position") in ("absolute", "fixed")
     is_clear = ink == "transparent" and not is_filled and isinstance(look.behind[0], tuple)
+    font = style.get("font-family") or attributes.get("face") or look.font
     look = Look(
+        font=font.partition(",")[0].strip("\"' "),
         script=marks.SCRIPTS.get(tag) or marks.SCRIPTS.get(style.get("vertical-align", "")) or look.script,
         size=_points(size, look.size) if size else look.size,
         is_bold=weight in ("bold", "bolder", "600", "700", "800", "900") if weight else look.is_bold,
-        is_hidden=look.is_hidden or _is_struck(tag, style),  # A struck cell keeps its place.
+        is_hidden=look.is_hidden,
         ink=cast(Colour, look.behind[0]) if is_clear else parse_colour(ink) if ink else look.ink,
         behind=_colours(fill) if is_filled else look.behind,
     )

@@ -130,8 +130,9 @@ def test_any_table_fits_and_keeps_every_word(narrow, lengths):
     ids=["labelled value above", "empty corner", "stray separators", "two rows", "unnamed columns"],
 )
 def test_the_header_is_told_from_the_rows_around_it(write, read, content, title, header):
-    [(found_title, text, _)] = read(write("a.csv", content))
+    [(found_title, text, _)] = read(write("a.csv", content), warnings := [])
     assert (found_title, text.partition("\n")[0].rstrip(" |")) == (title, header)
+    assert all("more cells than the others" in warning for warning in warnings)
 
 
 def in_every_format(tmp_path, write, rows):
