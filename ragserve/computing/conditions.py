@@ -27,11 +27,13 @@ _BOUNDS = {  # Left to itself, a small model reads "longer than 2" as "is 2" whe
 EXCLUSION = re.compile(
     rf"(?i){NEGATION}|\b(?:non|except|excluding|other than|besides|apart|outside|außer|sauf|sin|excepto)\b|[不没非除]"
 )
-_RANK = r"(?i)\b(?:top|bottom) {0}\b|\b{0}[ -](?:\w+est|most)\b"  # A number there is no cell's.
+_RANK = r"(?i)\b(?:top|bottom|first|last|past|next) {0}\b|\b{0}[ -](?:\w+est|most)\b"  # A number there is no cell's.
 # To pass over these would answer another question, and the form has no place for them.
 _UNUSABLE = re.compile(
     rf"(?i)\b(?:(?:this|last|next|past) (?:week|month|quarter|year)|today|yesterday|quarter|q[1-4]|percent(?:age)?|"
-    rf"negative|positive|missing|blank|empty|(?:no|without)(?! ,)|"
+    rf"negative|positive|missing|blank|empty|(?:no|without)(?! ,|\.| of\b| \w+ than)|"
+    rf"(?:above|below|than|difference in)[ -](?:the )?average|(?:first|second) half|weekends?|"
+    rf"(?:mon|tues|wednes|thurs|fri|satur|sun)days?|"
     rf"share|ratio|median|growth|{'|'.join(name for name in MONTHS if len(name) > 3)})\b"
 )
 
@@ -207,21 +209,33 @@ def _when(column: Column, shown: str, date: str) -> list[Condition]:
     return [Condition(column, relation, shown, f"{part} {sign} ?", (known,)) for relation, sign in _OF_DATES.items()]
 
 
+def _has_one_unit(column: Column, rows: Rows) -> bool:
+    """Else a bare number is no bound: 500 g is not over 1, and 7:30 is held as 450."""
+    amounts = filter(None, map(column.notation.amount, rows.cells(column, _MOST_SPELLINGS)))
+    units = {amount.unit.lower().removesuffix("s") for amount in amounts if amount.unit}
+    return len(units) < 2 and units.isdisjoint((":", "::"))
+
+
 def _of_numbers(question: str, rows: Rows, everywhere: frozenset[str]) -> Iterator[Mention]:
     """A number can be a value in a column that holds it, and a bound in one that spans it or that is named."""
     has_commas = any(column.notation.has_decimal_comma for column in rows.of_kind("number"))
     notation = Notation(has_commas and not re.search(r"\d,\d", question))
+    uneven = {column for column in rows.of_kind("number") if not _has_one_unit(column, rows)}
     for found, number in notation.numbers_in(in_digits(question)):
         text, options = found[0], list[Condition]()
         is_year, is_ordinal = len(text) == 4 and number in _YEARS, text.endswith(("st", "nd", "rd", "th"))
         said = _bounds_on(text, found.string)
         is_year &= bool(number % 50) or set(said) <= {"is before", "is after"}  # "Over 1500" is an amount.
+        is_dated = re.search(rf"(?i)\b(?:in|since|during|before|after|until|year) {re.escape(text)}", found.string)
+        is_only_a_year = is_year and bool(is_dated or (number % 50 and number > 1900 and not said))
         is_idle = number == 1 and text not in question and not said  # As in "which one" and "the first".
         for column in rows.of_kind("number"):
             query = f"SELECT min({column.value}), max({column.value}), max({column.value} = ?) FROM rows"
             [(least, most, is_held)] = rows.all(query, (number,))
             has_years, is_named = column.is_time, content_stems(column.name) & stems(question)
-            is_bound = is_year if has_years else bool(is_named or (least <= number <= most and not is_year))
+            is_spanned = least <= number <= most and not is_only_a_year
+            is_bound = is_year or bool(is_named and said and is_spanned) if has_years else bool(is_named or is_spanned)
+            is_bound &= not (text[-1].isalpha() and number > 1000 * most)  # "$20 million", where a cell says 20.
             is_held = text in rows.cells(column, _MOST_SPELLINGS) and is_ordinal if is_idle else is_held
             for relation, sign in (_OF_YEARS if has_years else _OF_NUMBERS).items():
                 if (
@@ -232,8 +246,11 @@ def _of_numbers(question: str, rows: Rows, everywhere: frozenset[str]) -> Iterat
                     options.append(Condition(column, relation, text, f"{column.value} {sign} ?", (number,)))
         for column in rows.of_kind("date") if is_year else ():
             options = [*_when(column, text, text), *options]
-        options = [each for each in options if is_year and each.column.is_time] or options
-        if re.search(_RANK.format(re.escape(text)), found.string):
+        options = [each for each in options if is_only_a_year and each.column.is_time] or options
+        is_decade = re.fullmatch(r"\d+0s", text) and not any(text in rows.cells(each.column) for each in options)
+        meant = {each.column for each in options if content_stems(each.column.name) & stems(question)}
+        is_uneven = said and options and (meant or {each.column for each in options}) <= uneven
+        if is_decade or is_uneven or re.search(_RANK.format(re.escape(text)), found.string):
             options = []
         options = [each for each in options if each.relation in said and not EXCLUSION.search(question)] or options
         matters = not is_idle and not stems(text) <= everywhere

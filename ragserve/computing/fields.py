@@ -43,8 +43,8 @@ _SCHEMAS: dict[str, Json] = {
 }
 _REPLY_TOKENS = 256
 _DAYS = {"day": 1, "week": 7, "month": 365 / 12, "year": 365}
-_ASKED_UNIT = re.compile(rf"(?i)\b({'|'.join(_DAYS)})s\b")
-_STATED_UNIT = re.compile(rf"(?i)\W{{0,3}}({'|'.join(_DAYS)})s?\b")
+_ASKED_UNIT = re.compile(rf"(?i)(?<!\d )\b({'|'.join(_DAYS)})s\b")  # "The fee for 12 months" is no length of time.
+_STATED_UNIT = re.compile(rf"(?i)\W{{0,3}}(?:calendar )?({'|'.join(_DAYS)})s?\b")
 
 Line = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=100)]
 
@@ -132,7 +132,8 @@ def _stated(field: Field, value: Any, sentence: str) -> Iterator[tuple[float, Ce
                 yield sureness, int(number) if number.is_integer() else number
     elif field.type == "date":
         notations = (Notation(is_day_first=False), Notation(is_day_first=True))
-        yield from ((1, date) for each in notations for _, date in each.dates_in(sentence) if date == value)
+        text = f"{sentence} | {in_digits(sentence)}"  # "The fifth day of March"
+        yield from ((1, date) for each in notations for _, date in each.dates_in(text) if date == value)
     elif field.type == "text":
         own = content_stems(value) - content_stems(field.question)  # A value that only echoes the question needs all.
         said, held = _roots(own or stems(value)), _roots(stems(sentence))
@@ -149,11 +150,13 @@ def _roots(words: Iterable[str]) -> frozenset[str]:
 
 def _numbers(question: str, value: float, sentence: str) -> Iterator[tuple[float, float]]:
     """A length of time comes out in the unit that was asked for, whether or not the model converted it."""
-    asked = _ASKED_UNIT.search(question)
+    asked = _ASKED_UNIT.search(in_digits(question))
     for notation in (Notation(has_decimal_comma=False), Notation(has_decimal_comma=True)):
         for found, number in notation.numbers_in(sentence):
             if asked and (unit := _STATED_UNIT.match(sentence, found.end())):
                 converted = round(number * _DAYS[unit[1].lower()] / _DAYS[asked[1].lower()], 2)
+                if (asked[1].lower(), unit[1].lower()) == ("day", "month"):  # Three months are 90 days too.
+                    converted = float(value if 30 * number <= value <= 31 * number else round(converted))
                 yield from [(1, converted)] * (value in (number, converted))
             elif abs(value) == abs(number) and (not asked or asked[1].lower() in sentence.lower()):
                 yield 0.5, float(value)

@@ -58,8 +58,8 @@ _FINDS = {
         "earliest, soonest": _Find("rows", "lowest", ("by",)),
         "highest total, most in total": _Find("sum", "highest", ("which", "of")),
         "lowest total, least in total": _Find("sum", "lowest", ("which", "of")),
-        "highest average": _Find("average", "highest", ("which", "of")),
-        "lowest average": _Find("average", "lowest", ("which", "of")),
+        "highest average, higher average": _Find("average", "highest", ("which", "of")),
+        "lowest average, lower average": _Find("average", "lowest", ("which", "of")),
         "first": _Find("rows", "lowest"),
         "last": _Find("rows", "highest"),
         "after, next, below": _Find("next"),
@@ -69,7 +69,7 @@ _FINDS = {
 }
 _JOINT = ("highest total", "lowest total", "highest average", "lowest average", "average for each")
 _PERIODS = stems("year season date")
-_SPENDING = stems("spend spent expense expensive cost purchase")
+_SPENDING, _EARNING = stems("spend spent expense expensive cost purchase"), stems("income earn net profit")
 _PLAIN = (LOOK_UP, "which ones")
 _ROWS = "rows"  # In place of a column: they are counted.
 _INSTRUCTIONS = "Turn each question about a table into a query in JSON."
@@ -123,9 +123,12 @@ def query_form(question: str, rows: Rows, label: str, mentions: Sequence[Mention
         conditions = [c for text, each in slots.items() for c in each.conditions if str(c) == reply[text]]
         find, (of, which) = _FINDS[reply["find"]], (rows.columns.get(reply.get(key, "")) for key in ("of", "which"))
         of = of or rows.columns.get(reply.get("by", ""))
-        if find.end and of and asked & _SPENDING and _is_mostly_negative(of, rows):  # As on a bank statement.
-            find = replace(find, end="lowest" if find.end == "highest" else "highest")
-            conditions.append(Condition(of, "is under", "0", f"{of.value} < ?", (0,)))
+        is_spent = asked & _SPENDING and not asked & _EARNING and find.make in ("rows", "sum", "average", "count")
+        amounts = [of] if of else rows.of_kind("number")
+        if is_spent and (paid := next((c for c in amounts if _is_mostly_negative(c, rows)), None)):  # As at a bank.
+            find = replace(find, end="lowest" if find.end == "highest" else "highest") if find.end and of else find
+            conditions = [_by_size(each) if each.column == paid else each for each in conditions]
+            conditions.append(Condition(paid, "is under", "0", f"{paid.value} < ?", (0,)))
         matched = [each.column for each in conditions if each.is_match]
         compared = next((each for each in conditions if each.is_match and matched.count(each.column) > 1), None)
         which = which and _by_period(which, 4 if "year" in asked else 7 if "month" in asked else 10)
@@ -133,7 +136,7 @@ def query_form(question: str, rows: Rows, label: str, mentions: Sequence[Mention
             return TableQuery(find.make, None, which, None, conditions)
         if compared and (find.make == "difference" or (find.end and of and not of.is_time)):
             per = _by_period(compared.column, len(str(compared.parameters[0])))
-            return TableQuery("sum" if find.end else find.make, find.end, of, per, conditions)
+            return TableQuery("sum" if find.make == "rows" else find.make, find.end, of, per, conditions)
         is_bound = reply["find"] in ("how many", "number of") and of in [each.column for each in conditions]
         if find == _Find("rows") and not conditions:  # All the rows answer nothing.
             return None
@@ -149,6 +152,12 @@ def query_form(question: str, rows: Rows, label: str, mentions: Sequence[Mention
     shown = (f"{name} ({next(rows.cells(column, 1), '')[:_EXAMPLE_CHARS]})" for name, column in rows.columns.items())
     messages = by_example(_INSTRUCTIONS, _EXAMPLES, f"Columns: {', '.join(shown)}\nQuestion: {question}")
     return Form(messages, {"anyOf": shapes}, read)
+
+
+def _by_size(bound: Condition) -> Condition:
+    """An expense of -800 is over 100."""
+    is_unsigned = bound.sql.startswith(bound.column.value) and "-" not in bound.shown
+    return replace(bound, shown=f"{bound.shown} in size", sql=f"-{bound.sql}") if is_unsigned else bound
 
 
 def _is_mostly_negative(column: Column, rows: Rows) -> bool:

@@ -169,9 +169,11 @@ def _shown_parts(part: Message) -> list[Message]:
     parts = _parts(part)
     if part.get_content_subtype() == "alternative":
         # Mail programs show the last form, which is the richest: only HTML says what is struck out or in a table.
+        files = [inner for inner in parts if inner.get_content_subtype() != "calendar" and _is_enclosure(inner)]
+        parts = [inner for inner in parts if inner not in files]  # Scripts attach files here, among the forms.
         bodies = [inner for inner in parts if inner.is_multipart() or inner.get_content_subtype() in ("plain", "html")]
         filled = [inner for inner in bodies if inner.is_multipart() or str(inner.get_payload()).strip()]
-        return filled[-1:] + [inner for inner in parts if inner.get_content_subtype() == "calendar"]
+        return filled[-1:] + [inner for inner in parts if inner.get_content_subtype() == "calendar"] + files
     if part.get_content_subtype() == "related":  # The others are the body's logos, fonts and styles.
         return parts[:1] + [inner for inner in parts[1:] if _is_enclosure(inner)]
     return parts

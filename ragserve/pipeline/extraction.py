@@ -27,7 +27,7 @@ from ragserve.threads import Check
 MOST_DOCUMENTS = 20_000
 _RIVAL_SHARE = 0.5  # Of the best passage's chance.
 _LIKELY, _BEST_SENTENCES = 0.5, 2  # If a sentence is this relevant, only so many are read.
-_PROMPTS_VERSION = 3  # Raise it when a change to the passages or the form should outdate the kept values.
+_PROMPTS_VERSION = 4  # Raise it when a change to the passages or the form should outdate the kept values.
 
 
 @dataclass(frozen=True)

@@ -260,3 +260,52 @@ def test_amounts_and_totals_as_people_write_them(serve, table, question, form, r
 def test_a_condition_that_the_form_has_no_place_for_is_not_passed_over(serve, question):
     answer = ask(serve({"orders.csv": PARCELS}), question, **COUNT)
     assert answer.explanation.kind != "computed" and any("Nothing was computed" in each for each in answer.warnings)
+
+
+BUYERS = "Buyer,Amount\nAcme,500\nAcme,2500\nBolt,1200\nBolt,1900\nBolt,90"
+STAFF = "Name,Year,Pay\nAnn,1990,1800\nBob,2001,2200\nCy,1995,2500"
+BETWEEN = {"1000": "Amount is at least 1000", "2000": "Amount is at most 2000"}
+EITHER = {"which": "Buyer", "of": "Amount", "acme": "Buyer is Acme", "bolt": "Buyer is Bolt"}
+
+
+@pytest.mark.parametrize(
+    ("table", "question", "form", "result"),
+    [
+        (PARCELS, "How many are between 1000 and 2000?", COUNT | BETWEEN, "1"),
+        (PARCELS, "How many have an amount of 1200 or more?", COUNT | {"1200": "Amount is at least 1200"}, "2"),
+        (PARCELS, "How many have an amount over 1999?", COUNT | {"1999": "Amount is over 1999"}, "1"),
+        (STAFF, "How many have a year over 2000?", COUNT | {"2000": "Year is over 2000"}, "1"),
+        (PARCELS, "How many have no more than 3 units?", COUNT | {"3": "Units is at most 3"}, "4"),
+        (PARCELS, "What is the total no. of units?", {"find": "total", "of": "Units"}, "11"),
+        (SPENT, "How much did I spend?", {"find": "how much", "of": "Amount"}, "-1,284.5"),
+        (SPENT, "How many expenses were over 50?", COUNT | {"50": "Amount is over 50"}, "2"),
+        (BUYERS, "Who has the highest average, Acme or Bolt?", EITHER | {"find": "highest average"}, "Acme: 1,500"),
+        (BUYERS, "Who has the higher average, Acme or Bolt?", EITHER | {"find": "higher average"}, "Acme: 1,500"),
+    ],
+)
+def test_ranges_spending_and_compared_averages(serve, table, question, form, result):
+    assert ask(serve({"orders.csv": table}), question, **form).text.partition("\n")[0] == result
+
+
+@pytest.mark.parametrize(
+    ("table", "question", "slots"),
+    [
+        (PARCELS, "How many in the last 3 months?", {"3": "Units is 3"}),
+        (PARCELS, "How many have an above average amount?", {}),
+        (STAFF, "How many are from the 1990s?", {"1990s": "Year is 1990s"}),
+        ("Day,Hours\nMon,7:30\nTue,8:15\nWed,6:00", "How many have more than 8 hours?", {"8": "Hours is over 8"}),
+        ("Item,Weight\nTea,500 g\nRice,2 kg", "How many have a weight over 1 kg?", {"1": "Weight is over 1"}),
+    ],
+)
+def test_a_number_that_cannot_be_compared_with_the_cells_is_not(serve, table, question, slots):
+    answer = ask(serve({"orders.csv": table}), question, **COUNT, **slots)
+    assert answer.explanation.kind != "computed" and any("Nothing was computed" in each for each in answer.warnings)
+
+
+@pytest.mark.parametrize(
+    "condition", ["on Mondays", "on weekends", "in the first half", "with an amount over $20 million"]
+)
+def test_nor_is_a_day_a_half_or_a_bound_on_another_scale(condition):
+    question, rows = f"How many {condition}?", Rows()
+    rows.add([Line({"Date": f"2024-0{n}-01", "Amount": f"{9 * n}"}, 0) for n in range(1, 5)])
+    assert any(each.matters and not each.conditions for each in mentions(question, rows, "orders"))

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ragserve.computing.fields import Field, Quote, value_form
 from ragserve.computing.values import Amount, Notation, in_digits, written
 
 
@@ -81,3 +82,17 @@ def test_what_is_written_reads_back(cents, unit):
 def test_hours_are_written_with_as_many_parts_as_they_were_read():
     amounts = [Notation().amount(cell) for cell in ("7:30", "8:00", "45:00")]
     assert written(sum(each.value for each in amounts), amounts[0].unit) == "60:30"
+
+
+@pytest.mark.parametrize(
+    ("spec", "sentence", "reply", "value"),
+    [
+        ("n:integer=How many days of notice?", "Notice is three (3) months.", 90, 90),
+        ("n:integer=How many days of notice?", "Notice is one month.", 1, 30),
+        ("n:integer=How many months does it run?", "It runs for two (2) calendar years.", 24, 24),
+        ("n:number=What is the fee for the first 12 months?", "The fee is $500.", 500, 500),
+        ("d:date=When was it signed?", "Signed this fifth day of March, 2024.", "2024-03-05", "2024-03-05"),
+    ],
+)
+def test_a_value_that_a_sentence_states_in_other_terms_is_kept(spec, sentence, reply, value):
+    assert value_form(Field.parse(spec), sentence, [Quote(0, sentence)]).read({"answer": reply})[0] == value

@@ -57,6 +57,48 @@ def test_amounts_between_the_lines_of_a_label_are_its_own(tmp_path, texts):
     assert "Pine chair Colour: natural | 1 | 50.00\nElm shelf Colour: natural | 1 | 70.00" in text
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ["Room | Single | Double", "Deluxe | 80 | 110", "Suite | 120 | 150"],
+        ["Road | Day | Bin", "Elm | Mon | A", "Oak | Fri | B"],
+    ],
+)
+def test_centred_names_stand_over_cells_that_are_flush_left(tmp_path, texts, rows):
+    page = table([130, 300, 470], rows[:1]) + table([50, 240, 410], ["", *rows[1:]])
+    assert texts(pdf(tmp_path / "a.pdf", [page])) == ["\n".join(rows)]
+
+
+def test_a_statement_is_not_torn_between_its_debits_and_credits(tmp_path, texts):
+    rows = ["Rent | 80 |  | 20", "Food | 5 |  | 15", "Fuel | 6 |  | 9"]
+    rows += ["Pay |  | 90 | 99", "Refund |  | 2 | 101", "Interest |  | 1 | 102"]
+    page = table([50, 250, 330, 410], ["", *rows])  # A later page, where the header is not repeated.
+    assert texts(pdf(tmp_path / "a.pdf", [page])) == ["\n".join(rows)]
+
+
+def test_bold_labels_above_the_first_amount_are_not_one_header(tmp_path, texts):
+    rows = {"Guest": "Mary Jones", "Hotel": "The Grand", "Room": "Double", "Nights": "3", "Total": "412.00"}
+    page = b"".join(
+        pdf_at(50, 700 - 18 * n, label, font="B") + pdf_at(200, 700 - 18 * n, rows[label])
+        for n, label in enumerate(rows)
+    )
+    assert texts(pdf(tmp_path / "a.pdf", [page])) == ["\n".join(map(" | ".join, rows.items()))]
+
+
+def test_the_lines_between_two_rules_are_one_row(tmp_path, texts):
+    page = table([50, 150, 400], ["Time | Talk | Speaker"], y=700)
+    for y, time in [(675, "09:00"), (635, "10:00"), (595, "11:00")]:
+        page += b"45 %d 500 0.5 re f" % (y + 15) + pdf_at(50, y, time)
+        page += pdf_at(150, y, "Rail fares", "Main hall") + pdf_at(400, y, "Ben Ray", "Leeds University")
+    assert "\n10:00 | Rail fares Main hall | Ben Ray Leeds University\n" in texts(pdf(tmp_path / "a.pdf", [page]))[0]
+
+
+def test_a_word_that_is_drawn_in_pieces_stays_whole(tmp_path, texts):
+    page = table([50, 500], ["Name | Room", "Lee | 1", "Ray | 2", " | 3"], step=11)
+    page += pdf_at(50, 647, "F") + pdf_at(56, 647, "o") + pdf_at(61.5, 647, "x")  # As Chrome draws kerned letters.
+    assert texts(pdf(tmp_path / "a.pdf", [page])) == ["Name | Room\nLee | 1\nRay | 2\nFox | 3"]
+
+
 def test_each_invoice_keeps_its_number(tmp_path, texts):
     pages = [
         pdf_at(50, 750, f"Invoice no. INV-{2041 + n}") + pdf_at(50, 650, f"Sold to {to}.") for n, to in enumerate("ABC")

@@ -215,7 +215,7 @@ class Flow:
         if cells is not None:
             now.cells_above = cells
             texts = [cells.get(column, "") for column in range(max(cells, default=-1) + 1)]
-            if now.quotes and texts:
+            if now.quotes and texts and not any(map(str.isdigit, texts[0][:2])):  # "> 10" would be more than 10.
                 texts[0] = f"{'>' * now.quotes} {texts[0]}"
             row = Row(texts, self.page, is_header or now.is_bold, frozenset(now.merged))
             self._blocks += [row] * min(copies, _MAX_ROW_COPIES if texts else 2)

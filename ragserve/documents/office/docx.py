@@ -28,13 +28,14 @@ Properties = dict[str, str]
 """Those of a style, paragraph or run, by the name of their element."""
 
 _NOT_SHOWN = {
-    *("pPrChange", "rPrChange", "tcPrChange", "trPrChange", "sectPr"),  # What tracked changes removed.
+    *("pPrChange", "rPrChange", "tcPrChange", "trPrChange", "sectPrChange"),  # What tracked changes removed.
     *("Fallback", "sdtPr", "sdtEndPr"),  # A second copy of a text box, for older programs; settings of controls.
     *("rt", "tabs"),  # Pronunciation guides; tab stops, which are called tab like the character.
 }
 _NOT_IN_FORCE = {"pPrChange", "rPrChange", "latentStyles", "Choice"}
 _CHARACTERS = {"br": "\n", "cr": "\n", "tab": "\t", "ptab": "\t", "noBreakHyphen": "-"}
 _SHAPES = ("anchor", "wsp", "shape", "rect", "roundrect", "oval")
+_OF_MARGINS = ("headerReference", "footerReference", "titlePg")
 _NUMERALS = {"lowerLetter": "a", "upperLetter": "A", "lowerRoman": "i", "upperRoman": "I", "decimalZero": "01"}
 _PAGE_FIELD = re.compile(r"\s*(PAGE|NUMPAGES|SECTIONPAGES|PAGEREF)\b")
 _HEADING_NAME = re.compile(r"heading ([1-9])|title", re.IGNORECASE)
@@ -51,7 +52,7 @@ def read(source: SourceFile) -> Iterator[Block]:
             source.warn("it embeds another file's content, which was not read; open it in Word and save it again")
         document = _WordFile(body)
         yield from document.read(body)
-        for part in body.linked("header", "footer"):
+        for part in document.margins():
             for block in document.read(part):
                 yield Paragraph(" ".join(block.cells) if isinstance(block, Row) else block.text, kind="margin")
         yield Heading("", 1)
@@ -72,11 +73,20 @@ class _WordFile:
         self._notes: dict[str, dict[str, int]] = {"footnote": {}, "endnote": {}}
         self._fields: list[tuple[str, Node]] = []  # The instruction and the form of each that is open.
         self._charts: list[Member] = []
+        self._sections: list[Node] = []  # What they say of headers and footers.
         self._note, self._cell, self._is_header = "", Properties(), False
 
     def read(self, part: Member) -> Iterator[Block]:
         self._part, self._fields = part, []
         return self._content(part.xml(_NOT_SHOWN), self._styles[""], (WHITE,))
+
+    def margins(self) -> list[Member]:
+        """Word keeps a header or footer for first or even pages after it is switched off."""
+        has_even = self._body.linked_xml("settings").values().get("evenAndOddHeaders")
+        has_first = any(node.name == "titlePg" and is_on(node.get("val", "1")) for node in self._sections)
+        is_off = {"first": not has_first, "even": not is_on(has_even)}
+        unused = {self._body.target(node) for node in self._sections if is_off.get(node.get("type"))}
+        return [part for part in self._body.linked("header", "footer") if part not in unused]
 
     def _content(self, parent: Node, run: Properties, behind: Behind) -> Iterator[Block]:
         """An element's properties come first in it, and hold for the rest."""
@@ -93,6 +103,9 @@ class _WordFile:
                     style = styles[(own := _properties(node)).get("pStyle", "?")]
                     self._describe(style | own)
                     run, behind = run | style | {"shd": "auto"}, _behind({"shd": (style | own).get("shd", "")}, behind)
+                    self._sections += node.child("sectPr").all(*_OF_MARGINS)
+                case "sectPr":
+                    self._sections += node.all(*_OF_MARGINS)
                 case "tblPr" | "tcPr":
                     own = _properties(node)
                     behind = _behind(own, _behind(styles[own.get("tblStyle", "?")], behind))

@@ -44,6 +44,9 @@ def show_number(value: float, number_format: str, from_1904: bool) -> TypedCell:
     codes = {token.lower() for token in tokens}
     is_elapsed = any(map(_ELAPSED.fullmatch, codes))
     if is_elapsed or (codes & set("ymdhs") and not codes & {"#", *_GENERAL} and ("0" not in codes or "s" in codes)):
+        if -_LAST_DAY < value < 0 and (is_elapsed or (codes & set("hs") and not codes & set("yd"))):  # Hours owed.
+            owed = _moment(-value, tokens, True, from_1904)
+            return TypedCell(f"-{owed}", timedelta(seconds=round(value * _DAY_S, 3)))
         is_moment = 0 <= value < _LAST_DAY
         return _moment(value, tokens, is_elapsed, from_1904) if is_moment else TypedCell(_general(value), value)
     if codes & _GENERAL:

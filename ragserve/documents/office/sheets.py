@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import lru_cache, reduce
+from functools import cache, lru_cache, reduce
 from itertools import chain, dropwhile, pairwise
 from typing import NamedTuple
 
@@ -125,7 +125,7 @@ def read_xlsx(source: SourceFile) -> Iterator[Block]:
     with open_archive(source) as archive, closing(sqlite3.connect("", check_same_thread=False)) as strings:
         index = archive.main("xl/workbook.xml")
         root, seen = index.xml({"definedNames"}), set[Member]()
-        workbook = _Workbook(index, strings)
+        workbook = _Workbook(index, strings, root.find("calcPr").is_on("fullCalcOnLoad"))
         for number, listed in enumerate(root.all("sheet"), start=1):
             if not (part := index.target(listed)) or part in seen:
                 source.warn(f"sheet {number} is missing from the file; save or copy the file again")
@@ -140,8 +140,8 @@ def read_xlsx(source: SourceFile) -> Iterator[Block]:
 class _Workbook:
     """What its sheets share: cell styles and strings."""
 
-    def __init__(self, index: Member, strings: sqlite3.Connection) -> None:
-        self._theme, self._strings = Theme().under(index), strings
+    def __init__(self, index: Member, strings: sqlite3.Connection, is_stale: bool) -> None:
+        self._theme, self._strings, self._is_stale = Theme().under(index), strings, is_stale
         self._styles: dict[int, Style] = {}
         self._may_hide: list[bool] = []  # Each conditional format.
         self._read_styles(index.linked_xml("styles", {"cellStyleXfs", "borders", "colors", "extLst", "Fallback"}))
@@ -187,12 +187,14 @@ class _Workbook:
 
     def _rows(self, part: Member, sheet: Sheet, addresses: dict[str, str], painted: list[Area]) -> Iterator[RawRow]:
         number, unsaved = -1, 0
+        is_computed = cache(lambda: not self._is_stale or _has_results(part))
         for row in part.xml(_NOT_SHOWN).walk("row"):
             number, cells, chars, is_bold = row.number("r", number + 2) - 1, list[str](), 0, True
             for cell in row.walk("c"):
                 inner, place = {node.name: node for node in cell}, cell.get("r")
                 style = self._styles.get(cell.number("s")) or Style()
                 column, value = _column(place.rstrip("0123456789")) if place else len(cells), self._value(cell, inner)
+                value = "" if "f" in inner and value == 0 and not is_computed() else value
                 unsaved += "f" in inner and value == "" and cell.get("t") != "str"
                 if painted and any(column in columns and number in rows for rows, columns in painted):
                     style = style._replace(look=style.look.over((*sheet.paper * (not style.look.behind), UNREAD)))
@@ -265,6 +267,11 @@ class _Workbook:
         named, tint = self._theme.get(_THEME_ORDER.get(node.get("theme"), "?")), float(node.get("tint", "0"))
         colour = named or parse_colour(node.get("rgb") or _INDEXED.get(node.get("indexed"), ""))
         return visibility.shaded(colour, 1 - abs(tint), max(tint, 0))
+
+
+def _has_results(sheet: Member) -> bool:
+    """A library that cannot calculate saves 0 for every formula, and asks Excel to calculate on opening."""
+    return any(cell.child("f") and cell.child("v").text not in ("", "0") for cell in sheet.xml(_NOT_SHOWN).walk("c"))
 
 
 def _is_hidden(line: Node) -> bool:

@@ -142,7 +142,8 @@ def _runs(layer: Any, sight: Sight) -> list[_Run]:
     for index in range(pdfium_c.FPDFText_CountChars(layer)):
         code = get_code(handle, index)
         if code in _SPACES:
-            after_space = True
+            # On a sparse page, PDFium sees ends of lines inside words.
+            after_space |= code not in b"\r\n" or not pdfium_c.FPDFText_IsGenerated(layer, index)
             continue
         _get_box(handle, index, box_pointer)
         left, top, right, bottom = sides(box)
@@ -151,6 +152,7 @@ def _runs(layer: Any, sight: Sight) -> list[_Run]:
             last_address, is_doubtful = address, address in sight.doubtful
             shared.font_address = _get_font_address(ctypes.c_void_p(address)) or 0
             shared.after_typed_space = after_space and not pdfium_c.FPDFText_IsGenerated(layer, index - 1)
+            after_space |= shared.direction == SLANTED and get_code(handle, index - 1) in _SPACES
             runs.append((shared, run := []))
         text = chr(code) if 0x20 < code < 0xF020 else _unusual(layer, index, code, shared)
         if not is_doubtful or sight.shows(address, layer, index, text):

@@ -122,18 +122,25 @@ def _column_gutters(group: Sequence[Band], gutters: Sequence[Span]) -> Iterator[
     for gutter, (left, right) in zip(edges[1:], pairwise(strips), strict=False):
         if not (left and right):
             continue
-        sides = [one.left < gutter for one in sorted(left + right, key=lambda one: one.order)]
-        switches = sum(before != after for before, after in pairwise(sides))
+        switches = _switches(left + right, gutter)
         flowing = _flows(left) + _flows(right)
         shared_lines = len({round(one.bottom) for one in left} & {round(one.bottom) for one in right})
         is_ragged = 2 * shared_lines < min(len(left), len(right)) and min(len(left), len(right)) > 2
+        # Columns that are filled in different rows, like a statement's debits and credits, still share their table.
+        is_ragged = is_ragged and _switches(inside, gutter) < len(left + right)
         # A file holds a table cell by cell. It holds columns one after the other, or else line by line.
         is_stray_word = any(len(side) < 3 and switches > 1 for side in (left, right))  # From a justified line.
-        is_one_by_one = switches <= 2 and len(sides) > 3 and not is_stray_word and (flowing or is_ragged)
+        is_one_by_one = switches <= 2 and len(left + right) > 3 and not is_stray_word and (flowing or is_ragged)
         is_line_by_line = flowing == 2 and switches >= 1.5 * min(len(left), len(right))
         are_lists = all(any(one.text.startswith(_BULLETS) for one in side) for side in (left, right)) and switches <= 2
         if are_lists or is_one_by_one or is_line_by_line or (len(group) == 1 and any(one.grid for one in left + right)):
             yield gutter
+
+
+def _switches(fragments: Sequence[Fragment], gutter: float) -> int:
+    """How often the file goes from one side of it to the other."""
+    sides = [one.left < gutter for one in sorted(fragments, key=lambda one: one.order)]
+    return sum(before != after for before, after in pairwise(sides))
 
 
 def _flows(strip: Sequence[Fragment]) -> bool:
@@ -272,7 +279,7 @@ def aligned_table(
         return None
     start, end = wide[0], next((before for before, after in pairwise(wide) if after - before > 4), wide[-1]) + 1
     full = [band for band in lines[start:end] if len(band) > 1]
-    columns = _columns(full)
+    columns = (len(full) > 2 and _paired(_columns(full[1:]), full[0])) or _columns(full)
     narrowest = min((right[0] - left[1] for left, right in pairwise(columns)), default=0)
     if len(full) < 2 or len(columns) < 2 or (len(full) == 2 and narrowest < 1.5 * full[0][0].size):
         return None
@@ -293,11 +300,23 @@ def aligned_table(
         start = min(start, body)
         while start > earliest and body - start < _MAX_HEAD_LINES and _is_over(lines[start - 1], lines[start], columns):
             start -= 1
-        columns = _with_names(columns, next((band for band in reversed(lines[start:body]) if len(band) > 1), []))
+        names = next((band for band in reversed(lines[start:body]) if len(band) > 1), [])
+        columns = _paired(columns, names) or _with_names(columns, names)
     head = _head(lines[start:body], columns, rules, speller) if start < body else []
     while 1 < end < len(lines) and _is_last_line(lines, end, columns):
         end += 1
-    return _grid(head + list(_rows(lines[body:end], columns, speller)), columns), range(start, end)
+    rows = _rows(lines[body:end], columns, speller, _is_ruled_off(lines[body:end], rules))
+    return _grid(head + list(rows), columns), range(start, end)
+
+
+def _is_ruled_off(lines: Sequence[Band], rules: Sequence[Box]) -> bool:
+    """Whether rows are parted by a gap with a rule in it, so that lines with no such gap are those of one row."""
+    starts = [at for at in range(1, len(lines)) if gap_between(lines[at - 1], lines[at]) >= 0.6 * lines[at][0].size]
+    level = [rule for rule in rules if rule.right - rule.left > _TOUCHING and rule.left < lines[0][0].right]
+    are_ruled = (any(lines[at - 1][0].bottom < rule.top < lines[at][0].top for rule in level) for at in starts)
+    rows, width = (lines[start:end] for start, end in pairwise([0, *starts, len(lines)])), max(map(len, lines))
+    are_single = (sum(map(_has_amounts, row)) < 2 and sum(len(band) == width for band in row) < 2 for row in rows)
+    return len(starts) > 1 and all(are_ruled) and all(are_single)
 
 
 def _columns(full: Sequence[Band]) -> list[Span]:
@@ -305,6 +324,12 @@ def _columns(full: Sequence[Band]) -> list[Span]:
     columns = merged((one.left, one.right) for band in full if len(band) >= usual for one in band)
     spare = ((one.left, one.right) for band in full for one in band)
     return sorted(columns + merged(span for span in spare if not any(_overlap(span, other) > 0 for other in columns)))
+
+
+def _paired(columns: Sequence[Span], names: Band) -> list[Span]:
+    """With a bold name for each column, each is its own, although it may be centred and its cells flush left."""
+    spans = [(min(left, one.left), max(right, one.right)) for (left, right), one in zip(columns, names, strict=False)]
+    return spans if len(columns) == len(names) == len(merged(spans)) and all(one.is_bold for one in names) else []
 
 
 def _with_names(columns: list[Span], names: Band) -> list[Span]:
@@ -350,7 +375,9 @@ def _end_of_amounts(lines: Sequence[Band], body: int) -> int:
 def _is_record(above: Band, band: Band, columns: Sequence[Span]) -> bool:
     """Whether a line above the first amounts is a row of words, and not more of the header."""
     are_labelled = all(len(one) > 1 and one[0].left < columns[0][1] for one in (above, band))
-    is_name = band[0].is_bold or band[0].text[0] == "(" or (_DATED.search(band[-1].text) and not above[0].is_bold)
+    are_labelled |= bool(_paired(columns, above)) and len(band) > 1 and band[0].left < columns[0][1]
+    is_bold = band[0].is_bold and band[-1].is_bold  # In a list of details, only the labels are.
+    is_name = is_bold or band[0].text[0] == "(" or (_DATED.search(band[-1].text) and not above[0].is_bold)
     return are_labelled and not is_name and not UNITS.search(above[0].text + band[0].text)
 
 
@@ -439,7 +466,7 @@ def _is_last_line(lines: Sequence[Band], index: int, columns: Sequence[Span]) ->
     return len(band) == 1 and is_in_step and is_word and line.right < columns[1][0] and not line.is_bold
 
 
-def _rows(group: Sequence[Band], columns: Sequence[Span], speller: Speller) -> Iterator[Row]:
+def _rows(group: Sequence[Band], columns: Sequence[Span], speller: Speller, is_ruled: bool = False) -> Iterator[Row]:
     row = Row([])
     for index, band in enumerate(group):
         parts: list[Band] = [[] for _ in columns]
@@ -450,7 +477,7 @@ def _rows(group: Sequence[Band], columns: Sequence[Span], speller: Speller) -> I
         gap = gap_between(above, band) / band[0].size if row.cells else math.inf
         is_centred = gap < -0.25 and min(len(above), len(band)) == 1  # Amounts stand between a label's lines.
         is_label = gap < 0.6 and above[0].size == band[0].size and _ends_label(row.cells, above[0], cells[0], columns)
-        if is_centred or is_label or (gap < 0.6 and _continues(row.cells, cells)):
+        if is_centred or is_label or (gap < 0.6 and (is_ruled or _continues(row.cells, cells))):
             row = replace(row, cells=[speller.join(filter(None, pair)) for pair in zip(row.cells, cells, strict=True)])
         else:
             yield from [row] * bool(row.cells)

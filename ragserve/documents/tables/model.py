@@ -381,7 +381,9 @@ def _has_own_labels(rows: Sequence[Row], first: int, start: int) -> bool:
     """Whether the column at `start` is filled without a break, and holds labels or the same name as the first."""
     places = [index for index, row in enumerate(rows) if any(row.cells[start : start + 1])]
     labels = cells_at(rows, start)
-    are_keys = len(set(labels)) == len(labels) and all(kind_of(cell) != "number" for cell in labels)
+    on_left = [any(row.cells[:start]) for row in rows]
+    runs_on = on_left == sorted(on_left, reverse=True) and not any(on_left[-2:])  # Past the end of its neighbour.
+    are_keys = (runs_on or len(set(labels)) == len(labels)) and all(kind_of(cell) != "number" for cell in labels)
     are_labels = are_keys or labels[0] in cells_at(rows[:2], first)
     return len(places) > 2 and places[-1] - places[0] < len(places) + 1 and are_labels
 
@@ -443,7 +445,7 @@ def _starts_table(top: Sequence[Row], rows: Iterable[tuple[Row, int]]) -> bool:
     is_all_names = all(kind_of(cell) not in ("number", "contact") for cell in first.cells if cell.strip())
     if is_all_names and header_evidence(first, below) > 0:
         # A row such as "Boiler | On request | None" has only words too, but the rows after it go on as before.
-        is_plain = not (first.is_header or titles) and (not gap or top[0].is_header) and new_columns == old_columns
+        is_plain = not (first.is_header or titles or gap) and new_columns == old_columns
         if is_plain and first.cells[0] not in cells_at(top[:3], 0) and not _holds_other_sizes(top[1:], below):
             return False
         return bool(gap or titles) or 2 * filled(first) > len(old_columns)

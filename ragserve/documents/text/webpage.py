@@ -42,6 +42,7 @@ _DECLARATION = re.compile(
     r"(?<![\w-])(display|visibility|opacity|vertical-align|text-decoration|list-style-type|font-(?:size|weight|family)|"
     r"color|background|float|position|(?:margin|padding)-(?:left|right))(?:-line|-color|-image)?\s*:\s*([^;!]*)"
 )
+_FONT = re.compile(r"(?<![\w-])font\s*:[^;]{0,40}?([\d.]{1,9}(?:px|pt|r?em|%))(?:\s*/\s*[\w.%]+)?\s+")
 _HIDING = {"display", "visibility", "opacity", "text-decoration", "color", "background"}
 _IMPORT = re.compile(r"""@import\s*(?:url\(\s*)?["']?([^"')\s;]*)["')\s]*([^;{}]*);?""", re.IGNORECASE)
 _NO_TEXT = re.compile(r"::|:(before|after|empty|hover|focus|active|checked|-webkit|-moz)")
@@ -189,6 +190,7 @@ class _PageParser:
             self._equation.text(text)
         elif not context.is_hidden and (look := context.look).size:
             look = look.over((UNREAD,) * (self._styles.has_unread_fills or self._styles.has_links))
+            text = text.replace("\xa0", " ") if look.font.lower() in marks.SYMBOL_FONTS else text
             text, look = look.shown(text, self.flow.warn), look._replace(font="")
             if text.strip():
                 if context.may_be_hidden:
@@ -488,6 +490,6 @@ def _points(size: str, inherited: float) -> float:
 
 def _declarations(text: str) -> dict[str, str]:
     found: dict[str, str] = {}
-    for name, value in _DECLARATION.findall(text.lower()):
+    for name, value in _DECLARATION.findall(_FONT.sub(r"font-size:\1;font-family:", text.lower())):
         found[name] = found[name] if "url(" in found.get(name, "") else value.strip()  # A picture covers a colour.
     return found

@@ -171,3 +171,12 @@ def test_an_outlook_message_keeps_its_body_beside_an_attachment_larger_than_memo
         parts = list(read_outlook(SourceFile(file, "a.msg", warnings.append, ReadOptions(worker_bytes=8000))))
     assert parts[-1].text == "The body."
     assert [warning.split(": ")[:2] for warning in warnings] == [["attachment n.txt", "too large"]]
+
+
+@pytest.mark.parametrize("kind", ["text/plain", "application/octet-stream"])
+def test_a_file_among_the_forms_of_a_body_is_an_attachment(write, texts, kind):
+    mail, file = message(), EmailMessage()
+    mail.add_alternative("<p>The desks arrive.", subtype="html")
+    file.set_content(b"Twelve desks.", *kind.split("/"), filename="order.txt")
+    mail.attach(file)
+    assert texts(write("a.eml", bytes(mail))) == [f"{ENVELOPE}\n\nThe desks arrive.", "Twelve desks."]

@@ -1,4 +1,5 @@
 import pytest
+import xlsxwriter
 
 from harness import samples
 from harness.samples import rels, word_paragraph, xml
@@ -100,6 +101,8 @@ def test_xlsx_dates_may_count_from_1904(tmp_path, texts):
         (1.0, "d-mmm", "1900-01-01 (January)"),
         (0.75, "h:mm AM/PM", "18:00:00"),
         (1.5, "[h]:mm", "36:00:00"),
+        (-1.5 / 24, "[h]:mm", "-01:30:00"),
+        (-0.5 / 24, "h:mm", "-00:30:00"),
         (1e9, "yyyy", "1000000000"),
     ],
 )
@@ -148,3 +151,31 @@ def test_epub_chapters_come_in_reading_order(tmp_path, read):
     passages = read(samples.epub(tmp_path / "a.epub", chapters, encrypted="font.otf"), warnings)
     assert passages == [("Sea Tales > Storm", "Rain fell.", None), ("Sea Tales", "Fin é.", None)]
     assert [warning.split()[2] for warning in warnings] == ["book/gone.xhtml", "book/emptied.xhtml"]
+
+
+@pytest.mark.parametrize(("result", "rows"), [(0, "Desk | 2 | \nLamp | 0 |"), (200, "Desk | 2 | 200\nLamp | 0 | 0")])
+def test_the_zeros_that_a_library_saves_for_formulas_are_no_results(tmp_path, texts, result, rows):
+    with xlsxwriter.Workbook(tmp_path / "a.xlsx") as book:
+        sheet = book.add_worksheet()
+        for number, row in enumerate([["Item", "Count", "Sum"], ["Desk", 2], ["Lamp", 0, "=B3*20"]]):
+            sheet.write_row(number, 0, row)
+        sheet.write_formula("C2", "=B2*100", None, result)
+    assert texts(tmp_path / "a.xlsx", warnings := []) == [f"Item | Count | Sum\n{rows}"]
+    assert ["no saved result" in warning for warning in warnings] == [True] * (not result)
+
+
+@pytest.mark.parametrize("section", ["<w:sectPr>{}</w:sectPr>", "<w:p><w:pPr><w:sectPr>{}</w:sectPr></w:pPr></w:p>"])
+@pytest.mark.parametrize(
+    ("kind", "switch", "settings", "is_shown"),
+    [
+        ("default", "", "", True),
+        ("first", "", "", False),
+        ("first", "<w:titlePg/>", "", True),
+        ("even", "", "", False),
+        ("even", "", "<w:evenAndOddHeaders/>", True),
+    ],
+)
+def test_a_header_that_is_switched_off_is_not_read(tmp_path, texts, section, kind, switch, settings, is_shown):
+    body = word_paragraph("Body.") + section.format(f'<w:headerReference w:type="{kind}" r:id="r0"/>{switch}')
+    path = samples.docx(tmp_path / "a.docx", body, header=word_paragraph("Draft"), settings=settings)
+    assert texts(path) == ["Body." + "\n\nDraft" * is_shown]

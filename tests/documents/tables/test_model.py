@@ -209,3 +209,10 @@ def test_any_sheet_is_read_and_keeps_its_amounts(splitter, seed):
             f"{passage.title} {passage.text}" for passage in assemble("a", separate_tables(rows), splitter)
         )
         assert [cell for row in rows for cell in row.cells if cell not in others and cell not in found] == [], rows
+
+
+def test_a_longer_table_beside_another_may_repeat_its_labels(tmp_path, texts):
+    trips = [*VANS, *VANS[1:]]
+    rows = [[*desk, "", *trip] for desk, trip in zip(DESKS + [["", ""]] * 3, trips, strict=True)]
+    found = texts(xlsx(tmp_path / "a.xlsx", {"S": sheet_rows(rows)}))
+    assert found == ["\n".join(map(" | ".join, table)) for table in (DESKS, trips)]

@@ -215,3 +215,16 @@ def test_a_notebook_gives_its_text_code_and_output(write, read):
         ("a > Yield", "It rose.\n\n# sum\nif a:\n    b()\n\none\ntwo\n\nKeyError: 'oats'", None),
         ("a > Yield", "Crop | Tons\nRye | 4", None),
     ]
+
+
+@pytest.mark.parametrize(
+    ("page", "expected"),
+    [
+        ("<span style='font-family:Symbol'>·<span style='font:7.0pt \"Times\"'>&nbsp;</span></span>Pay", "• Pay"),
+        ("<font face=Symbol>·&nbsp;</font>Pay", "• Pay"),
+        ("<li style='font-family:Symbol'><span style='font:11pt Calibri'>Pay</span>", "- Pay"),
+        ("<div style='font-size:0'><div style='font:400 14px/20px Arial'>Pay</div></div>", "Pay"),
+    ],
+)
+def test_outlooks_bullets_and_the_font_shorthand(write, texts, page, expected):
+    assert texts(write("a.html", page)) == [expected]
