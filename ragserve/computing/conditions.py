@@ -14,7 +14,7 @@ _MOST_MENTIONS, _MOST_WORDS, _FEW_VALUES, _MOST_SPELLINGS = 6, 80, 6, 50
 _OF_NUMBERS = {"is": "=", "is over": ">", "is under": "<", "is at least": ">=", "is at most": "<=", "is not": "!="}
 _OF_DATES = {"is": "=", "is before": "<", "is after": ">", "is at least": ">=", "is at most": "<=", "is not": "!="}
 _OF_YEARS = _OF_NUMBERS | _OF_DATES
-_YEARS = range(1000, 2200)
+_YEARS, _NO = range(1000, 2200), ("no", "n", "false")
 _BOUNDS = {  # Left to itself, a small model reads "longer than 2" as "is 2" whenever a cell holds 2.
     "is over": r"(?:more|greater|longer|higher|larger|bigger) than|over|above",
     "is under": r"(?:less|fewer|shorter|lower|smaller) than|under|below",
@@ -83,7 +83,9 @@ def mentions(question: str, rows: Rows, label: str, earlier: str = "") -> list[M
     for column in rows.of_kind("text"):  # As "paid" stands for Paid is Yes.
         cells = list(rows.cells(column, _FEW_VALUES + 1))
         is_flag = len(cells) <= 2 or (len(cells) <= _FEW_VALUES and "yes" in map(fold, cells))
-        if is_flag and column not in used and content_stems(column.name) & content_stems(question):
+        if is_flag and column not in used and f"un{''.join(words(column.name))}" in words(question):
+            found.append(Mention(column.name, [_is(column, [cell]) for cell in cells if fold(cell) in _NO], True))
+        elif is_flag and column not in used and content_stems(column.name) & content_stems(question):
             options = [_is(column, [cell]) for cell in cells]
             found.append(Mention(column.name, [*options, *map(_opposite, options)], False))
     if not EXCLUSION.search(question):

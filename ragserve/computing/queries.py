@@ -108,7 +108,9 @@ def query_form(question: str, rows: Rows, label: str, mentions: Sequence[Mention
     `label` names the table, and so says what its rows are.
     """
     slots = {each.text: each for each in mentions if each.text not in ("find", "which", "of", "by")}
-    if any(each.matters and not each.conditions for each in slots.values()):
+    held = finds_in(question)
+    is_best_of_each = held & {"each", "for each"} and any(_FINDS[word].end for word in held)  # No query says that.
+    if is_best_of_each or any(each.matters and not each.conditions for each in slots.values()):
         return known(None)
     where = {text: one_of(*map(str, each.conditions), *[None] * (not each.matters)) for text, each in slots.items()}
     shapes, asked = [], stems(question)

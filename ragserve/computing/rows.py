@@ -20,9 +20,10 @@ Kind = Literal["text", "number", "date"]
 _MOST_COLUMNS, _SAMPLE_CELLS, _MOST_TOTALS, _FEW_ROWS, _LABEL_CHARS = 64, 400, 500, 5, 30
 _TOTAL = r"(?:grand |sub-? ?)?totals?|(?:amount|balance) due|sum|(?:zwischen|gesamt|end)?summe|gesamt|合计|总计|合計"
 _TOTAL_ALONE, _TOTAL_OF = re.compile(rf"(?i)(?:{_TOTAL})\W*"), re.compile(rf"(?i)\b(?:{_TOTAL})\b")
+_MEAN = re.compile(r"(?i)(?:average|avg|mean|durchschnitt|mittelwert|平均)\W*")
 _SEPARATOR = re.compile(r"(?:^| )\|(?= |$)")
 _YEAR = re.compile(r"(?:1[89]|20)\d\d(?![\d.,])")
-_ROUNDING = 0.001
+_ROUNDING = {"total": 0.001, "avg": 0.02}
 SECTION = "Section"
 
 
@@ -84,7 +85,7 @@ class Rows:
         return self.add(_in_sections(_joined(map(_lines, noted()))))
 
     def add(self, lines: Iterable[Line], has_totals: bool = True) -> bool:
-        totals: list[tuple[int, bool]] = []
+        totals: list[tuple[int, str]] = []
         for number, line in enumerate(lines, 1):
             for name in [name for name in line.cells if name not in self.columns]:
                 if len(self.columns) == _MOST_COLUMNS:
@@ -96,13 +97,13 @@ class Rows:
             self.db.execute(f"INSERT INTO rows VALUES ({', '.join('?' * len(values))})", values)
             label = next(filter(None, line.cells.values()), "")
             labels = " | ".join([label, *(cell for cell in line.cells.values() if len(cell) < _LABEL_CHARS)])
-            if len(totals) < _MOST_TOTALS and _TOTAL_OF.search(labels):
-                totals.append((number, bool(_TOTAL_ALONE.fullmatch(label))))
+            if len(totals) < _MOST_TOTALS and (_TOTAL_OF.search(labels) or _MEAN.fullmatch(label)):
+                totals.append((number, label))
         if not self.columns:
             return False
         self._find_kinds()
         blank = " AND ".join(f"{c.cell} = ''" for c in self.columns.values() if c.kind != "number") or "0"
-        unlabelled = self.all(f"SELECT id, 0 FROM rows WHERE id = (SELECT max(id) FROM rows) AND {blank}")
+        unlabelled = self.all(f"SELECT id, '' FROM rows WHERE id = (SELECT max(id) FROM rows) AND {blank}")
         self._mark_totals([*totals, *unlabelled] * has_totals)
         self._fill_down(next(iter(self.columns.values())))
         return True
@@ -171,23 +172,24 @@ class Rows:
                 f"UPDATE rows SET {first.cell} = ifnull(({above}), '') WHERE {first.cell} = '' AND NOT is_total"
             )
 
-    def _mark_totals(self, candidates: Sequence[tuple[int, bool]]) -> None:
-        """A row that is called just "Total" is one. "Total revenue" and "Total S.A." are if they add up."""
+    def _mark_totals(self, candidates: Sequence[tuple[int, str]]) -> None:
+        """A row that is called just "Total" is one. "Total revenue", "Total S.A." and "Average" are if they add up."""
         since = 0
 
-        def adds_up(column: Column, start: int, row: int) -> bool:
-            query = f"""SELECT abs(total({column.value}) / (SELECT {column.value} FROM rows
-                        WHERE id = ?2) - 1) < {_ROUNDING} FROM rows WHERE id > ?1 AND id < ?2 AND NOT is_total"""
+        def adds_up(column: Column, start: int, row: int, make: str) -> bool:
+            query = f"""SELECT abs({make}({column.value}) / (SELECT {column.value} FROM rows
+                        WHERE id = ?2) - 1) < {_ROUNDING[make]} FROM rows WHERE id > ?1 AND id < ?2 AND NOT is_total"""
             return bool(self.all(query, (start, row))[0][0])
 
-        for row, is_sure in candidates:
+        for row, label in candidates:
+            is_sure, make = bool(_TOTAL_ALONE.fullmatch(label)), "avg" if _MEAN.fullmatch(label) else "total"
             starts = {since, 0} if row == candidates[-1][0] else {since}
-            if is_sure or any(adds_up(column, start, row) for column in self.of_kind("number") for start in starts):
+            if is_sure or any(adds_up(each, start, row, make) for each in self.of_kind("number") for start in starts):
                 self.db.execute("UPDATE rows SET is_total = 1 WHERE id = ?", (since := row,))
-                self.has_subtotals |= not is_sure
+                self.has_subtotals |= not is_sure and make == "total"
                 for column in self.of_kind("text"):  # The word alone is no value to ask for.
                     [(cell,)] = self.all(f"SELECT {column.cell} FROM rows WHERE id = ?", (row,))
-                    if is_sure or _TOTAL_ALONE.fullmatch(cell):
+                    if is_sure or _TOTAL_ALONE.fullmatch(cell) or _MEAN.fullmatch(cell):
                         self.db.execute(f"UPDATE rows SET {column.cell} = '' WHERE id = ?", (row,))
 
 

@@ -246,6 +246,15 @@ COUNT, TOTAL = {"find": "how many", "of": "rows"}, ("What is the total amount?",
         ("Area,Rep,Amount\nN,Ann,10\nN,Bob,20\nN,Total,30\nS,Cy,5\nS,Di,7\nS,Total,12", *TOTAL, "42"),
         ("Item;Amount\nMiete;1.200 €\nStrom;95 €\nAuto;2.500 €", *TOTAL, "€3,795"),
         ("Item,Amount\nRent,CHF 1200.-\nGas,CHF 85.50\nTea,CHF 40.-", *TOTAL, "1,325.5 CHF"),
+        ("Rep,Amount\nAnn,10\nBob,20\nCy,70\nTotal,100\nAverage,33.3", *TOTAL, "100"),
+        ("Rep,Amount\nAnn,10\nBob,20\nCy,70\nMean,33\nTotal,100", *TOTAL, "100"),
+        ("Rating,Amount\nGood,10\nPoor,20\nAverage,70", *TOTAL, "100"),
+        (
+            "Bill,Amount,Paid\nA,10,Yes\nB,20,No\nC,70,No",
+            "How many bills are unpaid?",
+            COUNT | {"Paid": "Paid is No"},
+            "2",
+        ),
         ("Guest,Amount\nAnn,\nBob,20\nCy,\nDi,15\nEd,10", "How many guests are there?", COUNT, "5"),
     ],
 )
@@ -255,7 +264,12 @@ def test_amounts_and_totals_as_people_write_them(serve, table, question, form, r
 
 @pytest.mark.parametrize(
     "question",
-    ["How many have no email?", "How many have a negative amount?", "How many of the top 3 are over 100?"],
+    [
+        "How many have no email?",
+        "How many have a negative amount?",
+        "How many of the top 3 are over 100?",
+        "How many units has the largest order for each date?",
+    ],
 )
 def test_a_condition_that_the_form_has_no_place_for_is_not_passed_over(serve, question):
     answer = ask(serve({"orders.csv": PARCELS}), question, **COUNT)
