@@ -182,3 +182,20 @@ def test_a_sheet_that_is_embedded_in_a_slide_is_reported(tmp_path, texts):
 
 def test_a_time_past_midnight_is_no_date():
     assert [show_number(value, "h:mm", from_1904=False) for value in (1.0, 1.25)] == ["00:00:00", "06:00:00"]
+
+
+SQUARE = b"50 %(y)d 10 10 re S "
+ON_WHITE = b"1 g 50 %(y)d 10 10 re f 0 g " + SQUARE
+
+
+@pytest.mark.parametrize("frame", [SQUARE, ON_WHITE], ids=["a border", "a fill and a border"])
+@pytest.mark.parametrize(
+    "mark",
+    [b"52 685 m 54 682 l 59 689 l S ", b"50 680 m 60 690 l 50 690 m 60 680 l S ", b"52.5 682.5 5 5 re f "],
+    ids=["a tick", "a cross", "a dot"],
+)
+def test_boxes_that_a_pdf_draws_keep_their_ticks(tmp_path, texts, frame, mark):
+    boxes = frame % {b"y": 700} + frame % {b"y": 680}
+    labels = pdf_at(65, 701, "Basic") + pdf_at(65, 681, "Premium")
+    assert " ".join(texts(pdf(tmp_path / "a.pdf", [boxes + mark + labels]))).split() == ["☐", "Basic", "☒", "Premium"]
+    assert " ".join(texts(pdf(tmp_path / "bullets.pdf", [boxes + labels]))).split() == ["Basic", "Premium"]

@@ -12,6 +12,7 @@ import pypdfium2 as pdfium
 import pypdfium2.raw as pdfium_c
 
 from ragserve.documents.markup import marks
+from ragserve.documents.pdf import ticks
 from ragserve.documents.pdf.geometry import Box
 from ragserve.documents.visibility import WHITE, Colour, is_lost
 
@@ -69,6 +70,8 @@ class Graphics:
     struck: list[Rectangle] = field(default_factory=list)
     entries: list[tuple[Rectangle, str, str]] = field(default_factory=list)
     """What was filled into a form or typed onto the page, with the name of its field."""
+    shapes: list[tuple[Box, bool]] = field(default_factory=list)
+    """The small ones, from the back, and whether each is a square or a circle."""
     paths: int = 0
 
 
@@ -96,6 +99,7 @@ def read_graphics(document: pdfium.PdfDocument, page: pdfium.PdfPage) -> Graphic
         else:
             graphics.paint.append((bounds, None))
             graphics.pictures += [bounds] * (kind == pdfium_c.FPDF_PAGEOBJ_IMAGE)
+    graphics.entries += [(box, mark, "") for box, mark in ticks.tick_boxes(graphics.shapes)]
     for index in range(pdfium_c.FPDFPage_GetAnnotCount(page)):
         annotation = pdfium_c.FPDFPage_GetAnnot(page, index)
         _add_annotation(graphics, document, annotation)
@@ -161,10 +165,14 @@ def _add_path(graphics: Graphics, path: Any, outer: pdfium.PdfMatrix | None, bou
         graphics.rules += [bounds] * bool(stroke.value or (alpha and not is_lost(colour, WHITE)))
         return
     graphics.paint += [(bounds, colour)] * (alpha > 255 - _FAINT)
-    if stroke.value:
+    is_small = max(bounds[2] - bounds[0], bounds[3] - bounds[1]) < ticks.MOST_POINTS
+    if stroke.value or (is_small and alpha):
         count = min(pdfium_c.FPDFPath_CountSegments(path), _MAX_SEGMENTS)
-        points = _points((pdfium_c.FPDFPath_GetPathSegment(path, n) for n in range(count)), _matrix(path, outer))
-        for (_, x0, y0), (kind, x1, y1) in pairwise(points):
+        points = list(_points((pdfium_c.FPDFPath_GetPathSegment(path, n) for n in range(count)), _matrix(path, outer)))
+        if is_small:
+            ends = [(x, y) for kind, x, y in points if kind != pdfium_c.FPDF_SEGMENT_MOVETO]
+            graphics.shapes.append((Box(*bounds), ticks.is_frame(Box(*bounds), ends)))
+        for (_, x0, y0), (kind, x1, y1) in pairwise(points if stroke.value else ()):
             if kind == pdfium_c.FPDF_SEGMENT_LINETO and min(abs(x1 - x0), abs(y1 - y0)) < 1:
                 graphics.rules.append((min(x0, x1), min(y0, y1), max(x0, x1), max(y0, y1)))
 
