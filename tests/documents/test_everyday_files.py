@@ -199,3 +199,17 @@ def test_boxes_that_a_pdf_draws_keep_their_ticks(tmp_path, texts, frame, mark):
     labels = pdf_at(65, 701, "Basic") + pdf_at(65, 681, "Premium")
     assert " ".join(texts(pdf(tmp_path / "a.pdf", [boxes + mark + labels]))).split() == ["☐", "Basic", "☒", "Premium"]
     assert " ".join(texts(pdf(tmp_path / "bullets.pdf", [boxes + labels]))).split() == ["Basic", "Premium"]
+
+
+@pytest.mark.parametrize(("address_x", "details_xs"), [(50, [350, 470]), (400, [50, 170])], ids=["left", "right"])
+@pytest.mark.parametrize("step", [13, 17], ids=["in step", "out of step"])
+def test_an_invoices_details_are_not_mixed_with_the_address_beside_them(tmp_path, texts, address_x, details_xs, step):
+    address = ["Northwind Ltd", "12 Mill Road", "Leeds LS1 4AB", "VAT GB 123 4567 89"]
+    details = ["Invoice | INV-2041", "Issued | 3 March 2024", "Due | 2 April 2024", "Customer | C-118"]
+    page = b"".join(pdf_at(address_x, 680 - 13 * n, line) for n, line in enumerate(address))
+    page += table(details_xs, details, step=step)
+    page += table(
+        [50, 200, 470], ["Item | Description | Amount", "Design | A logo | 900.00", "Web | A site | 120.00"], 590
+    )
+    text = " ".join(" ".join(texts(pdf(tmp_path / "a.pdf", [page]))).split())
+    assert " ".join(details) in text and " ".join(address) in text

@@ -26,7 +26,7 @@ _MIN_COLUMN = 8
 _BREAK = 2.5
 _BULLETS = tuple("•◦▪●")
 _MAX_DEPTH = 12
-_MAX_GROUP_LINES = 300
+_MAX_GROUP_LINES, _MAX_BLOCK_LINES = 300, 12
 _PUNCTUATION = re.compile(r"[.,;!?。，、،](\s|$)|[。，、]")
 Span = tuple[float, float]
 _Rules = dict[float, list[Span]]
@@ -51,6 +51,8 @@ def arrange(
             gutter = next(_column_gutters(lines[index:end], gutters), None) if depth < _MAX_DEPTH else None
             if gutter is not None or not gutters:
                 break
+        if gutter is None and gutters and depth < _MAX_DEPTH:
+            end, gutter = _beside_details(lines, index) or (end, None)
         if gutter is not None:
             while index > done and _belongs_above(lines[index - 1], lines[index], gutter):
                 index -= 1
@@ -135,6 +137,21 @@ def _column_gutters(group: Sequence[Band], gutters: Sequence[Span]) -> Iterator[
         are_lists = all(any(one.text.startswith(_BULLETS) for one in side) for side in (left, right)) and switches <= 2
         if are_lists or is_one_by_one or is_line_by_line or (len(group) == 1 and any(one.grid for one in left + right)):
             yield gutter
+
+
+def _beside_details(lines: Sequence[Band], start: int) -> tuple[int, float] | None:
+    """The end and the gutter of two blocks, such as an address and an invoice's details, that the file holds apart."""
+    near = lines[start : start + _MAX_BLOCK_LINES]
+    count = next((at for at in range(1, len(near)) if gap_between(near[at - 1], near[at]) > 0.7 * near[at][0].size), 0)
+    count, gutters = _group(near[:count] or near, 0, ends_at_gap=False)
+    inside = [one for band in near[:count] for one in band]
+    for gutter in (sum(span) / 2 for span in gutters if _switches(inside, sum(span) / 2) == 1):
+        sides = [bands(one for one in inside if (one.left < gutter) == is_left) for is_left in (True, False)]
+        are_words = all(len(side) > 1 and all(kind_of(band[0].text) != "number" for band in side) for side in sides)
+        pairs = sum(band[1].order == band[0].order + 1 for side in sides for band in side if len(band) > 1)
+        if are_words and pairs > 1:
+            return start + count, gutter
+    return None
 
 
 def _switches(fragments: Sequence[Fragment], gutter: float) -> int:
