@@ -15,6 +15,7 @@ from harness.client import until
 from ragserve import BudgetError, CancelledError, GeneratorError, KnowledgeBaseError, RagPipeline, UsageError
 from ragserve.compression import kept_text
 from ragserve.errors import ModelError
+from ragserve.generation.scheduling import scheduler
 from ragserve.records import EVERYTHING
 from tests.handbook import MODEL, write_handbook
 
@@ -49,14 +50,16 @@ def test_every_way_of_asking_gives_the_same_answer_even_inside_an_event_loop(rag
     assert len(texts) == 1 and "140" in texts.pop()
 
 
-def test_a_later_question_is_retrieved_while_an_earlier_one_generates_and_then_joins_its_batch(rag):
+def test_a_later_question_is_retrieved_while_an_earlier_one_generates_and_then_joins_its_batch(rag, monkeypatch):
+    # Whether a prompt should wait for an answer that is likely to end soon depends on this machine's measured speed.
+    monkeypatch.setattr(scheduler, "prefill_budget", lambda waiting, decoding, upstream, room, costs: room)
     generating, retrieved, batch_sizes = threading.Event(), threading.Event(), []
 
     def hold_generation(text):
         generating.set()
         assert retrieved.wait(60)
 
-    first = rag.submit("Count from 1 to 100.", retrieve=False, on_text=hold_generation, max_tokens=300)
+    first = rag.submit("Write a long story.", retrieve=False, on_text=hold_generation, max_tokens=300)
     assert generating.wait(60)
     second = rag.submit(
         HOTEL,
