@@ -28,10 +28,16 @@ def _carry(carries, sequence):
 
 
 @triton.jit
-def _inputs(x, stride, state, channels, carried, at, wanted, taps: tl.constexpr):
-    """The inputs at these places in the span. Those before its start are in the state, if one is `carried`."""
+def _unless_negative(mask, scalar):
+    """Triton 3.9's interpreter makes integers of `mask & (scalar >= 0)`, and then refuses them as a mask."""
+    return tl.where(mask, scalar, -1) >= 0
+
+
+@triton.jit
+def _inputs(x, stride, state, channels, source, at, wanted, taps: tl.constexpr):
+    """The inputs at these places in the span. Those before its start are in the state, if it has a `source`."""
     new = tl.load(x + at * stride, wanted & (at >= 0), 0.0).to(tl.float32)
-    return new + tl.load(state + (at + taps - 1) * channels, wanted & (at < 0) & carried, 0.0)
+    return new + tl.load(state + (at + taps - 1) * channels, _unless_negative(wanted & (at < 0), source), 0.0)
 
 
 @triton.jit
@@ -47,17 +53,19 @@ def convolve_kernel(
         at = (start + tl.arange(0, step))[:, None]
         wanted, total = (at < tokens) & (channel < channels), tl.zeros((step, width), tl.float32)
         for tap in tl.static_range(taps):
-            inputs = _inputs(own, stride, state, channels, source >= 0, at + tap - taps + 1, wanted, taps)
+            inputs = _inputs(own, stride, state, channels, source, at + tap - taps + 1, wanted, taps)
             total += inputs * tl.load(weights + tap * channels + channel, channel < channels, 0.0)
         tl.store(out + (first_token + at) * channels + channel, total * logistic(total) if silu else total, wanted)
 
     row = tl.arange(0, padded_taps)[:, None]
     held = (row < taps - 1) & (channel < channels)
-    kept = _inputs(own, stride, state, channels, source >= 0, kept_tokens + row - taps + 1, held, taps)
-    shot = _inputs(own, stride, state, channels, source >= 0, snapshot_tokens + row - taps + 1, held, taps)
+    kept = _inputs(own, stride, state, channels, source, kept_tokens + row - taps + 1, held, taps)
+    shot = _inputs(own, stride, state, channels, source, snapshot_tokens + row - taps + 1, held, taps)
     tl.debug_barrier()  # The target may be the source, which other threads have been reading.
     tl.store(states + target * slot_values + row * channels + channel, kept, held)
-    tl.store(states + snapshot * slot_values + row * channels + channel, shot, held & (snapshot_tokens > 0))
+    tl.store(
+        states + snapshot * slot_values + row * channels + channel, shot, _unless_negative(held, snapshot_tokens - 1)
+    )
 
 
 def convolve(x: Tensor, taps: Tensor, states: Tensor, batch: Batch, silu: bool) -> Tensor:
@@ -90,7 +98,7 @@ def delta_rule_kernel(
     cells = states + (head * heads.key_size + row[:, None]) * heads.value_size + column[None, :]
     held, slot_values = has_row[:, None] & has_column[None, :], heads.value_heads * heads.key_size * heads.value_size
 
-    state = tl.load(cells + source * slot_values, held & (source >= 0), 0.0)
+    state = tl.load(cells + source * slot_values, _unless_negative(held, source), 0.0)
     for done in range(1, tokens + 1):
         token = first_token + done - 1
         own, gated = x + token * stride, token * heads.value_heads + head
