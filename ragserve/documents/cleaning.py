@@ -25,7 +25,7 @@ _MIN_CAPITALS = 0.25  # Base64 has 40% or more. Long paths and names have far fe
 _DIGIT = r"[A-Za-z0-9+/_-]"
 _LINE_BREAK = r"(?:\s{1,40}|\\n)"
 _RUN = re.compile(
-    rf"(?<!{_DIGIT}){_DIGIT}{{60,}}+(?:{_LINE_BREAK}{_DIGIT}{{60,}}+)*+"
+    rf"(?<!{_DIGIT}){_DIGIT}{{60,}}+(?:{_LINE_BREAK}{_DIGIT}{{60,}}+)*"  # Python 3.11.2 gets `)*+` wrong.
     rf"(?:={{1,2}}|{_LINE_BREAK}{_DIGIT}++={{1,2}}(?!\S)|\n{_DIGIT}{{16,}}+$)?",
     re.MULTILINE,
 )
