@@ -33,6 +33,7 @@ _Rules = dict[float, list[Span]]
 """The stretches that are ruled, at each place across them."""
 
 _TOUCHING = 3.0
+_ROW_GAP = 0.6  # Of the size of the type. Closer lines may be one row's.
 _MAX_RULE_PAIRS = 200_000
 _MAX_HEAD_LINES = 8
 _LONG_LABEL_CHARS = 90
@@ -328,7 +329,9 @@ def aligned_table(
 
 def _is_ruled_off(lines: Sequence[Band], rules: Sequence[Box]) -> bool:
     """Whether rows are parted by a gap with a rule in it, so that lines with no such gap are those of one row."""
-    starts = [at for at in range(1, len(lines)) if gap_between(lines[at - 1], lines[at]) >= 0.6 * lines[at][0].size]
+    starts = [
+        at for at, (above, band) in enumerate(pairwise(lines), 1) if gap_between(above, band) >= _ROW_GAP * band[0].size
+    ]
     level = [rule for rule in rules if rule.right - rule.left > _TOUCHING and rule.left < lines[0][0].right]
     are_ruled = (any(lines[at - 1][0].bottom < rule.top < lines[at][0].top for rule in level) for at in starts)
     rows, width = (lines[start:end] for start, end in pairwise([0, *starts, len(lines)])), max(map(len, lines))
@@ -380,8 +383,8 @@ def _end_of_amounts(lines: Sequence[Band], body: int) -> int:
             end = index + 1 if are_under[0] and kind_of(band[0].text) == "number" and index == end else end
         elif _has_amounts(band) and (any(are_under) or index == end or band[0].left < edges[0][0] < spans[0][0]):
             end, edges = index + 1, merged(edges + spans)
-        elif index == end and index > 1 and _is_in_step(lines[index - 2], lines[index - 1], band):
-            end += 1
+        elif index == end > 1 and len(band) == len(lines[index - 1]) and _is_in_step(*lines[index - 2 : index + 1]):
+            end += 1  # A row with no amount, or with one that looks like a year.
         elif gap_between(lines[index - 1], band) > size or (are_under[-1] and _DATED.search(band[-1].text)):
             break  # The next table's header.
         elif index == end:
@@ -405,8 +408,8 @@ def _is_label(band: Band, below: Band, columns: Sequence[Span]) -> bool:
 
 
 def _is_in_step(upper: Band, above: Band, band: Band) -> bool:
-    """Whether a row is set just as the one above, although it has no amount, or one that looks like a year."""
-    is_like = len(band) == len(above) and abs(band[0].left - above[0].left) < 1 and not band[-1].is_bold
+    """Whether a line is plain, starts where the one above does, and follows it as closely as that follows `upper`."""
+    is_like = abs(band[0].left - above[0].left) < 1 and not band[-1].is_bold
     return is_like and gap_between(above, band) < gap_between(upper, above) + 1
 
 
@@ -479,8 +482,7 @@ def _is_last_line(lines: Sequence[Band], index: int, columns: Sequence[Span]) ->
     gap, is_word = gap_between(above, band), not (SENTENCE_END.search(line.text) or _has_amounts(above))
     if column_of((line.left, line.left + 1), columns) > 0 or gap < -line.size / 4:
         return len(band) == 1 and gap < line.size / 2
-    is_in_step = abs(line.left - above[0].left) < 1 and gap < gap_between(upper, above) + 1
-    return len(band) == 1 and is_in_step and is_word and line.right < columns[1][0] and not line.is_bold
+    return len(band) == 1 and _is_in_step(upper, above, band) and is_word and line.right < columns[1][0]
 
 
 def _rows(group: Sequence[Band], columns: Sequence[Span], speller: Speller, is_ruled: bool = False) -> Iterator[Row]:
@@ -493,8 +495,9 @@ def _rows(group: Sequence[Band], columns: Sequence[Span], speller: Speller, is_r
         cells, above = [as_line(part).text if part else "" for part in parts], group[index - 1]
         gap = gap_between(above, band) / band[0].size if row.cells else math.inf
         is_centred = gap < -0.25 and min(len(above), len(band)) == 1  # Amounts stand between a label's lines.
-        is_label = gap < 0.6 and above[0].size == band[0].size and _ends_label(row.cells, above[0], cells[0], columns)
-        if is_centred or is_label or (gap < 0.6 and (is_ruled or _continues(row.cells, cells))):
+        is_close = gap < _ROW_GAP
+        is_label = is_close and above[0].size == band[0].size and _ends_label(row.cells, above[0], cells[0], columns)
+        if is_centred or is_label or (is_close and (is_ruled or _continues(row.cells, cells))):
             row = replace(row, cells=[speller.join(filter(None, pair)) for pair in zip(row.cells, cells, strict=True)])
         else:
             yield from [row] * bool(row.cells)
